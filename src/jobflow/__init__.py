@@ -1,0 +1,1 @@
+"""Unattended document and task processing that never loses a file."""

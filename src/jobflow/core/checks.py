@@ -1,0 +1,96 @@
+"""Checks shared by the values that users make."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any, Protocol, TypeVar
+
+from jobflow.core.errors import ConfigError, did_you_mean
+
+T = TypeVar("T")
+
+MAX_NAME_LENGTH = 200
+
+
+class Named(Protocol):
+    """A `Job`, for the values that sit below it and only need its name."""
+
+    @property
+    def name(self) -> str: ...
+
+
+def count(value: int, name: str, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ConfigError(f"{name}={value!r} is not allowed. Use a whole number of {least} or more.")
+    return value
+
+
+def optional_count(value: int | None, name: str) -> int | None:
+    return None if value is None else count(value, name)
+
+
+def flag(value: bool, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name}={value!r} is not allowed. Use True or False.")
+    return value
+
+
+def choice(value: T, name: str, allowed: Collection[str]) -> T:
+    if not isinstance(value, str) or value not in allowed:
+        options = ", ".join(map(repr, allowed))
+        raise ConfigError(
+            f"{name}={value!r} is not allowed. Use one of {options}.{did_you_mean(str(value), allowed)}"
+        )
+    return value
+
+
+def instance(value: T, name: str, kind: type, example: str) -> T:
+    if not isinstance(value, kind):
+        raise ConfigError(f"{name}={value!r} is not a {kind.__name__}. Use one such as {example}.")
+    return value
+
+
+def function(value: T, name: str) -> T:
+    if not callable(value):
+        raise ConfigError(f"{name}={value!r} cannot be called. Pass the function itself, without ().")
+    return value
+
+
+def label(value: str, name: str) -> str:
+    """A name that people choose, for a job, an event or a role."""
+    if not isinstance(value, str) or not value.strip() or not value.isprintable():
+        raise ConfigError(f"{name}={value!r} is not a name. Use printable text, such as 'invoices'.")
+    if len(value) > MAX_NAME_LENGTH:
+        raise ConfigError(f"{name}={value[:40]!r}... is too long. Use at most {MAX_NAME_LENGTH} characters.")
+    return value
+
+
+def job_name(job: str | Named, name: str = "job") -> str:
+    """A job is given as the `Job` or by its name."""
+    return label(getattr(job, "name", job), name)  # type: ignore[arg-type]
+
+
+def is_async(target: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(type(target).__call__)
+
+
+def takes_argument(target: Callable[..., Any], name: str, argument: str) -> bool:
+    """Whether a user's function wants the one `argument` on offer. It may also take nothing."""
+    try:
+        signature = inspect.signature(target)
+    except ValueError:  # some built-ins do not say
+        return True
+    for arguments in ((None,), ()):
+        try:
+            signature.bind(*arguments)
+        except TypeError:
+            continue
+        return bool(arguments)
+    raise ConfigError(
+        f"{name}={function_name(target)}{signature} must take {argument}, or nothing. "
+        "Bind other arguments with functools.partial."
+    )
+
+
+def function_name(target: object) -> str:
+    target = getattr(target, "func", target)
+    return str(getattr(target, "__name__", type(target).__name__))

@@ -1,0 +1,39 @@
+"""The errors that jobflow raises."""
+
+from collections.abc import Iterable
+
+
+class JobflowError(Exception):
+    """The base of every error that jobflow raises."""
+
+
+class ConfigError(JobflowError, ValueError):
+    """A value is wrong. The message names it and says how to fix it."""
+
+
+class NotFoundError(JobflowError, LookupError):
+    """There is no such item or job."""
+
+
+class StateError(JobflowError):
+    """The item, job or engine is in a state that does not allow the request."""
+
+
+class StoreUnavailableError(JobflowError):
+    """The store is locked, full or out of reach. The same call may succeed later."""
+
+
+class FolderUnavailableError(JobflowError, OSError):
+    """A folder is missing, unmounted or out of reach. It is not known to be empty."""
+
+
+def missing_extra(extra: str, feature: str) -> ConfigError:
+    """The error for a feature whose optional dependency is not installed."""
+    return ConfigError(f"{feature} needs the extra {extra!r}. Install jobflow-engine[{extra}].")
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error about an unknown name, or nothing if no name is close."""
+    from difflib import get_close_matches
+
+    return "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, list(known), n=1))

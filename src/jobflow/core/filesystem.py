@@ -1,0 +1,80 @@
+"""The filesystem seam: the few calls that the life of a file needs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO, Literal, NamedTuple, Protocol, runtime_checkable
+
+
+class Entry(NamedTuple):
+    """One name in a folder."""
+
+    name: str
+    kind: Literal["file", "folder", "link", "other", "unsafe"]  # unsafe: the backend cannot address the name
+    size: int = 0
+    modified: float = 0.0  # seconds since the epoch by the filesystem's clock; 0 if it does not say
+    #: Changes whenever the content does: size and mtime, an ETag or a hash. `list` and `stat` agree on it,
+    #: and a rename keeps it.
+    fingerprint: str = ""
+    identity: str = ""  # tells a file from a look-alike, such as an inode number; empty if there is none
+
+
+class FileChangedError(OSError):
+    """The file is no longer the version that the caller expected."""
+
+
+@runtime_checkable
+class FileSystem(Protocol):
+    """Blocking calls on literal `/`-separated paths, safe to make from several threads.
+
+    Nothing is a pattern and nothing is cached. `FileNotFoundError` means proven absent; an outage or a
+    timeout is some other `OSError`. `jobflow.testing.FileSystemContract` tests all of this.
+    """
+
+    @property
+    def remote(self) -> bool:
+        """Whether calls cross a network, so that it is polled less often."""
+
+    @property
+    def renames(self) -> bool:
+        """Whether `move` is one atomic step. If not, it copies and then deletes."""
+
+    def list(self, folder: str) -> Sequence[Entry]:
+        """All that is directly in a folder, links not followed.
+
+        A missing folder raises `FileNotFoundError`. Where folders are only prefixes, it is empty instead.
+        """
+
+    def stat(self, path: str) -> Entry | None:
+        """What is at a path, links not followed, or None if nothing is."""
+
+    def open(self, path: str) -> BinaryIO:
+        """Open a file for streaming, seekable reads. A link or a FIFO is refused where it can be told."""
+
+    def write(self, path: str, content: BinaryIO) -> None:
+        """Stream content to a private name, replacing what is there. It is durable on return."""
+
+    def make_folder(self, folder: str) -> None:
+        """Make a folder, unless it is there. Its parent must exist, so a dropped mount is never rebuilt."""
+
+    def move(self, source: str, target: str, expected: Entry | None = None) -> None:
+        """Move a file to a private name, in a folder that exists.
+
+        A rename never falls back to copying: across devices it raises `OSError` with `EXDEV`. A copy and
+        its delete apply only to the `expected` version: if another is found before the copy, this raises
+        `FileChangedError`; if after, the newer one stays where it is. No partial target is ever visible.
+        """
+
+    def publish(self, source: str, target: str) -> None:
+        """`move` to a shared name, or raise `FileExistsError` and replace nothing.
+
+        Raises `io.UnsupportedOperation` where the filesystem has no such call.
+        """
+
+    def remove(self, path: str) -> None:
+        """Delete one file, if it is there."""
+
+    def remove_folder(self, folder: str) -> None:
+        """Delete a folder if it is there and empty."""
+
+    def local_path(self, path: str) -> Path | None:
+        """The same file on this machine's disk, if that is where it is."""

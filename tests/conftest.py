@@ -1,0 +1,12 @@
+import pytest
+from hypothesis import settings
+
+pytest_plugins = []
+
+settings.register_profile("jobflow", derandomize=True, deadline=None, database=None)
+settings.load_profile("jobflow")
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
