@@ -38,7 +38,9 @@ def encode_data(data: object) -> str:
             f"data{place} is not JSON: {error}. Use dict, list, str, int, float, bool or None."
         ) from None
     if not fits or len(text := to_json(data)) > MAX_DATA_BYTES:
-        raise ConfigError("data is over the size limit of 1 MiB as JSON. Keep it in a file and pass its name.")
+        raise ConfigError(
+            "data is over the size limit of 1 MiB as JSON. Keep it in a file and pass its name."
+        )
     return text
 
 

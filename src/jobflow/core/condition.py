@@ -1,0 +1,122 @@
+"""Whether to work now: the base class and its combinators."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from datetime import datetime
+from typing import TYPE_CHECKING, ClassVar, NoReturn
+
+import attrs
+
+from jobflow.core.checks import instance
+from jobflow.core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from jobflow.core.context import Context
+
+
+class Condition(ABC):
+    """A question about the world. Subclass it and write `holds`; combine with `&`, `|` and `~`."""
+
+    __slots__ = ()
+
+    #: Whether one answer serves all jobs with an equal condition. It must then be hashable, and ignore
+    #: `context.job`.
+    shared: ClassVar[bool] = False
+    #: Whether the answer depends on the store's items, so that it is asked again as soon as they change.
+    follows_items: ClassVar[bool] = False
+
+    @abstractmethod
+    async def holds(self, context: "Context") -> bool: ...
+
+    def changes_at(self, now: datetime) -> datetime | None:
+        """When the answer will next change, if that can be known."""
+        return None
+
+    def leaves(self) -> Iterator["Condition"]:
+        """The parts that are not combinations."""
+        yield self
+
+    def __and__(self, other: "Condition") -> "Condition":
+        return AllOf((*_parts(self, AllOf), *_parts(other, AllOf)))
+
+    def __or__(self, other: "Condition") -> "Condition":
+        return AnyOf((*_parts(self, AnyOf), *_parts(other, AnyOf)))
+
+    def __invert__(self) -> "Condition":
+        return self.part if isinstance(self, Not) else Not(self)
+
+    def __bool__(self) -> NoReturn:
+        # `a and b` would silently be `b`.
+        raise ConfigError(f"'{self}' has no truth value yet. Combine conditions with &, | and ~.")
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+
+def check_condition(value: Condition, name: str = "condition") -> Condition:
+    return instance(value, name, Condition, "When(function) or During('8:00', '18:00', tz=...)")
+
+
+def _conditions(parts: Iterable[Condition]) -> tuple[Condition, ...]:
+    return tuple(map(check_condition, parts))
+
+
+class _Combined(Condition):
+    __slots__ = ()
+
+    async def holds(self, context: "Context") -> bool:
+        answer, _ = await judge(self, lambda leaf: leaf.holds(context))
+        return answer
+
+
+@attrs.frozen
+class _Several(_Combined):
+    parts: tuple[Condition, ...] = attrs.field(converter=_conditions)
+    word: ClassVar[str]
+
+    def leaves(self) -> Iterator[Condition]:
+        for part in self.parts:
+            yield from part.leaves()
+
+    def __str__(self) -> str:
+        return f" {self.word} ".join(f"({p})" if isinstance(p, _Several) else str(p) for p in self.parts)
+
+
+@attrs.frozen
+class AllOf(_Several):
+    word: ClassVar[str] = "and"
+
+
+@attrs.frozen
+class AnyOf(_Several):
+    word: ClassVar[str] = "or"
+
+
+@attrs.frozen
+class Not(_Combined):
+    part: Condition = attrs.field(converter=check_condition)
+
+    def leaves(self) -> Iterator[Condition]:
+        return self.part.leaves()
+
+    def __str__(self) -> str:
+        return f"not ({self.part})"
+
+
+def _parts(condition: Condition, kind: type[_Several]) -> tuple[Condition, ...]:
+    return condition.parts if isinstance(condition, kind) else (condition,)
+
+
+async def judge(condition: Condition, ask: Callable[[Condition], Awaitable[bool]]) -> tuple[bool, Condition]:
+    """The answer, and the smallest part that decides it. Asks about no more leaves than it must."""
+    if isinstance(condition, Not):
+        answer, deciding = await judge(condition.part, ask)
+        return not answer, ~deciding
+    if not isinstance(condition, _Several):
+        return bool(await ask(condition)), condition
+    decisive = isinstance(condition, AnyOf)
+    for part in condition.parts:
+        answer, deciding = await judge(part, ask)
+        if answer == decisive:
+            return answer, deciding
+    return not decisive, condition

@@ -1,0 +1,86 @@
+"""What an engine lends to a poller or a condition."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple
+
+import attrs
+
+from jobflow.core.clock import Clock
+from jobflow.core.data import Tag
+from jobflow.core.reports import Intake
+from jobflow.core.store import Store
+
+if TYPE_CHECKING:
+    from jobflow.core.job import Job
+    from jobflow.core.keeper import Keeper
+    from jobflow.core.poller import Found
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+@attrs.define
+class Slot:
+    """One round of looking for work. It lasts for as long as the poller asks to look again."""
+
+    at: datetime
+    began: float
+    requested: bool = False  # by `drain`, `run_now` or an event, so a cached view will not do
+    draining: bool = False
+    data: Any = None  # what the event carried
+    adopt: bool = False  # an operator asked to take over other stores' files
+    memory: dict[str, Any] = attrs.Factory(dict)  # the poller's own, for this slot
+
+
+class Context(Protocol):
+    @property
+    def job(self) -> "Job": ...
+
+    @property
+    def jobs(self) -> Mapping[str, "Job"]:
+        """All the jobs that this engine knows, by name."""
+
+    @property
+    def clock(self) -> Clock: ...
+
+    @property
+    def now(self) -> datetime: ...
+
+    @property
+    def store(self) -> Store: ...
+
+    @property
+    def memory(self) -> dict[Any, Any]:
+        """Scratch space that lasts as long as this job does in this engine."""
+
+    async def run_sync(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        """Make a blocking call in one of this job's own threads."""
+
+    async def count_ready(self, job: str | None, tags: Mapping[str, Collection[Tag]], limit: int) -> int:
+        """Count, up to `limit`, the waiting and due items of an active job, or of all of them."""
+
+    # The rest is for pollers.
+
+    @property
+    def slot(self) -> Slot: ...
+
+    @property
+    def max_per_poll(self) -> int:
+        """The job's limit on new items for one look, or else the engine's."""
+
+    @property
+    def keeper(self) -> "Keeper | None":
+        """What the poller's `keeper` returned."""
+
+    def look_again(self, after: float | None = None) -> None:
+        """Go on with this slot, after the poll interval or, if sooner, `after` seconds."""
+
+    async def unseen(self, keys: Collection[str]) -> set[str]:
+        """Those of the keys that would make a new item."""
+
+    async def record(self, found: Iterable["Found"]) -> Sequence[str]:
+        """Store items now, so as to acknowledge them at their source. Gives the id that each has there."""
+
+    def report(self, intake: Intake) -> None:
+        """Say what was seen and left, for `status` and `explain`."""

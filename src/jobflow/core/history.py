@@ -1,0 +1,73 @@
+"""What happened to an item, kept in its record as JSON lines."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+import attrs
+
+from jobflow.core.data import to_json
+from jobflow.core.store import Record
+from jobflow.core.times import from_timestamp
+
+#: A record is rewritten at each change, so its history is bounded: tracebacks go first, then the middle.
+MAX_HISTORY_BYTES = 256 * 1024
+
+
+@attrs.frozen(kw_only=True)
+class Happening:
+    """One attempt, or one thing that a person or the engine did to an item."""
+
+    what: str
+    job: str
+    at: datetime
+    attempt: int | None = None
+    started_at: datetime | None = None
+    station: str | None = None
+    error: str | None = None
+    traceback: str | None = attrs.field(default=None, repr=False)
+    by: str | None = None
+    changes: Mapping[str, Any] | None = None  # {field: [before, after]}
+
+
+class History(tuple[Happening, ...]):
+    __slots__ = ()
+
+
+def with_attempt(record: Record, what: str, now: float, **details: object) -> str:
+    """The record's history, plus the attempt that is ending."""
+    return with_entry(
+        record,
+        what,
+        now,
+        attempt=record.attempt or None,
+        started_at=record.started,
+        station=record.station,
+        **details,
+    )
+
+
+def with_entry(record: Record, what: str, now: float, **details: object) -> str:
+    history = record.history + to_json({"what": what, "job": record.job, "at": now, **details}) + "\n"
+    return history if len(history) <= MAX_HISTORY_BYTES else _thinned(history)
+
+
+def _thinned(history: str) -> str:
+    entries = [json.loads(line) for line in history.splitlines()]
+    for entry in entries[1:-3]:
+        entry.pop("traceback", None)
+    lines = [to_json(entry) + "\n" for entry in entries]
+    excess = sum(map(len, lines)) - MAX_HISTORY_BYTES * 3 // 4
+    while excess > 0 and len(lines) > 2:
+        excess -= len(lines.pop(len(lines) // 2))
+    return "".join(lines)
+
+
+def read_history(history: str) -> History:
+    happenings = []
+    for line in history.splitlines():
+        entry = json.loads(line)
+        entry.update(at=from_timestamp(entry["at"]), started_at=from_timestamp(entry.get("started_at")))
+        happenings.append(Happening(**entry))
+    return History(happenings)

@@ -1,0 +1,97 @@
+"""The shared state that engines and clients keep in a store's notes."""
+
+import json
+from enum import StrEnum
+from typing import Any, Literal, NamedTuple, Self
+
+from jobflow.core.data import to_json
+from jobflow.core.store import Note
+
+# The scopes, each with what names its notes and what they hold.
+JOBS = "job"  # job name: JobEntry
+POSITIONS = "position"  # job name: Position
+EVENTS = "event"  # a fresh id: Signal
+LOCKS = "lock"  # job name: the station that polls it, or ""
+SEATS = "seats"  # "seats": {host: [station, ...]}
+PROFILES = "profile"  # station: Profile
+REPORTS = "report"  # station: Report
+FOLDERS = "folder"  # job name: the folder's id and the places where it was seen
+SIGHTINGS = "sightings"  # job name: the files that were judged unready, and since when
+
+SYSTEM_PREFIX = "jobflow."
+
+
+class JobState(StrEnum):
+    NEW = "new"
+    ACTIVE = "active"
+    HOLD = "hold"
+    FAILED = "failed"
+    FINISHED = "finished"
+
+
+FINAL_STATES = ("failed", "finished")
+
+
+class JobEntry(NamedTuple):
+    """What every client may know about a job, without having its code."""
+
+    source: Literal["code", "stored", "removed"]
+    state: str
+    since: float  # when it got its schedule: intervals count from here
+    active_since: float  # slots before this fell in a hold
+    first_seen: float
+    schedule: str | None = None
+    events: tuple[str, ...] = ()
+    poller: str | None = None
+    patterns: tuple[str, ...] = ()
+    ignore_case: bool = False
+    manual: bool = False
+    then: str | None = None
+    concurrency: int | None = 1
+    definition: dict[str, Any] | None = None  # for a stored job
+
+    @property
+    def slots_only(self) -> bool:
+        """Whether its only items are those that its schedule makes."""
+        return self.schedule is not None and self.poller is None
+
+    def encode(self) -> str:
+        return to_json(self._asdict())
+
+    @classmethod
+    def decode(cls, note: Note) -> Self:
+        fields = json.loads(note.value)
+        return cls(**fields | {"events": tuple(fields["events"]), "patterns": tuple(fields["patterns"])})
+
+
+class Position(NamedTuple):
+    """How far a job has got through its schedule."""
+
+    through: float = 0  # every slot up to this time is dealt with
+    heard: int = 0  # the revision of the last event dealt with
+    last_item: str | None = None  # the item of the latest slot
+    next_slot: float | None = None  # only to be shown
+
+    def encode(self) -> str:
+        return to_json(self)
+
+    @classmethod
+    def decode(cls, note: Note) -> Self:
+        return cls(*json.loads(note.value)) if note.value else cls()
+
+
+class Signal(NamedTuple):
+    """A named event for any job that listens, or a request that one job's poller look now."""
+
+    at: float
+    event: str | None = None
+    data: str = "null"
+    job: str | None = None
+    adopt: bool = False
+
+    def encode(self) -> str:
+        return to_json(self)
+
+    @classmethod
+    def decode(cls, note: Note) -> Self:
+        return cls(*json.loads(note.value))

@@ -1,0 +1,59 @@
+"""Where a job looks for work."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
+from typing import Any
+
+import attrs
+
+from jobflow.core.context import Context
+from jobflow.core.data import Tag
+from jobflow.core.keeper import Keeper
+from jobflow.core.parcel import Parcel
+
+
+@attrs.frozen
+class Found:
+    """Work that a poller found.
+
+    Its `key` is a duplicate while an item with that key is unfinished or failed, or if one finished after
+    the slot began. Without a key, it makes a new item each time it is found.
+    """
+
+    data: Any = None
+    key: object = attrs.field(default=None, kw_only=True)
+    tags: Mapping[str, Tag] | None = attrs.field(default=None, kw_only=True)
+    priority: int = attrs.field(default=0, kw_only=True)
+    at: datetime | None = attrs.field(default=None, kw_only=True)
+
+    # For pollers that take files:
+    id: str | None = attrs.field(default=None, kw_only=True)  # makes recording it twice harmless
+    parcel: Parcel | None = attrs.field(default=None, kw_only=True)
+    failure: str | None = attrs.field(default=None, kw_only=True)  # record it as failed, for this reason
+    duplicate: str | None = attrs.field(default=None, kw_only=True)  # record it as done, for this reason
+
+
+class Poller(ABC):
+    """A source of work. Subclass it and write `poll`. It is a value: keep state in `context.memory`."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    async def poll(self, context: Context) -> Iterable[Found]:
+        """Look once. An exception is shown in `status()`, and the look is repeated."""
+
+    @property
+    def default_interval(self) -> float | None:
+        """The seconds between looks for a job that sets none; None leaves it to the engine."""
+        return None
+
+    def keeper(self, context: Context) -> Keeper | None:
+        """What looks after the files of this poller's items, if it takes any."""
+        return None
+
+    async def watch(self, context: Context, changed: Callable[[], None]) -> None:  # noqa: B027
+        """Call `changed` when there may be new work, to bring the next look forward. It is only a hint."""
+
+    def __str__(self) -> str:
+        return type(self).__name__

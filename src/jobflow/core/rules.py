@@ -1,0 +1,276 @@
+"""How an item moves from state to state. Each rule takes a record and gives the one to store in its place."""
+
+import json
+import reprlib
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from jobflow.core.data import NO_DATA, Tag, check_priority, encode_data, encode_key, encode_tags, storable
+from jobflow.core.errors import ConfigError, StateError
+from jobflow.core.history import with_attempt, with_entry
+from jobflow.core.job import Job, refusal_of_items
+from jobflow.core.keeper import Finding
+from jobflow.core.notes import FINAL_STATES, JobEntry
+from jobflow.core.parcel import Parcel
+from jobflow.core.store import SUSPECT_CRASHES, Record
+from jobflow.core.times import instant
+
+#: How often a suspect may take down a process in which it ran alone, if its policy allows that many attempts.
+MAX_LONE_CRASHES = 3
+MANUAL_STEP = "it is a manual step"
+
+_NEW_STEP: Mapping[str, Any] = {"attempt": 0, "failures": 0, "crashes": 0, "ended": None, "chore_at": None}
+
+
+class Routes(NamedTuple):
+    """What the rules need to know about other jobs."""
+
+    entry: Callable[[str], JobEntry | None]
+    on_error: str | None = None  # the engine's
+
+    def refusal(self, job: str) -> str | None:
+        """Why a job cannot be sent items, if it cannot."""
+        entry = self.entry(job)
+        if entry is None:
+            return f"There is no job named {job!r}."
+        if entry.state in FINAL_STATES:
+            return f"{job!r} is {entry.state}, and takes no more items."
+        return refusal_of_items(job) if entry.slots_only else None
+
+    def arrival(self, job: str) -> dict[str, Any]:
+        entry = self.entry(job)
+        if entry and entry.manual:
+            return {"job": job, "state": "held", "reason": MANUAL_STEP}
+        return {"job": job, "state": "waiting", "reason": None}
+
+
+def created(
+    item_id: str,
+    job: str,
+    now: float,
+    data: object = None,
+    *,
+    key: object = None,
+    priority: int = 0,
+    at: datetime | None = None,
+    tags: Mapping[str, Tag] | None = None,
+    slot: float | None = None,
+    trace: str | None = None,
+) -> Record:
+    stored_key = None if key is None else encode_key(key)
+    due = now if at is None else instant(at, "at").timestamp()
+    fixed = (item_id, job, now, check_priority(priority), stored_key, slot, trace)
+    return Record(*fixed, job, "waiting", due, encode_data(data), encode_tags(tags))
+
+
+def ended(record: Record, state: str, now: float, **changes: Any) -> Record:
+    """The outcome and "filing pending" are one write, so a crash cannot separate them."""
+    return record._replace(state=state, ended=now, chore_at=now if record.parcel else None, **changes)
+
+
+def _sent_on(record: Record, job: str | None, routes: Routes, now: float, history: str) -> Record:
+    if record.failed_in is not None:
+        return ended(record, "failed", now, job=record.failed_in, failed_in=None, history=history)
+    if job is None:
+        return ended(record, "done", now, error=None, reason=None, history=history)
+    return record._replace(due=now, error=None, history=history, **_NEW_STEP, **routes.arrival(job))
+
+
+def succeeded(record: Record, job: Job, to: str | None, routes: Routes, now: float) -> Record:
+    """The handler returned. `to` is the next job, if there is one."""
+    if to is not None and record.failed_in is None and (refusal := routes.refusal(to)):
+        return failed(record, job, routes, now, f"It cannot go on to {to!r}. {refusal}")
+    return _sent_on(record, to, routes, now, with_attempt(record, "done", now))
+
+
+def held(record: Record, reason: str, now: float) -> Record:
+    history = with_attempt(record, "held", now)
+    error = record.error if record.failed_in else None
+    return record._replace(
+        state="held", reason=storable(reason, 2000), error=error, crashes=0, history=history
+    )
+
+
+def delayed_for_retry(record: Record, now: float, delay: float, error: str, traceback: str | None) -> Record:
+    return record._replace(
+        state="waiting",
+        due=now + delay,
+        failures=record.failures + 1,
+        crashes=0,
+        # In an `on_error` job, the error stays the one that brought the item there.
+        error=record.error if record.failed_in else error,
+        reason=f"attempt {record.attempt} failed with {error}",
+        history=with_attempt(record, "error", now, error=error, traceback=traceback),
+    )
+
+
+def failed(
+    record: Record,
+    job: Job,
+    routes: Routes,
+    now: float,
+    error: str,
+    traceback: str | None = None,
+    to: str | None = None,
+) -> Record:
+    """The last attempt failed: go to the first `on_error` job that can take the item, or end."""
+    history = with_attempt(record, "failed", now, error=error, traceback=traceback)
+    if record.failed_in is not None:
+        return _sent_on(record, None, routes, now, history)
+    for handler in (to, job.on_error, routes.on_error):
+        if handler is None or handler == record.job:
+            continue
+        if refusal := routes.refusal(handler):
+            error += f" (It could not go to {handler!r}. {refusal})"
+            continue
+        arrival = routes.arrival(handler)
+        return record._replace(
+            due=now, error=error, failed_in=record.job, history=history, **_NEW_STEP, **arrival
+        )
+    return ended(record, "failed", now, error=error, reason=None, history=history)
+
+
+def returned(record: Record, due: float | None = None, reason: str | None = None) -> Record:
+    """Back to waiting, as if the attempt had never started."""
+    due = record.due if due is None else due
+    return record._replace(state="waiting", attempt=record.attempt - 1, due=due, reason=reason)
+
+
+def interrupted(record: Record, job: Job | None, now: float, cause: str) -> Record:
+    """A handler was stopped part-way through no fault of its own."""
+    history = with_entry(record, "interrupted", now, station=record.station, error=cause)
+    if job is not None and job.on_crash == "hold":
+        return _held_for_a_decision(record, cause, history)
+    return returned(record)._replace(history=history)
+
+
+def _held_for_a_decision(record: Record, cause: str, history: str) -> Record:
+    reason = f"{cause}, and on_crash='hold' leaves it to a person to repeat it"
+    return record._replace(state="held", reason=reason, crashes=1, history=history)
+
+
+def crashed(record: Record, job: Job, routes: Routes, now: float, *, alone: bool) -> Record:
+    """Its station's lease lapsed.
+
+    Any of the items that ran there may be the cause, so none is blamed at first. After two crashes an item is
+    a suspect, which engines run by itself, and only crashes in which it ran `alone` count towards failing it.
+    """
+    cause = f"its engine ({record.station}) died or lost its lease"
+    history = with_attempt(record, "crashed", now, error=cause)
+    if job.on_crash == "hold":
+        return _held_for_a_decision(record, cause, history)
+    crashes = record.crashes + (alone or record.crashes < SUSPECT_CRASHES)
+    if crashes >= SUSPECT_CRASHES + min(MAX_LONE_CRASHES, job.retry.retries + 1):
+        error = f"Its process crashed or lost its lease {crashes} times while running it, lately by itself."
+        return failed(record, job, routes, now, error)
+    return record._replace(state="waiting", crashes=crashes, reason=cause, history=history)
+
+
+def after_finding(record: Record, finding: Finding, job: Job, routes: Routes, now: float) -> Record:
+    """The item's files are not as they were when they passed readiness."""
+    record = record._replace(parcel=finding.parcel.encode())
+    reason = storable(finding.reason)
+    match finding.verdict:
+        case "changed":
+            return started_over(record, reason, now, finding.wait)
+        case "unready":
+            return returned(record, now + finding.wait, reason)
+        case "superseded":
+            return ended(
+                record, "cancelled", now, reason=reason, history=with_entry(record, "superseded", now)
+            )
+        case _:
+            return failed(record, job, routes, now, reason)
+
+
+def started_over(record: Record, reason: str, now: float, wait: float) -> Record:
+    return record._replace(
+        job=record.origin,
+        state="waiting",
+        due=now + wait,
+        data=NO_DATA,
+        error=None,
+        reason=reason,
+        failed_in=None,
+        history=with_entry(record, "started over", now, error=reason),
+        **_NEW_STEP,
+    )
+
+
+# What operators do.
+
+
+def _require(record: Record, action: str, *states: str) -> None:
+    if record.state not in states:
+        raise StateError(
+            f"Item {record.id} is {record.state} in {record.job!r}, "
+            f"and only a {' or '.join(states)} item can be {action}."
+        )
+
+
+def retried(record: Record, routes: Routes, now: float, by: str | None) -> Record:
+    """Run the step again now, with a fresh count of attempts unless it was merely waiting."""
+    _require(record, "retried", "failed", "cancelled", "held", "waiting")
+    entry = routes.entry(record.job)
+    if entry and entry.state in FINAL_STATES:
+        raise StateError(f"Item {record.id} cannot be retried: {record.job!r} is {entry.state}.")
+    record = record._replace(due=min(now, record.due), history=with_entry(record, "retried", now, by=by))
+    if record.state == "waiting":
+        return record._replace(reason=None)
+    if record.parcel and record.ended is not None:
+        record = record._replace(parcel=Parcel.decode(record.parcel).recalled().encode())
+    error = record.error if record.failed_in else None
+    return record._replace(due=now, error=error, **_NEW_STEP, **routes.arrival(record.job))
+
+
+def cancelled(record: Record, now: float, by: str | None) -> Record:
+    _require(record, "cancelled", "waiting", "running", "held")
+    history = with_entry(record, "cancelled", now, by=by)
+    return ended(record, "cancelled", now, reason=None, history=history)
+
+
+def released(
+    record: Record,
+    routes: Routes,
+    now: float,
+    *,
+    data: object,
+    tags: Mapping[str, Tag] | None,
+    to: str | None,
+    by: str | None,
+) -> Record:
+    _require(record, "released", "held")
+    entry = routes.entry(record.job)
+    if to is None and entry is None:
+        raise StateError(f"No engine has said what follows {record.job!r}. Name the next job with to=.")
+    step_unfinished = record.crashes > 0 and to is None
+    target = to or (None if step_unfinished or record.failed_in else entry and entry.then)
+    if target is not None and (refusal := routes.refusal(target)):
+        raise ConfigError(f"Item {record.id} cannot go on to {target!r}. {refusal}")
+
+    edited = record._replace(
+        data=record.data if data is None else encode_data(data),
+        tags=encode_tags(json.loads(record.tags) | json.loads(encode_tags(tags))),
+        failed_in=None if to else record.failed_in,
+    )
+    changes = _changes("data", record.data, edited.data) | _changes("tags", record.tags, edited.tags)
+    if to is not None:
+        changes["job"] = [record.job, to]
+    history = with_entry(record, "released", now, by=by, changes=changes)
+    if step_unfinished:
+        return edited._replace(state="waiting", due=now, reason=None, history=history)
+    return _sent_on(edited, target, routes, now, history)
+
+
+def _changes(field: str, old: str, new: str) -> dict[str, Any]:
+    before, after = json.loads(old), json.loads(new)
+    if isinstance(before, dict) and isinstance(after, dict):
+        pairs = {f"{field}.{name}": (before.get(name), after.get(name)) for name in before | after}
+    else:
+        pairs = {field: (before, after)}
+    return {
+        name: [value if len(json.dumps(value)) < 2000 else reprlib.repr(value) for value in pair]
+        for name, pair in pairs.items()
+        if pair[0] != pair[1]
+    }
