@@ -1,0 +1,180 @@
+"""The async face of a blocking SQL driver: one thread hop for each transaction."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from math import inf
+from time import monotonic
+from typing import NoReturn, Protocol, TypeVar, TypeVarTuple
+
+import anyio
+
+from jobflow.core.data import Tag
+from jobflow.core.store import (
+    Claim,
+    Exchange,
+    Identity,
+    Lease,
+    Note,
+    NoteChange,
+    Record,
+    Survey,
+    Tally,
+    Where,
+)
+from jobflow.core.threads import Threads
+from jobflow.stores.listeners import Listener, Listeners
+from jobflow.stores.session import Session
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+#: How many due records one transaction makes ready, so that a flood of them does not hold up other writers.
+PROMOTION_BATCH = 10_000
+
+
+class Runner(Protocol):
+    async def run(self, function: Callable[[*Args], T], *args: *Args) -> T: ...
+
+
+class Database(Protocol):
+    """The connections to one database. Every method blocks, and may be called from any thread."""
+
+    @property
+    def place(self) -> str | None: ...
+
+    def read(self, work: Callable[[Session], T], asked: float) -> T:
+        """Run queries. Time limits count from `asked`, so that callers in a queue do not wait in turn."""
+
+    def write(self, work: Callable[[Session], T], asked: float) -> T:
+        """Run one transaction."""
+
+    def watch(self, listener: Listener) -> None:
+        """Pass on the writes of other processes for as long as the listener is active."""
+
+    def close(self) -> None: ...
+
+
+class SqlStore(ABC):
+    """What the built-in stores share. `Store` documents the methods."""
+
+    def __init__(self, database: Database, *, readers: Runner, writers: Runner) -> None:
+        self._database = database
+        self._readers = readers
+        self._writers = writers
+        self._watchers = Threads(inf)
+        self._listeners = Listeners()
+
+    async def open(self) -> Identity:
+        return Identity(await self.read(Session.store_id), self._database.place)
+
+    async def close(self) -> None:
+        await self._writers.run(self._database.close)
+
+    async def add(
+        self,
+        records: Sequence[Record],
+        now: float,
+        *,
+        reuse_keys_before: float | None = None,
+        connection: object = None,
+    ) -> Sequence[Record]:
+        if connection is not None:
+            return await self._add_through(connection, records, now, reuse_keys_before)
+        return await self.write(lambda session: session.add(records, now, reuse_keys_before))
+
+    @abstractmethod
+    async def _add_through(
+        self, connection: object, records: Sequence[Record], now: float, reuse_keys_before: float | None
+    ) -> Sequence[Record]:
+        """`add` in the host's transaction. Never suspends if the connection is a blocking one."""
+
+    async def update(self, records: Sequence[Record], now: float) -> Collection[str]:
+        return await self.write(lambda session: session.update(records, now))
+
+    async def exchange(
+        self, updates: Sequence[Record], claims: Sequence[Claim], station: str, now: float
+    ) -> Exchange:
+        return await self.write(lambda session: session.exchange(updates, claims, station, now), station)
+
+    async def delete(self, records: Sequence[Record]) -> None:
+        await self.write(lambda session: session.delete([(each.seq, each.version) for each in records]))
+
+    async def prune(self, job: str | None, states: Collection[str], before: float, limit: int) -> int:
+        # The search may pass over many records that still have chores, so it runs without the write lock.
+        expired = await self.read(lambda session: session.expired(job, states, before, limit))
+        return await self.write(lambda session: session.delete(expired)) if expired else 0
+
+    async def get(self, ids: Collection[str]) -> Mapping[str, Record]:
+        return await self.read(lambda session: session.get(ids))
+
+    async def find(self, where: Where, limit: int | None = None) -> Sequence[Record]:
+        return await self.read(lambda session: session.find(where, limit))
+
+    async def count_ready(self, job: str, tags: Mapping[str, Collection[Tag]], limit: int) -> int:
+        return await self.read(lambda session: session.count_ready(job, tags, limit))
+
+    async def survey(self, now: float, scopes: Collection[str] = ()) -> Survey:
+        survey = await self.read(lambda session: session.survey(scopes))
+        if survey.next_due is None or survey.next_due > now:
+            return survey
+        while await self.write(lambda session: session.promote(now, PROMOTION_BATCH)) == PROMOTION_BATCH:
+            pass
+        return await self.read(lambda session: session.survey(scopes))
+
+    async def tally(self, now: float) -> Sequence[Tally]:
+        return await self.read(lambda session: session.tally(now))
+
+    async def notes(
+        self, scope: str, names: Collection[str] | None = None, *, after: int = 0
+    ) -> Sequence[Note]:
+        return await self.read(lambda session: session.notes(scope, names, after))
+
+    async def write_notes(self, changes: Sequence[NoteChange], now: float) -> Sequence[Note | None]:
+        return await self.write(lambda session: session.write_notes(changes, now))
+
+    async def delete_notes(self, notes: Sequence[Note]) -> None:
+        await self.write(lambda session: session.delete_notes(notes))
+
+    async def renew_lease(self, station: str, seconds: float, now: float) -> Sequence[Lease]:
+        return await self.write(lambda session: session.renew_lease(station, seconds, now))
+
+    async def leases(self, now: float) -> Sequence[Lease]:
+        return await self.read(lambda session: session.leases(now))
+
+    async def end_lease(self, station: str) -> None:
+        await self.write(lambda session: session.end_lease(station))
+
+    async def watch(self, station: str, changed: Callable[[], None]) -> NoReturn:
+        with self._listeners.add(station, changed) as listener:
+            if self._database.place is not None:
+                await self._watchers.run(self._database.watch, listener)
+            while True:
+                await anyio.sleep_forever()
+
+    async def read(self, work: Callable[[Session], T]) -> T:
+        """Internal to `jobflow.stores`: run queries on a connection that does not wait for writers."""
+        return await self._readers.run(self._database.read, work, monotonic())
+
+    async def write(self, work: Callable[[Session], T], station: str | None = None) -> T:
+        """Internal to `jobflow.stores`: run a transaction, and tell all but `station` of any change."""
+        changed = caller_left = False
+
+        def tracked(session: Session) -> T:
+            nonlocal changed
+            session.changed = False
+            result = work(session)
+            changed = session.changed
+            return result
+
+        def commit(asked: float) -> T:
+            result = self._database.write(tracked, asked)
+            if changed and caller_left:  # it was cancelled, so nobody else will tell
+                self._listeners.announce_soon()
+            return result
+
+        try:
+            return await self._writers.run(commit, monotonic())
+        finally:
+            caller_left = True
+            if changed:
+                self._listeners.announce(station)

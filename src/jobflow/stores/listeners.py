@@ -1,0 +1,62 @@
+"""Who watches a store object, and on which event loop."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from threading import Lock
+from typing import Any
+
+import anyio.lowlevel
+
+
+def current_loop() -> Any:
+    return anyio.lowlevel.current_token().native_token
+
+
+class Listener:
+    def __init__(self, station: str, changed: Callable[[], None]) -> None:
+        self.station = station
+        self.loop = current_loop()
+        self.active = True
+        self._changed = changed
+
+    def call(self) -> None:
+        if self.active:
+            self._changed()
+
+    def call_soon(self) -> None:
+        """From any thread. anyio's own way in waits for the loop, and a writer must not."""
+        schedule = getattr(self.loop, "call_soon_threadsafe", None) or self.loop.run_sync_soon
+        with suppress(RuntimeError):  # the loop has ended
+            schedule(self.call)
+
+
+class Listeners:
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self.all: tuple[Listener, ...] = ()
+
+    @contextmanager
+    def add(self, station: str, changed: Callable[[], None]) -> Iterator[Listener]:
+        listener = Listener(station, changed)
+        with self._lock:
+            self.all += (listener,)
+        try:
+            yield listener
+        finally:
+            listener.active = False
+            with self._lock:
+                self.all = tuple(other for other in self.all if other is not listener)
+
+    def announce(self, writer: str | None) -> None:
+        """From an event loop, tell every station but the writer: at once if it is on this loop."""
+        for listener in self.all:
+            if listener.station == writer:
+                continue
+            if listener.loop is current_loop():
+                listener.call()
+            else:
+                listener.call_soon()
+
+    def announce_soon(self) -> None:
+        for listener in self.all:
+            listener.call_soon()

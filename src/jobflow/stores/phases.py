@@ -1,0 +1,23 @@
+"""A record's phase: its state, with `waiting` split by whether it can be claimed.
+
+The numbers are stored, and the partial indexes in the migrations depend on their order.
+"""
+
+from collections.abc import Collection
+
+from jobflow.core.store import SUSPECT_CRASHES, Record
+
+READY, SUSPECT, DELAYED, RUNNING, HELD, FAILED, CANCELLED, DONE = range(8)
+
+STATES = ("waiting", "waiting", "waiting", "running", "held", "failed", "cancelled", "done")
+_PHASES = {state: phase for phase, state in enumerate(STATES)} | {"waiting": DELAYED}
+
+
+def phase_of(record: Record, now: float) -> int:
+    if record.state != "waiting" or record.due > now:
+        return _PHASES[record.state]
+    return SUSPECT if record.crashes >= SUSPECT_CRASHES else READY
+
+
+def phases_of(states: Collection[str]) -> list[int]:
+    return [phase for phase, state in enumerate(STATES) if state in states]

@@ -1,0 +1,270 @@
+"""The store's operations on one connection, as far as their SQL is the same in both databases.
+
+A query that relies on a partial index repeats the index's condition word for word, as SQLite requires.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, cast
+
+from jobflow.core.data import Tag
+from jobflow.core.store import Claim, Exchange, Lease, Note, NoteChange, Record, Survey, Tally, Where
+from jobflow.stores.phases import DELAYED, DONE, FAILED, READY, STATES, SUSPECT, phases_of
+
+COLUMNS = ", ".join(Record._fields)
+NO_LIMIT = 2**62
+
+INDEXES = {
+    "ready": f"phase <= {SUSPECT}",
+    "delayed": f"phase = {DELAYED}",
+    "open": f"phase < {DONE}",
+    "ended": f"phase >= {FAILED}",
+}
+
+compact_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
+
+
+def as_list(values: Iterable[object]) -> str:
+    """Any number of values as one parameter, for `Session.LIST`."""
+    return compact_json(list(values))
+
+
+class Session(ABC):
+    #: A table whose column `value` holds the members of a JSON array, which is its one parameter.
+    LIST: ClassVar[str]
+
+    #: Whether the current transaction has written records or notes.
+    changed = False
+
+    @abstractmethod
+    def rows(self, sql: str, *parameters: object) -> list[Any]: ...
+
+    @abstractmethod
+    def execute(self, sql: str, *parameters: object) -> int:
+        """Run a statement, and return how many rows it changed."""
+
+    @abstractmethod
+    def run_script(self, script: str) -> None: ...
+
+    @abstractmethod
+    def tables(self) -> Collection[str]: ...
+
+    @abstractmethod
+    def records_by(self, index: str) -> str:
+        """The records table, with a hint to read it through an index."""
+
+    @abstractmethod
+    def first_of_each_group(self, conditions: str) -> str:
+        """SQL for the first `?` seqs that meet the conditions, for each phase and job in `heads`."""
+
+    @abstractmethod
+    def tag_term(self, text: str) -> str:
+        """What `jobflow_ready_tags` holds for the text of a term."""
+
+    @abstractmethod
+    def add(self, records: Sequence[Record], now: float, reuse_keys_before: float | None) -> list[Record]: ...
+
+    @abstractmethod
+    def update(self, records: Sequence[Record], now: float) -> list[str]: ...
+
+    @abstractmethod
+    def exchange(
+        self, updates: Sequence[Record], claims: Sequence[Claim], station: str, now: float
+    ) -> Exchange: ...
+
+    @abstractmethod
+    def delete(self, versions: Sequence[tuple[int, int]]) -> int:
+        """Delete records by seq and version, and return how many."""
+
+    @abstractmethod
+    def promote(self, now: float, limit: int) -> int:
+        """Make up to `limit` due records ready, and return how many."""
+
+    @abstractmethod
+    def write_notes(self, changes: Sequence[NoteChange], now: float) -> list[Note | None]: ...
+
+    @abstractmethod
+    def delete_notes(self, notes: Sequence[Note]) -> None: ...
+
+    @abstractmethod
+    def renew_lease(self, station: str, seconds: float, now: float) -> list[Lease]: ...
+
+    @abstractmethod
+    def leases(self, now: float) -> list[Lease]: ...
+
+    def end_lease(self, station: str) -> None:
+        self.execute("DELETE FROM jobflow_leases WHERE station = ?", station)
+
+    def store_id(self) -> str:
+        return str(self.rows("SELECT id FROM jobflow_meta")[0][0])
+
+    def records(self, sql: str, *parameters: object) -> list[Record]:
+        return list(map(Record._make, self.rows(sql, *parameters)))
+
+    def get(self, ids: Collection[str]) -> dict[str, Record]:
+        sql = f"SELECT {COLUMNS} FROM jobflow_records WHERE {self._one_of('id')}"
+        return {record.id: record for record in self.records(sql, as_list(ids))}
+
+    def find(self, where: Where, limit: int | None) -> list[Record]:
+        limit = NO_LIMIT if limit is None else limit
+        phases = phases_of(STATES if where.states is None else where.states)
+        phases = [phase for phase in phases if phase <= SUSPECT or not where.ready]
+        if not phases:
+            return []
+        filters = {
+            "origin = ?": where.origin,
+            "station = ?": where.station,
+            self._one_of("key"): None if where.keys is None else as_list(where.keys),
+            "chore_at <= ?": where.chore_by,
+            "(replace(parcel, ?, '') <> parcel)": where.parcel_has or None,
+            "parcel <> ?": "" if where.parcel_has == "" else None,
+        }
+        filters = {condition: value for condition, value in filters.items() if value is not None}
+        index = "keys" if where.keys is not None else "chores" if where.chore_by is not None else None
+
+        if index is None and DONE not in phases:
+            heads, jobs = self._heads("open", phases, where.job)
+            seqs = self.first_of_each_group(" AND ".join([INDEXES["open"], "seq > ?", *filters]))
+            sql = (
+                f"{heads} SELECT {COLUMNS} FROM jobflow_records "
+                f"WHERE seq IN ({seqs} ORDER BY 1 LIMIT ?) ORDER BY seq"
+            )
+            return self.records(sql, *jobs, where.after_seq, *filters.values(), limit, limit)
+
+        if where.job is not None:
+            filters["job = ?"] = where.job
+        # Adding 0 hides a column from the planner, which would otherwise pick the wrong index.
+        table, seq = (self.records_by(index), "seq + 0") if index else ("jobflow_records", "seq")
+        conditions = " AND ".join([f"phase + 0 IN ({_numbers(phases)})", f"{seq} > ?", *filters])
+        sql = f"SELECT {COLUMNS} FROM {table} WHERE {conditions} ORDER BY {seq} LIMIT ?"
+        return self.records(sql, where.after_seq, *filters.values(), limit)
+
+    def expired(
+        self, job: str | None, states: Collection[str], before: float, limit: int
+    ) -> list[tuple[int, int]]:
+        """The seq and version of records to prune."""
+        phases = phases_of(states)
+        if not phases:
+            return []
+        heads, jobs = self._heads("ended", phases, job)
+        sql = (
+            f"{heads} SELECT seq, version FROM heads CROSS JOIN {self.records_by('ended')} "
+            f"WHERE {INDEXES['ended']} AND phase = head_phase AND job = head_job "
+            "AND ended < ? AND chore_at IS NULL LIMIT ?"
+        )
+        return self.rows(sql, *jobs, before, limit)
+
+    def count_ready(self, job: str, tags: Mapping[str, Collection[Tag]], limit: int) -> int:
+        if not tags:
+            sql = (
+                f"SELECT count(*) FROM (SELECT 1 FROM {self.records_by('ready')} WHERE {INDEXES['ready']} "
+                f"AND phase IN ({READY}, {SUSPECT}) AND job = ? LIMIT ?) AS found"
+            )
+            return int(self.rows(sql, job, limit)[0][0])
+
+        terms = [
+            as_list(self.tag_term(_term(job, name, value)) for value in values)
+            for name, values in tags.items()
+        ]
+        has_term = f"EXISTS (SELECT 1 FROM jobflow_ready_tags WHERE {self._one_of('term')} AND seq = led.seq)"
+        has_others = " AND ".join([has_term] * (len(terms) - 1)) or "TRUE"
+        sql = (
+            f"SELECT count(*), count(*) FILTER (WHERE {has_others}) "
+            f"FROM (SELECT seq FROM jobflow_ready_tags WHERE {self._one_of('term')} LIMIT ?) AS led"
+        )
+        # Each tag leads in turn, with a growing budget, so the cost follows the rarest of them.
+        budget = min(max(limit, 1), 1000)
+        while True:
+            for position, leader in enumerate(terms):
+                others = terms[:position] + terms[position + 1 :]
+                [(seen, matches)] = self.rows(sql, *others, leader, budget)
+                if matches >= limit or seen < budget:
+                    return int(min(matches, limit))
+            budget *= 8
+
+    def survey(self, scopes: Collection[str]) -> Survey:
+        heads, _ = self._heads("ready", [READY, SUSPECT], None)
+        sql = f"""
+            {heads}
+            SELECT head_phase, head_job, (
+                SELECT priority FROM {self.records_by("ready")}
+                WHERE {INDEXES["ready"]} AND phase = head_phase AND job = head_job
+                ORDER BY priority DESC LIMIT 1
+            ), CAST(NULL AS DOUBLE PRECISION) FROM heads WHERE head_job IS NOT NULL
+            UNION ALL SELECT {DELAYED}, NULL, NULL, (
+                SELECT due FROM {self.records_by("delayed")} WHERE {INDEXES["delayed"]} ORDER BY due LIMIT 1
+            )
+            UNION ALL SELECT NULL, list.value, (
+                SELECT revision FROM jobflow_notes WHERE scope = list.value ORDER BY revision DESC LIMIT 1
+            ), NULL FROM {self.LIST} AS list
+        """
+        rows = self.rows(sql, as_list(scopes))
+        return Survey(
+            ready={job: priority for phase, job, priority, _ in rows if phase == READY},
+            suspects={job for phase, job, _, _ in rows if phase == SUSPECT},
+            next_due=next(due for phase, _, _, due in rows if phase == DELAYED),
+            revisions={scope: revision or 0 for phase, scope, revision, _ in rows if phase is None},
+        )
+
+    def tally(self, now: float) -> list[Tally]:
+        sql = f"""
+            SELECT phase, job, count(*), count(*) FILTER (WHERE due <= ?), min(due)
+            FROM {self.records_by("open")} WHERE {INDEXES["open"]} GROUP BY phase, job
+            UNION ALL SELECT {DONE}, job, count(*), 0, NULL
+            FROM {self.records_by("ended")} WHERE {INDEXES["ended"]} AND phase = {DONE} GROUP BY job
+        """
+        tallies: dict[tuple[str, str], Tally] = {}
+        for phase, job, total, due, oldest in self.rows(sql, now):
+            state = STATES[phase]
+            if phase > DELAYED:
+                due, oldest = 0, None
+            elif phase < DELAYED:
+                due = total
+            if other := tallies.get((job, state)):
+                total, due = total + other.total, due + other.due
+                oldest = min(oldest, cast(float, other.oldest_due))
+            tallies[job, state] = Tally(job, state, total, due, oldest)
+        return list(tallies.values())
+
+    def notes(self, scope: str, names: Collection[str] | None, after: int) -> list[Note]:
+        sql = "SELECT scope, name, value, revision FROM jobflow_notes WHERE scope = ? AND "
+        if names is None:
+            rows = self.rows(sql + "revision > ? ORDER BY revision", scope, after)
+        else:
+            sql += f"revision + 0 > ? AND {self._one_of('name')} ORDER BY revision + 0"
+            rows = self.rows(sql, scope, after, as_list(names))
+        return list(map(Note._make, rows))
+
+    def _one_of(self, column: str) -> str:
+        return f"{column} IN (SELECT value FROM {self.LIST})"
+
+    def _heads(self, index: str, phases: Sequence[int], job: str | None) -> tuple[str, list[str]]:
+        """SQL and parameters for the table `heads`: each of the phases with `job`, or with each of its jobs.
+
+        It jumps through the index from one job to the next, so it costs the same for any number of records.
+        """
+        table = "WITH RECURSIVE heads (head_phase, head_job) AS"
+        wanted = f"(VALUES {', '.join(f'({phase})' for phase in phases)}) AS wanted"
+        if job is not None:
+            return f"{table} (SELECT column1, CAST(? AS TEXT) FROM {wanted})", [job]
+        jobs = f"SELECT job FROM {self.records_by(index)} WHERE {INDEXES[index]}"
+        return (
+            f"""{table} (
+                SELECT column1, ({jobs} AND phase = column1 ORDER BY job LIMIT 1) FROM {wanted}
+                UNION ALL
+                SELECT head_phase, ({jobs} AND phase = head_phase AND job > head_job ORDER BY job LIMIT 1)
+                FROM heads WHERE head_job IS NOT NULL
+            )""",
+            [],
+        )
+
+
+def _numbers(values: Iterable[int]) -> str:
+    return ", ".join(map(str, values))
+
+
+def _term(job: str, name: str, value: Tag) -> str:
+    """A job's tag as the migrations' triggers spell it. The quote keeps "1" apart from 1."""
+    text = '"' + value if isinstance(value, str) else json.dumps(value)
+    return f"{len(job)}:{job}{len(name)}:{name}{text}"

@@ -1,0 +1,249 @@
+"""Connections to a SQLite database, in memory or in a file."""
+
+import os
+import sqlite3
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from threading import Lock
+from time import monotonic, sleep
+from typing import TypeVar
+
+from jobflow.core.data import storable
+from jobflow.core.errors import ConfigError, StoreUnavailableError
+from jobflow.stores.listeners import Listener
+from jobflow.stores.migrations import load_migrations, migrate, pending
+from jobflow.stores.session import Session
+from jobflow.stores.sqlite.lock import WriteLock
+from jobflow.stores.sqlite.session import SQLiteSession
+
+T = TypeVar("T")
+
+#: How long a call waits for a lock that someone else holds.
+PATIENCE = 2.0
+WATCH_INTERVAL = 0.05
+OLDEST_SQLITE = (3, 35)
+_SMALLEST_DATABASE = 512
+
+_OUTAGES = {
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_CORRUPT,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_LOCKED,
+    sqlite3.SQLITE_NOTADB,
+    sqlite3.SQLITE_PROTOCOL,
+    sqlite3.SQLITE_READONLY,
+}
+
+
+def _code(error: BaseException | None) -> int:
+    """SQLite's primary result code."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+class Outages:
+    """A context in which the errors of a locked, full or failing disk become `StoreUnavailableError`."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and (isinstance(error, OSError) or _code(error) in _OUTAGES):
+            raise StoreUnavailableError(f"The store {self._path} is unavailable: {error}.") from error
+
+
+def _connect(uri: str, timeout: float) -> SQLiteSession:
+    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+        raise ConfigError(
+            f"This Python has SQLite {sqlite3.sqlite_version}, and jobflow needs 3.35 or later. "
+            "Use a newer build of Python, or PostgreSQL."
+        )
+    return SQLiteSession(
+        sqlite3.connect(uri, uri=True, timeout=timeout, isolation_level=None, check_same_thread=False)
+    )
+
+
+def _insist(session: SQLiteSession, sql: str, deadline: float) -> None:
+    """Repeat a statement while the database is busy. SQLite's own timeout does not cover every statement."""
+    while True:
+        try:
+            session.execute(sql)
+            return
+        except sqlite3.OperationalError as error:
+            if _code(error) != sqlite3.SQLITE_BUSY or monotonic() > deadline:
+                raise
+        sleep(0.002)
+
+
+def _transact(session: SQLiteSession, work: Callable[[Session], T], deadline: float) -> T:
+    _insist(session, "BEGIN IMMEDIATE", deadline)
+    try:
+        result = work(session)
+        session.execute("COMMIT")
+    except BaseException:
+        session.connection.rollback()
+        raise
+    return result
+
+
+class MemoryDatabase:
+    """One connection, which lives as long as this object does."""
+
+    place = None
+
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._outages = Outages("in memory")
+        self._session = _connect(":memory:", 0)
+        weakref.finalize(self, self._session.connection.close).atexit = False
+        migrate(self._session, load_migrations(__package__), ":memory:")
+
+    def read(self, work: Callable[[Session], T], asked: float) -> T:
+        with self._lock, self._outages:
+            return work(self._session)
+
+    def write(self, work: Callable[[Session], T], asked: float) -> T:
+        with self._lock, self._outages:
+            return _transact(self._session, work, asked)
+
+    def watch(self, listener: Listener) -> None:
+        """No other process can write."""
+
+    def close(self) -> None:
+        """Closing the connection would drop the data."""
+
+
+class FileDatabase:
+    """One connection that writes, and others that read beside it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._outages = Outages(str(path))
+        self._write_lock = WriteLock(str(path))
+        self._writing = Lock()
+        self._writer: SQLiteSession | None = None
+        self._idle_readers: list[SQLiteSession] = []
+        self._was_open = False
+
+    @property
+    def place(self) -> str:
+        from socket import gethostname
+
+        return storable(f"{gethostname()}:{self.path}")
+
+    def read(self, work: Callable[[Session], T], asked: float) -> T:
+        with self._outages:
+            if self._writer is None:
+                with self._writing:
+                    self._connected(asked + PATIENCE)
+            idle = self._idle_readers
+            try:
+                reader = idle.pop()
+            except IndexError:
+                reader = self._open("rw", PATIENCE)
+            try:
+                return work(reader)
+            finally:
+                idle.append(reader)
+                if idle is not self._idle_readers:  # closed meanwhile
+                    _close_all(idle)
+
+    def write(self, work: Callable[[Session], T], asked: float) -> T:
+        with self._writing, self._outages:
+            return self._write(self._connected(asked + PATIENCE), work, asked + PATIENCE)
+
+    def watch(self, listener: Listener) -> None:
+        seen = None
+        while True:
+            # On the writing connection, the version moves only when another connection commits.
+            with self._writing, suppress(StoreUnavailableError), self._outages:
+                if not listener.active:
+                    return
+                writer = self._connected(monotonic() + PATIENCE)
+                latest = writer, writer.rows("PRAGMA data_version")
+                if latest != seen:
+                    seen = latest
+                    listener.call_soon()
+            sleep(WATCH_INTERVAL)
+
+    def close(self) -> None:
+        with self._writing, self._outages:
+            idle, self._idle_readers = self._idle_readers, []
+            _close_all(idle)
+            writer, self._writer = self._writer, None
+            if writer is not None:
+                writer.connection.close()
+
+    def _write(self, writer: SQLiteSession, work: Callable[[Session], T], deadline: float) -> T:
+        held = self._write_lock.acquire(deadline)
+        try:
+            return _transact(writer, work, deadline)
+        finally:
+            self._write_lock.release(held)
+
+    def _open(self, mode: str, timeout: float) -> SQLiteSession:
+        return _connect(f"{self.path.as_uri()}?mode={mode}", timeout)
+
+    def _connected(self, deadline: float) -> SQLiteSession:
+        if self._writer is not None:
+            return self._writer
+        scripts = load_migrations(__package__)
+        if not self._was_open:  # later on, the same troubles are outages
+            self._check_path()
+        outdated = self._is_outdated(scripts)
+        writer = self._open("rwc", 0)
+        try:
+            _insist(writer, "PRAGMA synchronous = FULL", deadline)
+            _insist(writer, "PRAGMA journal_mode = WAL", deadline)
+            writer.rows("PRAGMA journal_size_limit = 67108864")
+            if outdated:
+                self._write(writer, lambda session: migrate(session, scripts, str(self.path)), deadline)
+        except BaseException:
+            writer.connection.close()
+            raise
+        self._writer, self._was_open = writer, True
+        return writer
+
+    def _check_path(self) -> None:
+        folder = self.path.parent
+        if not folder.is_dir():
+            raise ConfigError(f"The folder {folder} does not exist. Create it to keep the store {self.path}.")
+        if self.path.exists() and not self.path.is_file():
+            raise ConfigError(f"{self.path} is not a file. Name the store's file, such as 'jobflow.db'.")
+        for needed in (folder, self.path):
+            if needed.exists() and not os.access(needed, os.R_OK | os.W_OK):
+                raise ConfigError(f"The store needs to read and write {needed}. Give this user permission.")
+
+    def _is_outdated(self, scripts: Sequence[str]) -> bool:
+        """Look at the file without changing it, and refuse it unless it is ours or empty."""
+        size = self.path.stat().st_size if self.path.exists() else 0
+        if size == 0:
+            return True
+        not_a_database = ConfigError(
+            f"{self.path} is not a jobflow store, or any SQLite database. "
+            "Nothing was changed. Give the store a file of its own."
+        )
+        if size < _SMALLEST_DATABASE:  # SQLite takes a file of one byte for an empty one
+            raise not_a_database
+        # On closing, a connection that may write folds a leftover log into the file. One that may not
+        # leaves a new log behind.
+        session = self._open("ro" if os.path.exists(f"{self.path}-wal") else "rw", PATIENCE)
+        with closing(session.connection):
+            try:
+                return bool(pending(session, scripts, str(self.path)))
+            except sqlite3.DatabaseError as error:
+                if _code(error) == sqlite3.SQLITE_NOTADB:
+                    raise not_a_database from None
+                raise
+
+
+def _close_all(sessions: list[SQLiteSession]) -> None:
+    with suppress(IndexError):
+        while True:
+            sessions.pop().connection.close()

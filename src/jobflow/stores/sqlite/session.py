@@ -1,0 +1,178 @@
+"""The store's operations in SQLite's own SQL. The caller holds the transaction."""
+
+import sqlite3
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from jobflow.core.store import SUSPECT_CRASHES, Claim, Exchange, Lease, Note, NoteChange, Record
+from jobflow.stores.phases import CANCELLED, DONE, READY, RUNNING, SUSPECT, phase_of
+from jobflow.stores.session import COLUMNS, INDEXES, Session
+
+_FIRST_MUTABLE = Record._fields.index("job")
+_SEQ = Record._fields.index("seq")
+
+_INSERT = (
+    f"INSERT INTO jobflow_records (phase, {', '.join(Record._fields[:_SEQ])}) "
+    f"VALUES (?{', ?' * _SEQ}) ON CONFLICT DO NOTHING"
+)
+_UPDATE = (
+    "UPDATE jobflow_records SET version = version + 1, phase = ?, "
+    f"{', '.join(f'{name} = ?' for name in Record._fields[_FIRST_MUTABLE:_SEQ])} "
+    "WHERE seq = ? AND version = ?"
+)
+_RELEASE_KEY = f"""
+    UPDATE jobflow_records INDEXED BY jobflow_keys SET key = NULL
+    WHERE origin = ? AND key = ? AND phase IN ({CANCELLED}, {DONE}) AND ended < ?
+    AND NOT EXISTS (SELECT 1 FROM jobflow_records WHERE id = ?)
+"""
+_HOLDER = f"""
+    SELECT {COLUMNS} FROM jobflow_records WHERE id = ?
+    UNION ALL SELECT {COLUMNS} FROM jobflow_records WHERE origin = ? AND key = ? LIMIT 1
+"""
+_COUNT_RUNNING = f"""
+    SELECT count(*) FROM jobflow_records INDEXED BY jobflow_open
+    WHERE {INDEXES["open"]} AND phase = {RUNNING} AND job = ?
+"""
+# RETURNING gives a whole REAL as an integer, unless it is part of a sum.
+_TIMES = {"created", "slot", "due", "started", "deadline", "ended", "chore_at"}
+_CLAIM = f"""
+    UPDATE jobflow_records SET phase = {RUNNING}, state = 'running', attempt = attempt + 1,
+        version = version + 1, station = ?1, started = ?2, deadline = ?2 + ?3
+    WHERE seq IN (
+        SELECT seq FROM jobflow_records INDEXED BY jobflow_ready
+        WHERE {INDEXES["ready"]} AND phase = ?4 AND job = ?5 ORDER BY priority DESC, seq LIMIT ?6
+    ) AND EXISTS (SELECT 1 FROM jobflow_leases WHERE station = ?1 AND expires > ?2)
+    RETURNING {", ".join(f"{name} + 0.0" if name in _TIMES else name for name in Record._fields)}
+"""
+_PROMOTE = f"""
+    UPDATE jobflow_records SET phase = CASE WHEN crashes < {SUSPECT_CRASHES} THEN {READY} ELSE {SUSPECT} END
+    WHERE seq IN (
+        SELECT seq FROM jobflow_records INDEXED BY jobflow_delayed
+        WHERE {INDEXES["delayed"]} AND due <= ? LIMIT ?
+    )
+"""
+
+
+class SQLiteSession(Session):
+    LIST = "json_each(?)"
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self.connection = connection
+        self._cursor = connection.cursor()
+        self._cursor.row_factory = None  # a host's connection may have one
+
+    def rows(self, sql: str, *parameters: object) -> list[Any]:
+        return self._cursor.execute(sql, parameters).fetchall()
+
+    def execute(self, sql: str, *parameters: object) -> int:
+        return self._cursor.execute(sql, parameters).rowcount
+
+    def run_script(self, script: str) -> None:
+        # `executescript` would commit the open transaction.
+        statement = ""
+        for line in script.splitlines(keepends=True):
+            statement += line
+            if sqlite3.complete_statement(statement):
+                self.execute(statement)
+                statement = ""
+        self.execute(statement)
+
+    def tables(self) -> Collection[str]:
+        return {name for (name,) in self.rows("SELECT tbl_name FROM sqlite_master")}
+
+    def records_by(self, index: str) -> str:
+        return f"jobflow_records INDEXED BY jobflow_{index}"
+
+    def first_of_each_group(self, conditions: str) -> str:
+        return f"""
+            SELECT member.seq FROM heads CROSS JOIN jobflow_records AS member WHERE member.seq IN (
+                SELECT seq FROM {self.records_by("open")}
+                WHERE phase = head_phase AND job = head_job AND {conditions} ORDER BY seq LIMIT ?
+            )
+        """
+
+    def tag_term(self, text: str) -> str:
+        return text
+
+    def add(self, records: Sequence[Record], now: float, reuse_keys_before: float | None) -> list[Record]:
+        stored = []
+        for record in records:
+            if reuse_keys_before is not None and record.key is not None:
+                self.execute(_RELEASE_KEY, record.origin, record.key, reuse_keys_before, record.id)
+            fields = record[:_SEQ]
+            if self.execute(_INSERT, phase_of(record, now), *fields):
+                stored.append(Record._make((*fields, self._cursor.lastrowid, 0)))
+                self.changed = True
+            else:
+                stored += self.records(_HOLDER, record.id, record.origin, record.key)
+        return stored
+
+    def update(self, records: Sequence[Record], now: float) -> list[str]:
+        execute = self._cursor.execute
+        stale = [
+            record.id
+            for record in records
+            if not execute(_UPDATE, (phase_of(record, now), *record[_FIRST_MUTABLE:])).rowcount
+        ]
+        self.changed |= len(stale) < len(records)
+        return stale
+
+    def exchange(
+        self, updates: Sequence[Record], claims: Sequence[Claim], station: str, now: float
+    ) -> Exchange:
+        stale = self.update(updates, now)
+        claimed: list[Record] = []
+        for job, limit, concurrency, timeout, suspects in claims:
+            if concurrency is not None:
+                limit = min(limit, concurrency - self.rows(_COUNT_RUNNING, job)[0][0])
+            if limit > 0:
+                taken = self.records(
+                    _CLAIM, station, now, timeout, SUSPECT if suspects else READY, job, limit
+                )
+                claimed += sorted(taken, key=lambda record: (-record.priority, record.seq))
+        self.changed |= bool(claimed)
+        return Exchange(stale, claimed)
+
+    def delete(self, versions: Sequence[tuple[int, int]]) -> int:
+        sql = "DELETE FROM jobflow_records WHERE seq = ? AND version = ?"
+        deleted = self._cursor.executemany(sql, versions).rowcount
+        self.changed |= deleted > 0
+        return deleted
+
+    def promote(self, now: float, limit: int) -> int:
+        promoted = self.execute(_PROMOTE, now, limit)
+        self.changed |= promoted > 0
+        return promoted
+
+    def write_notes(self, changes: Sequence[NoteChange], now: float) -> list[Note | None]:
+        create = "INSERT INTO jobflow_notes (revision, scope, name, value) VALUES (?, ?, ?, ?)"
+        replace = "UPDATE jobflow_notes SET revision = ?1, value = ?4 WHERE scope = ?2 AND name = ?3"
+        [(revision,)] = self.rows("SELECT revision FROM jobflow_meta")
+        written: list[Note | None] = []
+        for note, records in changes:
+            if note.revision:
+                accepted = self.execute(f"{replace} AND revision = ?5", revision + 1, *note)
+            else:
+                accepted = self.execute(f"{create} ON CONFLICT DO NOTHING", revision + 1, *note[:3])
+            if accepted:
+                revision += 1
+                self.add(records, now, None)
+            written.append(note._replace(revision=revision) if accepted else None)
+        if any(written):
+            self.execute("UPDATE jobflow_meta SET revision = ?", revision)
+            self.changed = True
+        return written
+
+    def delete_notes(self, notes: Sequence[Note]) -> None:
+        sql = "DELETE FROM jobflow_notes WHERE scope = ? AND name = ? AND revision = ?"
+        keys = [(note.scope, note.name, note.revision) for note in notes]
+        self.changed |= self._cursor.executemany(sql, keys).rowcount > 0
+
+    def renew_lease(self, station: str, seconds: float, now: float) -> list[Lease]:
+        before = self.leases(now)
+        self.execute("REPLACE INTO jobflow_leases VALUES (?, ?, ?)", station, now, now + seconds)
+        return before
+
+    def leases(self, now: float) -> list[Lease]:
+        rows = self.rows("SELECT station, expires - ?1, ?1 - renewed FROM jobflow_leases", now)
+        return list(map(Lease._make, rows))
