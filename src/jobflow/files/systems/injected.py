@@ -1,0 +1,124 @@
+"""Choosing the adapter for an fsspec filesystem."""
+
+import os
+import re
+from typing import Any
+
+import fsspec
+from fsspec.implementations import cached, dirfs, local, memory
+
+from jobflow.core.errors import ConfigError, did_you_mean
+from jobflow.files.systems.adapter import FsspecAdapter, SmbAdapter, protocols
+from jobflow.files.systems.in_process import DiskAdapter, MemoryAdapter
+from jobflow.files.systems.local import LocalFileSystem
+from jobflow.files.systems.options import check_names, split_url, take_timeout
+from jobflow.files.systems.place import Place, normalised
+
+
+def on_fsspec(fs: Any, location: str, options: dict[str, Any]) -> Place:
+    """The place of a path or URL on a filesystem that the user made."""
+    _check_usable(fs)
+    base, root = _unwrapped(fs)
+    path = _bare_path(fs, location)
+    if base is not fs:
+        path = normalised(path.lstrip("/"))
+        if path.partition("/")[0] == "..":
+            raise ConfigError(f"{path!r} leads out of its DirFileSystem. Use a path inside it.")
+
+    if isinstance(base, local.LocalFileSystem | memory.MemoryFileSystem):
+        check_names(options, (), type(base).__name__)
+        return _in_process(fs, base, root, path)
+
+    check_names(options, ["timeout"], "A filesystem that is already made")
+    origin = f"{protocols(base)[0]}://{getattr(base, 'host', '')}" + (f"{root}/" if root else "")
+    adapter = _adapter_for(type(base))(
+        lambda: fs, type(base), origin, base.storage_options, take_timeout(options)
+    )
+    return Place(adapter, path, origin)
+
+
+def at_other_url(scheme: str, rest: str, options: dict[str, Any]) -> Place:
+    """The place of a URL that only fsspec knows. Its filesystem is made on first use, as that may connect."""
+    if scheme == "memory":
+        return on_fsspec(memory.MemoryFileSystem(), f"/{rest}", options)
+    try:
+        kind = fsspec.get_filesystem_class(scheme)
+    except ValueError:
+        hint = did_you_mean(scheme, [*fsspec.available_protocols(), "ftps"])
+        raise ConfigError(
+            f"{scheme}:// is not a known kind of location. Use a path, s3://, sftp://, ftp:// or ftps://.{hint}"
+        ) from None
+    except ImportError as error:
+        raise ConfigError(f"{scheme}:// needs a package that is not installed: {error}") from None
+    parts = split_url(scheme, rest, options)
+    timeout = take_timeout(options)
+    url = f"{scheme}://{rest}"
+    settings = kind._get_kwargs_from_urls(url) | options
+    path = _without_login(kind._strip_protocol(url))
+    origin = f"{protocols(kind)[0]}://{parts.host if path.startswith('/') else ''}"
+    secrets = parts.options | settings
+    adapter = _adapter_for(kind)(
+        lambda: kind(**settings, skip_instance_cache=True), kind, origin, secrets, timeout
+    )
+    return Place(adapter, path, origin)
+
+
+def _check_usable(fs: object) -> None:
+    if not isinstance(fs, fsspec.AbstractFileSystem):
+        raise ConfigError(
+            f"filesystem= cannot be a {type(fs).__name__}. Use an fsspec filesystem, such as "
+            "fsspec.filesystem('memory'), or a jobflow.FileSystem."
+        )
+    if isinstance(fs, cached.CachingFileSystem):
+        raise ConfigError(
+            "filesystem= is a cache, which may serve old content. Pass the filesystem behind it."
+        )
+    if getattr(fs, "asynchronous", False):
+        raise ConfigError(
+            "filesystem= was made with asynchronous=True. Leave that out: it is used in threads."
+        )
+
+
+def _unwrapped(fs: Any) -> tuple[Any, str]:
+    """The filesystem beneath any DirFileSystems, and the folder on it that they stand for."""
+    if not isinstance(fs, dirfs.DirFileSystem):
+        return fs, ""
+    _check_usable(fs.fs)
+    base, root = _unwrapped(fs.fs)
+    return base, normalised(f"{root}/{fs.path}" if root else fs.path)
+
+
+def _bare_path(fs: Any, location: str) -> str:
+    scheme, separator, rest = location.partition("://")
+    if not separator or "/" in scheme:
+        return str(fs._strip_protocol(location.replace(os.sep, "/")))
+    if scheme not in protocols(fs):
+        raise ConfigError(f"A {scheme}:// location is not on a {type(fs).__name__}. Use a bare path.")
+    if hasattr(fs, "host"):
+        return split_url(scheme, rest, {"username": ""}).path  # fsspec would cut the path at a `?`
+    return str(fs._strip_protocol(_without_login(location)))
+
+
+def _without_login(url: str) -> str:
+    return re.sub(r"^(\w+://)?[^/:]*:[^/]*@", r"\1", url)
+
+
+def _in_process(fs: Any, base: Any, root: str, path: str) -> Place:
+    path = path if base is fs and path else f"/{path}"
+    root = root.rstrip("/")
+    if isinstance(base, memory.MemoryFileSystem):
+        shared = base.store is memory.MemoryFileSystem.store
+        origin = f"memory://{'' if shared else format(id(base.store), 'x')}{root}"
+        return Place(MemoryAdapter(fs, base, root, origin), path, origin)
+    if type(fs) is local.LocalFileSystem:
+        return Place(LocalFileSystem(), path)
+    return Place(DiskAdapter(fs, base, root, f"file://{root}"), path, root)
+
+
+def _adapter_for(kind: type) -> type[FsspecAdapter]:
+    return SmbAdapter if "smb" in protocols(kind) else FsspecAdapter
+
+
+def _is_a(fs: object, class_name: str) -> bool:
+    """`isinstance`, without importing a library that may not be installed."""
+    return any(f"{kind.__module__}.{kind.__name__}" == class_name for kind in type(fs).__mro__)

@@ -1,0 +1,71 @@
+"""Reading URLs and storage options. No error here quotes either, as both may hold credentials."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from jobflow.core.errors import ConfigError, did_you_mean
+from jobflow.core.times import duration
+
+DEFAULT_TIMEOUT = 30
+
+_HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[\w:.%]+)\]|(?P<host>[\w.-]*))(?::(?P<port>[0-9]{1,5})?)?")
+
+
+class Url(NamedTuple):
+    host: str
+    path: str  # literal: `?`, `#` and `%20` are parts of names
+    options: dict[str, Any]  # the storage options, over the URL's port, username and password
+
+
+def split_url(scheme: str, rest: str, options: Mapping[str, Any]) -> Url:
+    """Read the `user:password@host:port/path` that follows `scheme://`."""
+    authority, _, path = rest.partition("/")
+    login, _, server = authority.rpartition("@")
+    username, _, password = login.partition(":")
+    match = _HOST_AND_PORT.fullmatch(server)
+    # With a raw slash in the password, its two halves would pass for a host and a path, and be shown.
+    cut_password = "@" in path and (password or (not login and ":" in server and "username" not in options))
+    if not match or cut_password or int(match["port"] or 0) > 65_535:
+        raise ConfigError(
+            f"The {scheme}:// location cannot be read as {scheme}://user:password@host:port/path. If the "
+            "password has a '/' or the path has an '@', give username and password in storage_options."
+        )
+    found = {"username": unquote(username), "password": unquote(password), "port": int(match["port"] or 0)}
+    given = {name: value for name, value in options.items() if value is not None}
+    return Url(match["v6"] or match["host"], f"/{path}", {k: v for k, v in found.items() if v} | given)
+
+
+def server_origin(scheme: str, host: str, options: Mapping[str, Any], usual_port: int) -> str:
+    """The start of a server's addresses. It names the account, since each may see folders of its own."""
+    if not host:
+        raise ConfigError(f"The {scheme}:// location names no server. Use {scheme}://host/path.")
+    account = f"{options['username']}@" if options.get("username") else ""
+    port = options.get("port", usual_port)
+    name = f"[{host}]" if ":" in host else host
+    return f"{scheme}://{account}{name.lower()}" + ("" if port == usual_port else f":{port}")
+
+
+def take_timeout(options: dict[str, Any]) -> float:
+    value = options.pop("timeout", None)
+    return duration(DEFAULT_TIMEOUT if value is None else value, "timeout", positive=True).total_seconds()
+
+
+def check_names(options: Mapping[str, Any], known: Collection[str], subject: str) -> None:
+    for name in options:
+        if name not in known:
+            fix = f"Use {', '.join(sorted(known))}." if known else "Leave storage_options out."
+            raise ConfigError(f"{subject} has no storage option {name!r}. {fix}{did_you_mean(name, known)}")
+
+
+def check_login(options: Mapping[str, Any]) -> None:
+    port = options.get("port", 1)
+    if isinstance(port, bool) or not isinstance(port, int) or not 0 < port < 65_536:
+        raise ConfigError(f"The storage option port={port!r} is not a port. Use a number from 1 to 65535.")
+    for name in ("username", "password"):
+        value = options.get(name, "")
+        if not isinstance(value, str) or "\n" in value or "\r" in value:
+            raise ConfigError(
+                f"The storage option {name!r} is not one line of text. Use a str with no line end."
+            )

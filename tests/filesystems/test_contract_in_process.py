@@ -1,0 +1,60 @@
+import fsspec
+import pytest
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
+from support.filesystems import PlaceContract, PlainStore, private_memory
+
+from jobflow.files.systems import locate
+
+
+class TestLocalDisk(PlaceContract):
+    awkward_names = (*PlaceContract.awkward_names, "caf\udce9.pdf", "two\nlines", "back\\slash")
+
+    @pytest.fixture
+    def place(self, tmp_path):
+        return locate(tmp_path)
+
+
+class TestLocalSubclass(TestLocalDisk):
+    @pytest.fixture
+    def place(self, tmp_path):
+        class Subclass(LocalFileSystem):
+            pass
+
+        return locate(tmp_path, Subclass(auto_mkdir=True))
+
+
+class TestDirFileSystemOnDisk(TestLocalDisk):
+    @pytest.fixture(params=["", "inbox"])
+    def place(self, request, tmp_path):
+        (tmp_path / request.param).mkdir(exist_ok=True)
+        return locate(request.param, DirFileSystem(str(tmp_path), fsspec.filesystem("file")))
+
+
+class TestMemory(PlaceContract):
+    folders_are_prefixes = True
+
+    @pytest.fixture
+    def place(self, tmp_path):
+        place = locate(f"memory://{tmp_path.name}/inbox")
+        yield place
+        for path in [path for path in MemoryFileSystem.store if path.startswith(place.path)]:
+            del MemoryFileSystem.store[path]
+
+
+class TestDirFileSystemInMemory(TestMemory):
+    @pytest.fixture(params=["", "inbox"])
+    def place(self, request):
+        return locate(request.param, DirFileSystem("/root", private_memory(), skip_instance_cache=True))
+
+
+class TestABackendThatWeDoNotKnow(PlaceContract):
+    folders_are_prefixes = True
+    publishes = False
+
+    @pytest.fixture(params=["bare", "wrapped"])
+    def place(self, request):
+        store = PlainStore()
+        wrapped = DirFileSystem("root", store, skip_instance_cache=True)
+        return locate("inbox", store if request.param == "bare" else wrapped)
