@@ -1,0 +1,23 @@
+"""When a job looks for work. Combine schedules with `a | b`, `.between(...)` and `.skipping(...)`."""
+
+from jobflow.core.schedule import AnyOf, Between, Schedule, Skipping
+from jobflow.schedules.intervals import Every, Hourly
+from jobflow.schedules.triggers import Always, Once, OnEvent
+from jobflow.schedules.wall_clock import Daily, Monthly, Weekdays, Weekly, Yearly
+
+__all__ = [
+    "Always",
+    "AnyOf",
+    "Between",
+    "Daily",
+    "Every",
+    "Hourly",
+    "Monthly",
+    "OnEvent",
+    "Once",
+    "Schedule",
+    "Skipping",
+    "Weekdays",
+    "Weekly",
+    "Yearly",
+]
