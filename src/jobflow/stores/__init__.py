@@ -1,5 +1,7 @@
 """The built-in stores, and the values that a `Store` takes and returns."""
 
+from typing import TYPE_CHECKING
+
 from jobflow.core.store import (
     SUSPECT_CRASHES,
     Claim,
@@ -13,7 +15,11 @@ from jobflow.core.store import (
     Tally,
     Where,
 )
+from jobflow.stores.copy import copy_store
 from jobflow.stores.sqlite.store import SQLiteStore
+
+if TYPE_CHECKING:
+    from jobflow.stores.postgres.store import PostgresStore as PostgresStore
 
 __all__ = [
     "SUSPECT_CRASHES",
@@ -28,4 +34,14 @@ __all__ = [
     "Survey",
     "Tally",
     "Where",
+    "copy_store",
 ]
+
+
+def __getattr__(name: str) -> object:
+    # psycopg is optional and slow to import, so `PostgresStore` is left out of `__all__` and loaded on use.
+    if name == "PostgresStore":
+        from jobflow.stores.postgres.store import PostgresStore
+
+        return PostgresStore
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -155,6 +155,10 @@ class SqlStore(ABC):
         """Internal to `jobflow.stores`: run queries on a connection that does not wait for writers."""
         return await self._readers.run(self._database.read, work, monotonic())
 
+    def write_blocking(self, work: Callable[[Session], T]) -> T:
+        """Internal to `jobflow.stores`: run a transaction on the calling thread."""
+        return self._database.write(work, monotonic())
+
     async def write(self, work: Callable[[Session], T], station: str | None = None) -> T:
         """Internal to `jobflow.stores`: run a transaction, and tell all but `station` of any change."""
         changed = caller_left = False

@@ -6,6 +6,7 @@ A query that relies on a partial index repeats the index's condition word for wo
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, cast
 
 from jobflow.core.data import Tag
@@ -13,6 +14,8 @@ from jobflow.core.store import Claim, Exchange, Lease, Note, NoteChange, Record,
 from jobflow.stores.phases import DELAYED, DONE, FAILED, READY, STATES, SUSPECT, phases_of
 
 COLUMNS = ", ".join(Record._fields)
+FIRST_MUTABLE = Record._fields.index("job")
+SEQ = Record._fields.index("seq")
 NO_LIMIT = 2**62
 
 INDEXES = {
@@ -59,6 +62,26 @@ class Session(ABC):
         """SQL for the first `?` seqs that meet the conditions, for each phase and job in `heads`."""
 
     @abstractmethod
+    def among(self, column: str, query: str) -> str:
+        """A condition that looks up each of a query's results in a column's index."""
+
+    @abstractmethod
+    def scanning(self) -> AbstractContextManager[object]:
+        """A context for queries that may rightly take long."""
+
+    @abstractmethod
+    def exclusively(self) -> AbstractContextManager[object]:
+        """A context for one transaction of many statements, during which nobody else writes."""
+
+    @abstractmethod
+    def load(self, table: str, columns: str, rows: Sequence[Any]) -> None:
+        """Insert rows as they are."""
+
+    @abstractmethod
+    def finish_loading(self) -> None:
+        """Make new seqs follow the loaded ones."""
+
+    @abstractmethod
     def tag_term(self, text: str) -> str:
         """What `jobflow_ready_tags` holds for the text of a term."""
 
@@ -66,7 +89,7 @@ class Session(ABC):
     def add(self, records: Sequence[Record], now: float, reuse_keys_before: float | None) -> list[Record]: ...
 
     @abstractmethod
-    def update(self, records: Sequence[Record], now: float) -> list[str]: ...
+    def update(self, records: Sequence[Record], now: float) -> Collection[str]: ...
 
     @abstractmethod
     def exchange(
@@ -126,10 +149,8 @@ class Session(ABC):
         if index is None and DONE not in phases:
             heads, jobs = self._heads("open", phases, where.job)
             seqs = self.first_of_each_group(" AND ".join([INDEXES["open"], "seq > ?", *filters]))
-            sql = (
-                f"{heads} SELECT {COLUMNS} FROM jobflow_records "
-                f"WHERE seq IN ({seqs} ORDER BY 1 LIMIT ?) ORDER BY seq"
-            )
+            first = self.among("seq", f"{seqs} ORDER BY 1 LIMIT ?")
+            sql = f"{heads} SELECT {COLUMNS} FROM jobflow_records WHERE {first} ORDER BY seq"
             return self.records(sql, *jobs, where.after_seq, *filters.values(), limit, limit)
 
         if where.job is not None:
@@ -138,7 +159,8 @@ class Session(ABC):
         table, seq = (self.records_by(index), "seq + 0") if index else ("jobflow_records", "seq")
         conditions = " AND ".join([f"phase + 0 IN ({_numbers(phases)})", f"{seq} > ?", *filters])
         sql = f"SELECT {COLUMNS} FROM {table} WHERE {conditions} ORDER BY {seq} LIMIT ?"
-        return self.records(sql, where.after_seq, *filters.values(), limit)
+        with self.scanning():
+            return self.records(sql, where.after_seq, *filters.values(), limit)
 
     def expired(
         self, job: str | None, states: Collection[str], before: float, limit: int
@@ -153,7 +175,8 @@ class Session(ABC):
             f"WHERE {INDEXES['ended']} AND phase = head_phase AND job = head_job "
             "AND ended < ? AND chore_at IS NULL LIMIT ?"
         )
-        return self.rows(sql, *jobs, before, limit)
+        with self.scanning():
+            return self.rows(sql, *jobs, before, limit)
 
     def count_ready(self, job: str, tags: Mapping[str, Collection[Tag]], limit: int) -> int:
         if not tags:
@@ -196,7 +219,8 @@ class Session(ABC):
                 SELECT due FROM {self.records_by("delayed")} WHERE {INDEXES["delayed"]} ORDER BY due LIMIT 1
             )
             UNION ALL SELECT NULL, list.value, (
-                SELECT revision FROM jobflow_notes WHERE scope = list.value ORDER BY revision DESC LIMIT 1
+                SELECT revision FROM jobflow_notes WHERE scope = list.value AND revision > 0
+                ORDER BY revision DESC LIMIT 1
             ), NULL FROM {self.LIST} AS list
         """
         rows = self.rows(sql, as_list(scopes))
@@ -214,8 +238,10 @@ class Session(ABC):
             UNION ALL SELECT {DONE}, job, count(*), 0, NULL
             FROM {self.records_by("ended")} WHERE {INDEXES["ended"]} AND phase = {DONE} GROUP BY job
         """
+        with self.scanning():
+            rows = self.rows(sql, now)
         tallies: dict[tuple[str, str], Tally] = {}
-        for phase, job, total, due, oldest in self.rows(sql, now):
+        for phase, job, total, due, oldest in rows:
             state = STATES[phase]
             if phase > DELAYED:
                 due, oldest = 0, None
@@ -230,14 +256,14 @@ class Session(ABC):
     def notes(self, scope: str, names: Collection[str] | None, after: int) -> list[Note]:
         sql = "SELECT scope, name, value, revision FROM jobflow_notes WHERE scope = ? AND "
         if names is None:
-            rows = self.rows(sql + "revision > ? ORDER BY revision", scope, after)
+            rows = self.rows(sql + "revision > ? AND revision > 0 ORDER BY revision", scope, after)
         else:
             sql += f"revision + 0 > ? AND {self._one_of('name')} ORDER BY revision + 0"
             rows = self.rows(sql, scope, after, as_list(names))
         return list(map(Note._make, rows))
 
     def _one_of(self, column: str) -> str:
-        return f"{column} IN (SELECT value FROM {self.LIST})"
+        return self.among(column, f"SELECT value FROM {self.LIST}")
 
     def _heads(self, index: str, phases: Sequence[int], job: str | None) -> tuple[str, list[str]]:
         """SQL and parameters for the table `heads`: each of the phases with `job`, or with each of its jobs.

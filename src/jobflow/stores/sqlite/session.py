@@ -2,22 +2,20 @@
 
 import sqlite3
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from jobflow.core.store import SUSPECT_CRASHES, Claim, Exchange, Lease, Note, NoteChange, Record
 from jobflow.stores.phases import CANCELLED, DONE, READY, RUNNING, SUSPECT, phase_of
-from jobflow.stores.session import COLUMNS, INDEXES, Session
-
-_FIRST_MUTABLE = Record._fields.index("job")
-_SEQ = Record._fields.index("seq")
+from jobflow.stores.session import COLUMNS, FIRST_MUTABLE, INDEXES, SEQ, Session
 
 _INSERT = (
-    f"INSERT INTO jobflow_records (phase, {', '.join(Record._fields[:_SEQ])}) "
-    f"VALUES (?{', ?' * _SEQ}) ON CONFLICT DO NOTHING"
+    f"INSERT INTO jobflow_records (phase, {', '.join(Record._fields[:SEQ])}) "
+    f"VALUES (?{', ?' * SEQ}) ON CONFLICT DO NOTHING"
 )
 _UPDATE = (
     "UPDATE jobflow_records SET version = version + 1, phase = ?, "
-    f"{', '.join(f'{name} = ?' for name in Record._fields[_FIRST_MUTABLE:_SEQ])} "
+    f"{', '.join(f'{name} = ?' for name in Record._fields[FIRST_MUTABLE:SEQ])} "
     "WHERE seq = ? AND version = ?"
 )
 _RELEASE_KEY = f"""
@@ -91,6 +89,22 @@ class SQLiteSession(Session):
             )
         """
 
+    def among(self, column: str, query: str) -> str:
+        return f"{column} IN ({query})"
+
+    def scanning(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def exclusively(self) -> AbstractContextManager[object]:
+        return nullcontext()  # every write is
+
+    def load(self, table: str, columns: str, rows: Sequence[Any]) -> None:
+        marks = ", ".join("?" * len(rows[0]))
+        self._cursor.executemany(f"INSERT INTO {table} ({columns}) VALUES ({marks})", rows)
+
+    def finish_loading(self) -> None:
+        """AUTOINCREMENT has followed by itself."""
+
     def tag_term(self, text: str) -> str:
         return text
 
@@ -99,7 +113,7 @@ class SQLiteSession(Session):
         for record in records:
             if reuse_keys_before is not None and record.key is not None:
                 self.execute(_RELEASE_KEY, record.origin, record.key, reuse_keys_before, record.id)
-            fields = record[:_SEQ]
+            fields = record[:SEQ]
             if self.execute(_INSERT, phase_of(record, now), *fields):
                 stored.append(Record._make((*fields, self._cursor.lastrowid, 0)))
                 self.changed = True
@@ -112,7 +126,7 @@ class SQLiteSession(Session):
         stale = [
             record.id
             for record in records
-            if not execute(_UPDATE, (phase_of(record, now), *record[_FIRST_MUTABLE:])).rowcount
+            if not execute(_UPDATE, (phase_of(record, now), *record[FIRST_MUTABLE:])).rowcount
         ]
         self.changed |= len(stale) < len(records)
         return stale

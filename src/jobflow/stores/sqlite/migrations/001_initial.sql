@@ -1,10 +1,9 @@
 CREATE TABLE jobflow_meta (
     id TEXT NOT NULL,
     version INTEGER NOT NULL,
-    revision INTEGER NOT NULL, -- the last one given to a note
-    copying TEXT -- the id of the store that an unfinished copy_store() came from
+    revision INTEGER NOT NULL -- the last one given to a note
 );
-INSERT INTO jobflow_meta VALUES (lower(hex(randomblob(4))), 0, 0, NULL);
+INSERT INTO jobflow_meta VALUES (lower(hex(randomblob(4))), 0, 0);
 
 -- Phases: 0 ready, 1 suspect, 2 delayed, 3 running, 4 held, 5 failed, 6 cancelled, 7 done.
 -- The columns that can be long come last, so that the others are read without them.
@@ -82,7 +81,8 @@ CREATE TABLE jobflow_notes (
     value TEXT NOT NULL,
     PRIMARY KEY (scope, name)
 );
-CREATE INDEX jobflow_notes_by_revision ON jobflow_notes (scope, revision);
+-- The condition always holds. It keeps a look-up by name from choosing this index.
+CREATE INDEX jobflow_notes_by_revision ON jobflow_notes (scope, revision) WHERE revision > 0;
 
 CREATE TABLE jobflow_leases (
     station TEXT PRIMARY KEY,

@@ -1,0 +1,152 @@
+"""Connections to a PostgreSQL database: pooled, renewed after an outage, and one that listens."""
+
+import logging
+from collections.abc import Callable
+from contextlib import closing, suppress
+from secrets import token_hex
+from socket import gethostname
+from threading import Lock
+from time import monotonic, sleep
+from typing import TypeVar
+
+import psycopg
+from psycopg import errors, sql
+
+from jobflow.core.errors import ConfigError, StoreUnavailableError
+from jobflow.stores.listeners import Listener
+from jobflow.stores.migrations import load_migrations, migrate, pending
+from jobflow.stores.postgres.address import Address, describe
+from jobflow.stores.postgres.connection import OUTAGES, PATIENCE, connect
+from jobflow.stores.postgres.session import NOTIFY_INTERVAL, PostgresSession, Throttle
+from jobflow.stores.session import Session
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+_RECONNECT_DELAY = 0.5
+
+
+def unavailable(address: Address, error: psycopg.Error) -> StoreUnavailableError:
+    reason = " ".join((error.diag.message_primary or str(error)).split())
+    return StoreUnavailableError(f"The store {address} is unavailable: {reason}")
+
+
+class PostgresDatabase:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.place = str(address)
+        self.name = ""
+        self._sender = token_hex(8)
+        self._throttle = Throttle()
+        self._idle: list[PostgresSession] = []
+        self._pool_lock = Lock()
+        self._generation = 0  # one more with each `close`
+        self._last_outage = (0.0, "")
+
+    def read(self, work: Callable[[Session], T], asked: float) -> T:
+        return self.write(work, asked)
+
+    def write(self, work: Callable[[Session], T], asked: float) -> T:
+        failed_at, message = self._last_outage
+        if failed_at > asked:  # it queued behind a call that has just waited in vain
+            raise StoreUnavailableError(message)
+        try:
+            while True:
+                try:
+                    return self._borrow(work)
+                except (errors.DeadlockDetected, errors.SerializationFailure):
+                    if monotonic() > asked + PATIENCE:
+                        raise
+        except OUTAGES as error:
+            outage = unavailable(self.address, error)
+            if error.sqlstate is None:  # no answer, as against a refusal of this one call
+                self._last_outage = (monotonic(), str(outage))
+        except errors.InsufficientPrivilege as error:
+            raise ConfigError(
+                f"The store {self.address} cannot be used: {error.diag.message_primary}. "
+                "Let this user create the schema, or make them its owner."
+            ) from None
+        raise outage  # not chained: a failed connection's error carries the password
+
+    def watch(self, listener: Listener) -> None:
+        while listener.active:
+            try:
+                with closing(self._connect()) as session:
+                    self._listen(session, listener)
+            except (psycopg.Error, ConfigError) as error:
+                logger.debug("Not listening to %s for now: %s", self.address, error)
+                sleep(_RECONNECT_DELAY)
+
+    def close(self) -> None:
+        with self._pool_lock:
+            idle, self._idle = self._idle, []
+            self._generation += 1
+        for session in idle:
+            session.close()
+
+    def _borrow(self, work: Callable[[Session], T]) -> T:
+        generation = self._generation
+        session = self._idle_session() or self._connect()
+        try:
+            result = work(session)
+        except BaseException:
+            session.close()
+            raise
+        with self._pool_lock:
+            if generation == self._generation:
+                self._idle.append(session)
+            else:
+                session.close()
+        return result
+
+    def _idle_session(self) -> PostgresSession | None:
+        with suppress(IndexError):
+            while not (session := self._idle.pop()).connection.is_usable():
+                session.close()
+            return session
+        return None
+
+    def _connect(self) -> PostgresSession:
+        session = PostgresSession(connect(self.address, self._sender), self._throttle)
+        try:
+            self._migrate(session)
+        except BaseException:
+            session.close()
+            raise
+        info = session.connection.info
+        # Every host has a localhost, and their stores are not in the same place.
+        is_local = info.host in ("localhost", "127.0.0.1", "::1") or info.host.startswith("/")
+        self.name = info.dbname
+        self.place = describe(
+            gethostname() if is_local else info.host, info.port, info.dbname, self.address.schema
+        )
+        return session
+
+    def _migrate(self, session: PostgresSession) -> None:
+        scripts, schema = load_migrations(__package__), self.address.schema
+        if not pending(session, scripts, str(self.address)):
+            return
+        with session.connection.transaction():
+            session.execute("SELECT pg_advisory_xact_lock(hashtextextended('jobflow ' || ?, 0))", schema)
+            # IF NOT EXISTS would need the right to create schemas, even where this one was made for us.
+            if not session.rows("SELECT 1 FROM pg_namespace WHERE nspname = ?", schema):
+                session.connection.execute(sql.SQL("CREATE SCHEMA {}").format(sql.Identifier(schema)))
+            migrate(session, scripts, str(self.address))
+
+    def _listen(self, session: PostgresSession, listener: Listener) -> None:
+        [(channel,)] = session.rows("SELECT 'jobflow_' || 'jobflow_meta'::regclass::oid")
+        session.execute(f"LISTEN {channel}")
+        listener.call_soon()  # for whatever was written while nobody listened
+        self._throttle.watchers.add(listener)
+        try:
+            while listener.active:
+                heard = list(session.connection.notifies(timeout=NOTIFY_INTERVAL, stop_after=1))
+                if any(notification.payload != self._sender for notification in heard):
+                    listener.call_soon()
+                if self._throttle.owed:
+                    self._throttle.owed = False
+                    self._throttle.sent()
+                    session.execute("SELECT jobflow_notify()")
+        finally:
+            self._throttle.watchers.discard(listener)

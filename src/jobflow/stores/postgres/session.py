@@ -1,0 +1,238 @@
+"""The store's operations in PostgreSQL's own SQL. Each is one statement, unless its input is very large."""
+
+from base64 import b64encode
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache
+from hashlib import sha256
+from operator import attrgetter
+from time import monotonic
+from typing import Any
+
+from psycopg import RawCursor
+
+from jobflow.core.store import SUSPECT_CRASHES, Claim, Exchange, Lease, Note, NoteChange, Record
+from jobflow.stores.phases import READY, SUSPECT, phase_of
+from jobflow.stores.postgres.batches import ADDED, batches, size_of, stored, to_insert
+from jobflow.stores.postgres.connection import PATIENCE, SCAN_PATIENCE, Connection
+from jobflow.stores.session import COLUMNS, FIRST_MUTABLE, INDEXES, Session, compact_json
+
+#: The longest that a busy engine puts off telling the others of its exchanges.
+NOTIFY_INTERVAL = 0.05
+
+_EXCHANGE = f"SELECT {COLUMNS} FROM jobflow_exchange(?::jsonb, ?::jsonb, ?, ?, ?)"
+_LEASES = "SELECT station, expires - now, now - renewed FROM jobflow_leases, jobflow_clock() AS now"
+
+
+class Throttle:
+    """Spaces out the notifications of exchanges, since commits that notify take turns over the whole server.
+
+    Only while a watcher runs, because it is the watcher that sends the one that is owed.
+    """
+
+    def __init__(self) -> None:
+        self.watchers: set[object] = set()
+        self.owed = False
+        self._quiet_until = 0.0
+
+    def allows(self) -> bool:
+        return not self.watchers or monotonic() >= self._quiet_until
+
+    def sent(self) -> None:
+        self._quiet_until = monotonic() + NOTIFY_INTERVAL
+
+
+@lru_cache(maxsize=256)
+def _numbered(sql: str) -> bytes:
+    first, *rest = sql.split("?")
+    return (first + "".join(f"${number}{part}" for number, part in enumerate(rest, 1))).encode()
+
+
+class PostgresSession(Session):
+    LIST = "json_array_elements_text(?::json)"
+
+    def __init__(self, connection: Connection, throttle: Throttle) -> None:
+        self.connection = connection
+        self._throttle = throttle
+        self._cursor = RawCursor(connection)
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def rows(self, sql: str, *parameters: object) -> list[Any]:
+        return self._cursor.execute(_numbered(sql), parameters, binary=True).fetchall()
+
+    def execute(self, sql: str, *parameters: object) -> int:
+        return self._cursor.execute(_numbered(sql), parameters).rowcount
+
+    def run_script(self, script: str) -> None:
+        with self.scanning():
+            self.connection.execute(script.encode(), prepare=False)
+
+    def tables(self) -> Collection[str]:
+        sql = """
+            SELECT relname FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+            WHERE nspname = (parse_ident(current_setting('search_path')))[1]
+            AND relkind IN ('r', 'p', 'v', 'm')
+        """
+        return {name for (name,) in self.rows(sql)}
+
+    def records_by(self, index: str) -> str:
+        return "jobflow_records"
+
+    def first_of_each_group(self, conditions: str) -> str:
+        # A range keeps `job` in the ordering, so that the primary key cannot serve it.
+        return f"""
+            SELECT member.seq FROM heads, LATERAL (
+                SELECT seq FROM jobflow_records
+                WHERE phase = head_phase AND job BETWEEN head_job AND head_job AND {conditions}
+                ORDER BY job, seq LIMIT ?
+            ) AS member
+        """
+
+    def among(self, column: str, query: str) -> str:
+        return f"{column} = ANY (ARRAY({query}))"
+
+    def tag_term(self, text: str) -> str:
+        return b64encode(sha256(text.encode()).digest()).decode()
+
+    @contextmanager
+    def scanning(self) -> Iterator[None]:
+        self.connection.patience = SCAN_PATIENCE
+        try:
+            yield
+        finally:
+            self.connection.patience = PATIENCE
+
+    @contextmanager
+    def exclusively(self) -> Iterator[None]:
+        with self.connection.transaction():
+            self.execute(
+                "LOCK jobflow_meta, jobflow_records, jobflow_notes, jobflow_leases IN EXCLUSIVE MODE"
+            )
+            yield
+
+    def load(self, table: str, columns: str, rows: Sequence[Any]) -> None:
+        with self._cursor.copy(f"COPY {table} ({columns}) FROM STDIN".encode()) as copy:
+            for row in rows:
+                copy.write_row(row)
+
+    def finish_loading(self) -> None:
+        self.execute(
+            "SELECT setval(name, greatest(nextval(name), (SELECT max(seq) FROM jobflow_records))) "
+            "FROM pg_get_serial_sequence('jobflow_records', 'seq') AS name"
+        )
+
+    def add(self, records: Sequence[Record], now: float, reuse_keys_before: float | None) -> list[Record]:
+        result: list[Record] = []
+        parts = batches(records, size_of)
+        with self._as_one(parts):
+            for part in parts:
+                sql = f"SELECT {ADDED} FROM jobflow_add(?::jsonb, ?)"
+                rows = self.rows(sql, compact_json(to_insert(part, now)), reuse_keys_before)
+                self.changed |= any(row[0] for row in rows)
+                result += stored(part, rows)
+        return result
+
+    def update(self, records: Sequence[Record], now: float) -> Collection[str]:
+        return self._exchange(records, (), "", now, announce=True).stale
+
+    def exchange(
+        self, updates: Sequence[Record], claims: Sequence[Claim], station: str, now: float
+    ) -> Exchange:
+        announce = self._throttle.allows()
+        result = self._exchange(updates, claims, station, now, announce=announce)
+        if self.changed and announce:
+            self._throttle.sent()
+        elif self.changed:
+            self._throttle.owed = True
+        return result
+
+    def _exchange(
+        self, updates: Sequence[Record], claims: Sequence[Claim], station: str, now: float, *, announce: bool
+    ) -> Exchange:
+        stale: list[str] = []
+        claimed: list[Record] = []
+        # Rows are locked in this order by everyone, so two updates cannot deadlock.
+        parts = batches(sorted(updates, key=attrgetter("seq")), size_of) or [()]
+        with self._as_one(parts):
+            for part in parts:
+                changes = compact_json([(phase_of(record, now), *record[FIRST_MUTABLE:]) for record in part])
+                wanted = compact_json(claims if part is parts[-1] else ())
+                for row in self.records(_EXCHANGE, changes, wanted, station, float(now), announce):
+                    if row.id is None:
+                        stale.append(part[row.seq - 1].id)
+                    else:
+                        claimed.append(row)
+        self.changed |= bool(claimed) or len(stale) < len(updates)
+        return Exchange(stale, claimed)
+
+    def delete(self, versions: Sequence[tuple[int, int]]) -> int:
+        sql = """
+            DELETE FROM jobflow_records USING jsonb_array_elements(?::jsonb) AS given
+            WHERE seq = ANY (ARRAY[(given->0)::bigint]) AND version = (given->1)::bigint
+        """
+        return self._delete(sql, sorted(versions))
+
+    def promote(self, now: float, limit: int) -> int:
+        sql = f"""
+            UPDATE jobflow_records
+            SET phase = CASE WHEN crashes < {SUSPECT_CRASHES} THEN {READY} ELSE {SUSPECT} END
+            WHERE ctid = ANY (ARRAY(
+                SELECT ctid FROM jobflow_records WHERE {INDEXES["delayed"]} AND due <= ?
+                ORDER BY due LIMIT ? FOR NO KEY UPDATE SKIP LOCKED
+            ))
+        """
+        return self._change(sql, now, limit)
+
+    def write_notes(self, changes: Sequence[NoteChange], now: float) -> list[Note | None]:
+        revisions = []
+        parts = batches(changes, lambda change: len(change.note.value) + sum(map(size_of, change.records)))
+        with self._as_one(parts):
+            for part in parts:
+                text = compact_json([(*note, to_insert(records, now)) for note, records in part])
+                revisions += self.rows("SELECT jobflow_write_notes(?::jsonb)", text)
+        written = [
+            None if revision is None else change.note._replace(revision=revision)
+            for change, (revision,) in zip(changes, revisions, strict=True)
+        ]
+        self.changed |= any(written)
+        return written
+
+    def delete_notes(self, notes: Sequence[Note]) -> None:
+        sql = """
+            DELETE FROM jobflow_notes USING jsonb_array_elements(?::jsonb) AS given
+            WHERE scope = ANY (ARRAY[given->>0]) AND name = given->>1 AND revision + 0 = (given->2)::bigint
+        """
+        self._delete(sql, sorted((note.scope, note.name, note.revision) for note in notes))
+
+    def renew_lease(self, station: str, seconds: float, now: float) -> list[Lease]:
+        # The outer query does not see what its own statement writes.
+        sql = f"""
+            WITH renewal AS (
+                INSERT INTO jobflow_leases SELECT ?, now, now + ? FROM jobflow_clock() AS now
+                ON CONFLICT (station) DO UPDATE SET renewed = excluded.renewed, expires = excluded.expires
+            ) {_LEASES}
+        """
+        return list(map(Lease._make, self.rows(sql, station, float(seconds))))
+
+    def leases(self, now: float) -> list[Lease]:
+        return list(map(Lease._make, self.rows(_LEASES)))
+
+    def _as_one(self, parts: Sequence[object]) -> AbstractContextManager[object]:
+        return self.connection.transaction() if len(parts) > 1 else nullcontext()
+
+    def _delete(self, sql: str, keys: Sequence[tuple[object, ...]]) -> int:
+        parts = batches(keys, len)
+        with self._as_one(parts):
+            return sum(self._change(sql, compact_json(part)) for part in parts)
+
+    def _change(self, sql: str, *parameters: object) -> int:
+        """Run a statement, notify if it changed rows, and return how many."""
+        [(count, _)] = self.rows(
+            f"WITH changed AS ({sql} RETURNING 1) "
+            "SELECT count(*), CASE WHEN count(*) > 0 THEN jobflow_notify()::text END FROM changed",
+            *parameters,
+        )
+        self.changed |= count > 0
+        return int(count)
