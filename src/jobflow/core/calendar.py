@@ -228,3 +228,17 @@ def first_reached(wall: datetime, tz: tzinfo) -> datetime:
 
 def start_of_day(day: date, tz: tzinfo) -> datetime:
     return first_reached(datetime.combine(day, time()), tz)
+
+
+def earliest_wall(after: datetime, tz: tzinfo) -> datetime:
+    """Where to start searching wall times for those that fall later than `after`.
+
+    That is what the clocks read, except near a change: a time that they show again once they are set back, or
+    one that they have only just skipped, reads earlier and may still lie ahead.
+    """
+    offset = offset_at(after, tz)
+    for direction in (-1, 1):
+        change = offset - offset_at(after + direction * DAY, tz)
+        if change > timedelta(0) and offset_at(after + direction * change, tz) != offset:
+            return wall_clock(after, tz) - change
+    return wall_clock(after, tz)

@@ -1,7 +1,9 @@
 """When a job looks for work. Combine schedules with `a | b`, `.between(...)` and `.skipping(...)`."""
 
 from jobflow.core.schedule import AnyOf, Between, Schedule, Skipping
+from jobflow.schedules.cron import Cron
 from jobflow.schedules.intervals import Every, Hourly
+from jobflow.schedules.rrule import RRule
 from jobflow.schedules.triggers import Always, Once, OnEvent
 from jobflow.schedules.wall_clock import Daily, Monthly, Weekdays, Weekly, Yearly
 
@@ -9,12 +11,14 @@ __all__ = [
     "Always",
     "AnyOf",
     "Between",
+    "Cron",
     "Daily",
     "Every",
     "Hourly",
     "Monthly",
     "OnEvent",
     "Once",
+    "RRule",
     "Schedule",
     "Skipping",
     "Weekdays",

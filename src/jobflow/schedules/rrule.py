@@ -1,0 +1,92 @@
+"""Recurrence rules, as calendars write them."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from datetime import date, datetime
+
+import attrs
+
+from jobflow.core import calendar
+from jobflow.core.calendar import Zone
+from jobflow.core.errors import ConfigError
+from jobflow.core.schedule import EARLIEST, CheckedSchedule
+from jobflow.schedules import rrule_text
+from jobflow.schedules.recurrence import CYCLE_YEARS, Recurrence, wall_time
+
+MAX_LENGTH = 200_000
+
+
+@attrs.frozen
+class RRule(CheckedSchedule):
+    """An RFC 5545 recurrence: an `RRULE` line, with any of `DTSTART`, `EXDATE` and `RDATE`.
+
+    Its times are local to `tz`, which may be left out if `DTSTART` names a zone.
+    """
+
+    text: str
+    tz: Zone | None = attrs.field(default=None, kw_only=True, converter=calendar.optional_zone)
+    _rules: rrule_text.RuleSet = attrs.field(init=False, eq=False, repr=False)
+    _recurrence: Recurrence = attrs.field(init=False, eq=False, repr=False)
+    _last_counted: datetime | None = attrs.field(init=False, eq=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        try:
+            self._read()
+        except ConfigError as error:
+            raise ConfigError(f"The rule {self.text!r:.120} is not allowed. {error}") from None
+
+    def _read(self) -> None:
+        if not isinstance(self.text, str) or len(self.text) > MAX_LENGTH:
+            raise ConfigError(
+                f"Use text such as 'FREQ=DAILY;BYHOUR=2', of at most {MAX_LENGTH:,} characters."
+            )
+        rules = rrule_text.read(self.text, self.tz)
+        recurrence = Recurrence(rules.rule)
+        object.__setattr__(self, "tz", calendar.plain_zone(rules.zone))
+        object.__setattr__(self, "_rules", rules)
+        object.__setattr__(self, "_recurrence", recurrence)
+        object.__setattr__(self, "_last_counted", recurrence.last_of(rules.count) if rules.count else None)
+        if self.next_after(EARLIEST) is None:
+            raise ConfigError(f"It can never fire: {self._why_never()}.")
+
+    def _why_never(self) -> str:
+        start = self._rules.rule.start
+        if not any(self._recurrence.days(start, start.year + CYCLE_YEARS)):
+            return f"no date and time in {CYCLE_YEARS} years matches all of its parts"
+        if self._rules.excluded or self._rules.excluded_days:
+            return "EXDATE leaves out every time before its end"
+        return "it ends before its first time"
+
+    def _next(self, after: datetime) -> datetime | None:
+        added = self._rules.added[bisect_right(self._rules.added, after) :]
+        ahead = [next(filter(self._is_kept, added), None)]
+        for wall in self._walls_from(calendar.earliest_wall(after, self._rules.zone)):
+            slot = rrule_text.rule_instant(wall, self._rules.zone)
+            is_late = self._rules.until is not None and slot > self._rules.until
+            is_found = not is_late and slot > after and self._is_kept(slot)
+            if is_found:
+                ahead.append(slot)
+            # A skipped time does not end the search: it is moved past times that come after it in the rule.
+            if (is_found or is_late) and calendar.wall_clock(slot, self._rules.zone) == wall:
+                break
+        return min(filter(None, ahead), default=None)
+
+    def _is_kept(self, slot: datetime) -> bool:
+        rules = self._rules
+        return slot not in rules.excluded and slot.astimezone(rules.zone).date() not in rules.excluded_days
+
+    def _walls_from(self, earliest: datetime) -> Iterator[datetime]:
+        last_year = max(earliest, self._rules.rule.start).year + CYCLE_YEARS
+        if end := self._last_counted or self._rules.until:
+            last_year = min(last_year, end.year + 2)  # room for a zone's offset, and the rest of that week
+        for day, times in self._recurrence.days(earliest, last_year):
+            if date.fromordinal(day) in self._rules.excluded_days:
+                continue
+            for second in times:
+                wall = wall_time(day, second)
+                if self._last_counted and wall > self._last_counted:
+                    return
+                yield wall
+
+    def __str__(self) -> str:
+        return rrule_text.describe(self._rules)
