@@ -208,7 +208,7 @@ class FsspecAdapter:
     @property
     def _fs(self) -> Any:
         if self._made is None:
-            self._made = self._make()
+            self._made = self._guard.connecting(self._make)
         return self._made
 
     def _spelled(self, path: str) -> str:

@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 _SECRET_OPTION = re.compile(r"pass|secret|token|key$|key_id|credential|connection_string|auth|acct", re.I)
 _LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]+@")
+_TELLING_ERRNOS = (errno.ENOENT, errno.EEXIST, errno.EXDEV, errno.ENOTEMPTY, errno.ENOSPC)
+_PLAIN_MODULES = ("builtins", "io", FileChangedError.__module__)
 
 
 def os_error(code: int, path: str) -> OSError:
@@ -53,23 +55,33 @@ class Guard:
             failure = self._cleaned(error)
         raise failure  # out here, so that the original is not chained to it
 
+    def connecting(self, connect: Callable[[], T]) -> T:
+        """Like a call, but a missing key or certificate file must not pass for a missing document."""
+        try:
+            return self(connect)
+        except FileNotFoundError as error:
+            failure = ConnectionError(f"{self._origin}: a file that is needed to connect is missing: {error}")
+        raise failure
+
     def _cleaned(self, error: Exception) -> OSError:
         if not isinstance(error, OSError):
             return OSError(f"{self._origin}: {type(error).__name__}: {self._masked(str(error))}")
-        # Libraries have error classes of their own, and their numbers are not always the system's.
-        if error.errno in (errno.ENOENT, errno.EEXIST, errno.EXDEV, errno.ENOTEMPTY, errno.ENOSPC):
-            return OSError(error.errno, self._masked(error.strerror or ""), error.filename)
-        kind = next(
-            c for c in type(error).__mro__ if c is FileChangedError or c.__module__ in ("builtins", "io")
-        )
-        failure: OSError = kind(f"{self._origin}: {self._masked(str(error)) or type(error).__name__}")
+        # smbprotocol sets errno on a class of its own. The numbers of ssl and socket mean other things.
+        if error.errno in _TELLING_ERRNOS and type(error).__module__ not in ("ssl", "socket"):
+            return OSError(
+                error.errno,
+                self._masked(error.strerror or ""),
+                self._masked(str(error.filename or "")) or None,
+            )
+        # A library's own class may keep the request, with its credentials.
+        kind = next(kind for kind in type(error).__mro__ if kind.__module__ in _PLAIN_MODULES)
+        text = self._masked(str(error)) or ("no answer in time" if kind is TimeoutError else kind.__name__)
+        failure: OSError = (kind if issubclass(kind, OSError) else OSError)(f"{self._origin}: {text}")
         return failure
 
     def _masked(self, text: str) -> str:
         for secret in self._secrets:
-            text = re.sub(
-                rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])" if len(secret) < 6 else re.escape(secret),
-                "***",
-                text,
-            )
+            # Masking a very short password inside other words would only give it away.
+            pattern = re.escape(secret) if len(secret) > 5 else rf"(?<!\w){re.escape(secret)}(?!\w)"
+            text = re.sub(pattern, "***", text)
         return _LOGIN_IN_URL.sub("", text)

@@ -99,22 +99,23 @@ class MemoryAdapter(_InProcessAdapter):
             self._call("mkdir", folder, create_parents=False)
 
     def move(self, source: str, target: str, expected: Entry | None = None) -> None:
-        self._base.store[self._real(target)] = self._take(source)
+        self._info(source)  # gives the user's object its chance to refuse
+        store = self._base.store
+        try:
+            # One call into C, so no other thread can see the file in neither place.
+            store.update(zip([self._real(target)], map(store.pop, [self._real(source)]), strict=True))
+        except KeyError:
+            raise os_error(errno.ENOENT, source) from None
 
     def publish(self, source: str, target: str) -> None:
-        if self.stat(source) and self.stat(target):
+        self._info(source)
+        store = self._base.store
+        if (file := store.get(self._real(source))) is None:
+            raise os_error(errno.ENOENT, source)
+        is_folder = (there := self.stat(target)) and there.kind == "folder"
+        if is_folder or store.setdefault(self._real(target), file) is not file:
             raise os_error(errno.EEXIST, target)
-        file = self._take(source)
-        if self._base.store.setdefault(self._real(target), file) is not file:
-            self._base.store[self._real(source)] = file
-            raise os_error(errno.EEXIST, target)
-
-    def _take(self, path: str) -> Any:
-        self._info(path)  # gives the user's object its chance to refuse
-        file = self._base.store.pop(self._real(path), None)
-        if file is None:
-            raise os_error(errno.ENOENT, path)
-        return file
+        store.pop(self._real(source), None)
 
     def _listing(self, folder: str) -> Sequence[Mapping[str, Any]]:
         while True:

@@ -1,6 +1,7 @@
 """Choosing the adapter for an fsspec filesystem."""
 
 import os
+import posixpath
 import re
 from typing import Any
 
@@ -28,6 +29,18 @@ def on_fsspec(fs: Any, location: str, options: dict[str, Any]) -> Place:
     if isinstance(base, local.LocalFileSystem | memory.MemoryFileSystem):
         check_names(options, (), type(base).__name__)
         return _in_process(fs, base, root, path)
+    if _is_a(base, "s3fs.core.S3FileSystem"):
+        from jobflow.files.systems import s3
+
+        return s3.on_instance(base, posixpath.join(root, path), options)
+    if _is_a(base, "fsspec.implementations.sftp.SFTPFileSystem"):
+        from jobflow.files.systems import sftp
+
+        return sftp.on_instance(base, posixpath.join(root, path), options)
+    if _is_a(base, "fsspec.implementations.ftp.FTPFileSystem"):
+        from jobflow.files.systems import ftp
+
+        return ftp.on_instance(base, posixpath.join(root, path), options)
 
     check_names(options, ["timeout"], "A filesystem that is already made")
     origin = f"{protocols(base)[0]}://{getattr(base, 'host', '')}" + (f"{root}/" if root else "")
@@ -95,7 +108,10 @@ def _bare_path(fs: Any, location: str) -> str:
     if scheme not in protocols(fs):
         raise ConfigError(f"A {scheme}:// location is not on a {type(fs).__name__}. Use a bare path.")
     if hasattr(fs, "host"):
-        return split_url(scheme, rest, {"username": ""}).path  # fsspec would cut the path at a `?`
+        url = split_url(scheme, rest, {"username": ""})  # fsspec would cut the path at a `?`
+        if url.host and url.host.lower() != str(fs.host).lower():
+            raise ConfigError(f"The location is not on {fs.host}, where filesystem= is. Use a bare path.")
+        return url.path
     return str(fs._strip_protocol(_without_login(location)))
 
 

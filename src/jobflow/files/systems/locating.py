@@ -9,7 +9,7 @@ from typing import Any
 from jobflow.core.errors import ConfigError, missing_extra
 from jobflow.core.filesystem import FileSystem
 from jobflow.files.systems.local import LocalFileSystem
-from jobflow.files.systems.options import check_names
+from jobflow.files.systems.options import check_names, split_url
 from jobflow.files.systems.place import Place
 
 _URL = re.compile(r"\s*([a-z][\w+.-]+)://(.*)", re.I | re.S)  # one letter would be a Windows drive
@@ -74,6 +74,20 @@ def _at_url(scheme: str, rest: str, options: dict[str, Any]) -> Place:
         from urllib.request import url2pathname
 
         return _on_disk(url2pathname(re.sub("^localhost/", "/", rest)), options)
+    if scheme in ("s3", "s3a"):
+        _require("s3fs", extra="s3")
+        from jobflow.files.systems import s3
+
+        return s3.at_url(split_url(scheme, rest, options))
+    if scheme in ("sftp", "ssh"):
+        _require("paramiko", extra="sftp")
+        from jobflow.files.systems import sftp
+
+        return sftp.at_url(split_url(scheme, rest, options))
+    if scheme in ("ftp", "ftps"):
+        from jobflow.files.systems import ftp
+
+        return ftp.at_url(split_url(scheme, rest, options), secure=scheme == "ftps")
 
     from jobflow.files.systems.injected import at_other_url
 

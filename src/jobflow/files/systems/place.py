@@ -11,9 +11,9 @@ from jobflow.core.filesystem import FileSystem
 
 def normalised(path: str) -> str:
     """A `/`-separated path without `.`, doubled or trailing slashes, and with `..` resolved."""
-    if not (os.name == "nt" and path.startswith("//")):  # there, it starts the name of a share
-        path = path.replace("//", "/")
     path = posixpath.normpath(path)
+    if os.name != "nt":  # where two slashes start the name of a share
+        path = path.replace("//", "/")
     return "" if path == "." else path
 
 
