@@ -1,0 +1,115 @@
+import os
+import ssl
+import traceback
+
+import fsspec
+import pytest
+from support.servers import PASSWORD
+
+from jobflow.files.systems import ftp_listings, locate
+
+
+def listing(server, **options):
+    place = locate(server.url, storage_options=server.storage_options | options)
+    return sorted(entry[:2] for entry in place.filesystem.list(place.path))
+
+
+@pytest.fixture(params=["ftp", "ftp-old"])
+def plain_server(request, make_ftp_server):
+    return make_ftp_server(request.param)
+
+
+@pytest.mark.parametrize("kind", ["ftps", "ftps-implicit"])
+def test_an_unknown_certificate_is_refused_unless_a_context_trusts_it(make_ftp_server, kind):
+    server = make_ftp_server(kind)
+    with pytest.raises(OSError, match="certificate verify failed"):
+        listing(server, ca_file=None)
+    context = ssl.create_default_context(cafile=server.storage_options["ca_file"])
+    assert listing(server, ca_file=None, ssl_context=context) == []
+
+
+def test_a_trusted_certificate_for_another_host_is_refused(make_ftp_server):
+    with pytest.raises(OSError, match="mismatch"):
+        listing(make_ftp_server("ftps", certified="other.invalid"))
+
+
+def test_the_certificate_is_checked_for_an_instance_that_checked_none(ftps_server):
+    instance, path = fsspec.url_to_fs(ftps_server.url.replace("ftps:", "ftp:"), tls=True)
+    with pytest.raises(OSError, match="certificate verify failed"):
+        locate(path, instance).filesystem.list(path)
+
+
+def test_ftps_never_falls_back_to_plain_text(ftp_server):
+    with pytest.raises(OSError, match='"AUTH" not understood'):
+        listing(ftp_server, tls=True)
+
+
+def test_a_password_that_the_server_echoes_is_masked(ftp_server):
+    password = f"echo-{PASSWORD}"
+    with pytest.raises(PermissionError, match=r"login was refused: 530 \*\*\*") as caught:
+        listing(ftp_server, password=password)
+    assert PASSWORD not in "".join(traceback.format_exception(caught.value))
+    assert caught.value.__context__ is None
+
+
+def test_a_refusal_is_not_absence(plain_server):
+    plain_server.put("a", b"a")
+    place = locate(plain_server.url, storage_options={"username": "reader"})
+    fs, a = place.filesystem, place.joined("a").path
+    for call, *arguments in [(fs.open, a), (fs.remove, a), (fs.move, a, f"{a}2"), (fs.make_folder, f"{a}2")]:
+        with pytest.raises(OSError, match="Not enough privileges") as caught:
+            call(*arguments)
+        assert not isinstance(caught.value, FileNotFoundError)
+    assert fs.stat(f"{a}2") is None
+    assert plain_server.files() == {"a": b"a"}
+
+
+def test_names_that_ftp_cannot_carry_are_unsafe_and_spoil_nothing(plain_server):
+    for name in ("a", "a\nb", "a\r\nc", "caf\udce9", "what?"):
+        plain_server.put(name, b"a")
+    unsafe = [(name, "unsafe") for name in ("a\nb", "a\r\nc", "caf?")]
+    assert listing(plain_server) == [("a", "file"), *unsafe, ("what?", "file")]
+
+    place = locate(plain_server.url)
+    with pytest.raises(OSError, match="cannot carry"):
+        place.filesystem.remove(place.joined("a\r\nc").path)
+    assert len(plain_server.names()) == 5
+
+
+def test_links_and_fifos_are_not_listed_as_files(plain_server):
+    plain_server.put("a", b"a")
+    (plain_server.root / "link").symlink_to("a")
+    (plain_server.root / "up").symlink_to("..")
+    os.mkfifo(plain_server.root / "pipe")
+    assert listing(plain_server) == [("a", "file"), ("link", "link"), ("pipe", "other"), ("up", "link")]
+
+
+def test_times_are_in_utc_to_the_second(plain_server):
+    plain_server.put("a", b"a")
+    os.utime(plain_server.root / "a", (0, 1_000_000_001))
+    place = locate(plain_server.url)
+    assert [entry.modified for entry in place.filesystem.list(place.path)] == [1_000_000_001]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (
+            "-rw-r--r--    1 1000     1000          512 Jan 05  2024 a 7 Jan 05  2024 b",
+            ("a 7 Jan 05  2024 b", "file", 512),
+        ),
+        ("-rw-r--r--+ 1 owner 7 2027-01-05 09:30 a -> b", ("a -> b", "file", 7)),
+        ("drwxr-xr-x 2 domain users staff 4096 Mär  5 09:30 sub", ("sub", "folder", 0)),
+        ("01-05-27  09:30AM                  512 a b.pdf", ("a b.pdf", "file", 512)),
+        ("01-05-2027  21:30       <DIR>          sub", ("sub", "folder", 0)),
+    ],
+)
+def test_the_usual_forms_of_list_are_read(line, expected):
+    assert [
+        entry[:3] for entry in ftp_listings.parse(f"total 8\r\n{line}\r\n", ftp_listings.from_columns)
+    ] == [expected]
+
+
+def test_a_listing_in_an_unknown_form_is_an_error_and_not_empty():
+    with pytest.raises(ValueError, match="unknown form"):
+        ftp_listings.parse("INVOICE.PDF;1 9 5-JAN-2027\r\n", ftp_listings.from_columns)

@@ -1,0 +1,163 @@
+import errno
+import io
+import threading
+
+import fsspec
+import pytest
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
+from support.filesystems import PlainStore, private_memory
+
+from jobflow.core.filesystem import FileChangedError
+from jobflow.files.systems import locate
+
+
+@pytest.mark.parametrize("base", [LocalFileSystem, MemoryFileSystem])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_subclass_that_fails_its_calls_is_not_bypassed(tmp_path, base, wrapped):
+    class Flaky(base):
+        down = False
+
+        def __getattribute__(self, name):
+            if name in ("ls", "info", "open", "cat_file", "rm_file") and self.down:
+                raise ConnectionError("down")
+            return super().__getattribute__(name)
+
+    flaky = private_memory(Flaky)
+    flaky.pipe_file(f"{tmp_path}/a", b"a")
+    place = locate("", DirFileSystem(str(tmp_path), flaky)) if wrapped else locate(str(tmp_path), flaky)
+    fs, a, b = place.filesystem, place.joined("a").path, place.joined("b").path
+
+    flaky.down = True
+    for call, *arguments in [
+        (fs.list, place.path),
+        (fs.stat, a),
+        (fs.open, a),
+        (fs.remove, a),
+        (fs.move, a, b),
+        (fs.publish, a, b),
+    ]:
+        with pytest.raises(ConnectionError):
+            call(*arguments)
+    flaky.down = False
+    assert [entry.name for entry in fs.list(place.path)] == ["a"]
+
+
+def test_a_memory_file_changed_in_place_has_a_new_fingerprint_and_its_writer_is_undisturbed():
+    memory = private_memory()
+    fs = locate("in", memory).filesystem
+    with memory.open("/in/a", "wb") as writer:
+        writer.write(b"abc")
+        first = fs.stat("/in/a")
+        assert fs.open("/in/a").read(1) == b"a"
+        assert writer.tell() == 3
+        writer.seek(0)
+        writer.write(b"X")
+    assert fs.stat("/in/a").fingerprint != first.fingerprint
+
+
+def test_two_contents_in_one_second_have_two_fingerprints():
+    class Dated(PlainStore):
+        def ls(self, path, detail=True, **_):
+            return [info | {"updated": "2027-01-01T00:00:00Z"} for info in super().ls(path)]
+
+    store = Dated()
+    fs = locate("in", store).filesystem
+    store.files["in/a"] = b"one"
+    one = fs.stat("in/a")
+    store.files["in/a"] = b"two"
+    assert one.modified == 1_798_761_600
+    assert fs.stat("in/a").fingerprint != one.fingerprint
+
+
+@pytest.mark.parametrize(("copied", "kept"), [(b"old", {"in/taken": b"old"}), (b"new", {})])
+def test_a_file_replaced_during_a_copy_stays_where_it_is(copied, kept):
+    class Racing(PlainStore):
+        def cp_file(self, source, target):
+            self.files |= {target: copied, source: b"new"}
+
+    store = Racing()
+    store.files["in/a"] = b"old"
+    fs = locate("in", store).filesystem
+    if kept:
+        fs.move("in/a", "in/taken", fs.stat("in/a"))
+    else:
+        with pytest.raises(FileChangedError):
+            fs.move("in/a", "in/taken", fs.stat("in/a"))
+    assert store.files == {"in/a": b"new"} | kept
+
+
+def test_a_failed_write_leaves_no_part_behind():
+    class Cut(io.BytesIO):
+        def read(self, count):
+            return super().read(count) or 1 / 0
+
+    store = PlainStore()
+    with pytest.raises(ZeroDivisionError):
+        locate("in", store).filesystem.write("in/a", Cut(b"half"))
+    assert store.files == {}
+
+
+def test_a_backend_that_hangs_times_out_holds_one_thread_and_recovers():
+    answer, calls = threading.Event(), []
+
+    class Hanging(PlainStore):
+        def ls(self, path, detail=True, **_):
+            calls.append(path)
+            answer.wait()
+            return []
+
+    fs = locate("in", Hanging(), {"timeout": 0.2}).filesystem
+    for _ in range(2):
+        with pytest.raises(TimeoutError):
+            fs.list("in")
+    assert calls == ["in"]
+    answer.set()
+    assert fs.list("in") == []
+
+
+def test_the_habits_of_smb_are_absorbed():
+    class SmbError(OSError):
+        pass
+
+    class Smb(PlainStore):
+        protocol = "smb"
+        vanishing = True
+
+        def ls(self, path, detail=True, **_):
+            if self.vanishing:
+                self.vanishing = False
+                raise SmbError(errno.ENOENT, "an entry vanished")
+            return [
+                info | {"name": info["name"] + "/" * (info["type"] != "file")} for info in super().ls(path)
+            ]
+
+        def mv(self, source, target):
+            if target in self.files:
+                raise SmbError(errno.EEXIST, "name collision")
+            self.files[target] = self.files.pop(source)
+
+    share = Smb()
+    share.files |= {"in/a": b"a", "in/sub/b": b"b"}
+    fs = locate("in", share).filesystem
+    assert [entry[:2] for entry in fs.list("in")] == [("a", "file"), ("sub", "folder")]
+    with pytest.raises(FileExistsError):
+        fs.publish("in/a", "in/sub/b")
+    fs.publish("in/a", "in/sub/a")
+    assert share.files == {"in/sub/a": b"a", "in/sub/b": b"b"}
+
+
+def test_another_scheme_connects_on_first_use_and_its_errors_hold_no_secret():
+    class Vault(PlainStore):
+        protocol = "jobflowvault"
+
+        def __init__(self, token):
+            raise RuntimeError(f"{token} was refused by https://me:hunter2@localhost/")
+
+    fsspec.register_implementation(Vault.protocol, Vault, clobber=True)
+    place = locate("jobflowvault://box/in", storage_options={"token": "t0ps3cret"})
+    assert place.address == "jobflowvault://box/in"
+    with pytest.raises(OSError, match=r"\*\*\* was refused by https://localhost/") as caught:
+        place.filesystem.list(place.path)
+    assert caught.value.__context__ is None
