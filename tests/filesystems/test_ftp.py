@@ -98,6 +98,8 @@ def test_times_are_in_utc_to_the_second(plain_server):
             "-rw-r--r--    1 1000     1000          512 Jan 05  2024 a 7 Jan 05  2024 b",
             ("a 7 Jan 05  2024 b", "file", 512),
         ),
+        ("-rw-r--r--    1 0        0            4096 Dec 31 04:35 a", ("a", "file", 4096)),
+        ("-rw-r--r--    1 ftp      12           2024 Dec 31  2023 a", ("a", "file", 2024)),
         ("-rw-r--r--+ 1 owner 7 2027-01-05 09:30 a -> b", ("a -> b", "file", 7)),
         ("drwxr-xr-x 2 domain users staff 4096 Mär  5 09:30 sub", ("sub", "folder", 0)),
         ("01-05-27  09:30AM                  512 a b.pdf", ("a b.pdf", "file", 512)),

@@ -9,8 +9,8 @@ from jobflow.files.systems.local import Kind
 
 _FACTS = re.compile(r"((?:[^ ;=]+=[^;]*;)+) (.*)", re.S)
 _UNIX = re.compile(
-    r"(?P<kind>[-dlpsbc])[-rwxsStTlL]{9}\S* .*? (?P<size>\d+) +"
-    r"(?P<time>\S+ +\d{1,2} +(?:\d{1,2}:\d\d|\d{4})|\d{4}-\d\d-\d\d \d\d:\d\d) (?P<name>.*)",
+    r"(?P<kind>[-dlpsbc])[-rwxsStTlL]{9}\S* +\S+ +\S.*? (?P<size>\d+) +"
+    r"(?P<time>[^\s\d]+ +\d{1,2} +(?:\d{1,2}:\d\d|\d{4})|\d{4}-\d\d-\d\d \d\d:\d\d) (?P<name>.*)",
     re.S,
 )
 _DOS = re.compile(
