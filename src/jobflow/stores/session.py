@@ -7,6 +7,8 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, ClassVar, cast
 
 from jobflow.core.data import Tag
@@ -31,6 +33,15 @@ compact_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check
 def as_list(values: Iterable[object]) -> str:
     """Any number of values as one parameter, for `Session.LIST`."""
     return compact_json(list(values))
+
+
+def in_order(claimed: Sequence[Record]) -> list[Record]:
+    """Sort each job's records by priority and arrival, since RETURNING promises no order."""
+    return [
+        record
+        for _, of_one_job in groupby(claimed, attrgetter("job"))
+        for record in sorted(of_one_job, key=lambda record: (-record.priority, record.seq))
+    ]
 
 
 class Session(ABC):
@@ -58,8 +69,8 @@ class Session(ABC):
         """The records table, with a hint to read it through an index."""
 
     @abstractmethod
-    def first_of_each_group(self, conditions: str) -> str:
-        """SQL for the first `?` seqs that meet the conditions, for each phase and job in `heads`."""
+    def first_of_each_group(self, index: str, conditions: str, order: str) -> str:
+        """SQL for the seqs of the first `?` records that meet the conditions, for each row of `heads`."""
 
     @abstractmethod
     def among(self, column: str, query: str) -> str:
@@ -148,7 +159,7 @@ class Session(ABC):
 
         if index is None and DONE not in phases:
             heads, jobs = self._heads("open", phases, where.job)
-            seqs = self.first_of_each_group(" AND ".join([INDEXES["open"], "seq > ?", *filters]))
+            seqs = self.first_of_each_group("open", " AND ".join(["seq > ?", *filters]), "seq")
             first = self.among("seq", f"{seqs} ORDER BY 1 LIMIT ?")
             sql = f"{heads} SELECT {COLUMNS} FROM jobflow_records WHERE {first} ORDER BY seq"
             return self.records(sql, *jobs, where.after_seq, *filters.values(), limit, limit)
@@ -170,13 +181,10 @@ class Session(ABC):
         if not phases:
             return []
         heads, jobs = self._heads("ended", phases, job)
-        sql = (
-            f"{heads} SELECT seq, version FROM heads CROSS JOIN {self.records_by('ended')} "
-            f"WHERE {INDEXES['ended']} AND phase = head_phase AND job = head_job "
-            "AND ended < ? AND chore_at IS NULL LIMIT ?"
-        )
+        seqs = self.first_of_each_group("ended", "ended < ? AND chore_at IS NULL", "ended")
+        sql = f"{heads} SELECT seq, version FROM jobflow_records WHERE {self.among('seq', f'{seqs} LIMIT ?')}"
         with self.scanning():
-            return self.rows(sql, *jobs, before, limit)
+            return self.rows(sql, *jobs, before, limit, limit)
 
     def count_ready(self, job: str, tags: Mapping[str, Collection[Tag]], limit: int) -> int:
         if not tags:

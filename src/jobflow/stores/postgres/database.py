@@ -18,6 +18,7 @@ from jobflow.stores.migrations import load_migrations, migrate, pending
 from jobflow.stores.postgres.address import Address, describe
 from jobflow.stores.postgres.connection import OUTAGES, PATIENCE, connect
 from jobflow.stores.postgres.session import NOTIFY_INTERVAL, PostgresSession, Throttle
+from jobflow.stores.postgres.vacuum import Vacuum
 from jobflow.stores.session import Session
 
 T = TypeVar("T")
@@ -39,6 +40,7 @@ class PostgresDatabase:
         self.name = ""
         self._sender = token_hex(8)
         self._throttle = Throttle()
+        self._vacuum = Vacuum(self._connect)
         self._idle: list[PostgresSession] = []
         self._pool_lock = Lock()
         self._generation = 0  # one more with each `close`
@@ -93,6 +95,8 @@ class PostgresDatabase:
         except BaseException:
             session.close()
             raise
+        self._vacuum.count(session.obsoleted)
+        session.obsoleted = 0
         with self._pool_lock:
             if generation == self._generation:
                 self._idle.append(session)

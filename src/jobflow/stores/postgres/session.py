@@ -15,7 +15,7 @@ from jobflow.core.store import SUSPECT_CRASHES, Claim, Exchange, Lease, Note, No
 from jobflow.stores.phases import READY, SUSPECT, phase_of
 from jobflow.stores.postgres.batches import ADDED, batches, size_of, stored, to_insert
 from jobflow.stores.postgres.connection import PATIENCE, SCAN_PATIENCE, Connection
-from jobflow.stores.session import COLUMNS, FIRST_MUTABLE, INDEXES, Session, compact_json
+from jobflow.stores.session import COLUMNS, FIRST_MUTABLE, INDEXES, Session, compact_json, in_order
 
 #: The longest that a busy engine puts off telling the others of its exchanges.
 NOTIFY_INTERVAL = 0.05
@@ -53,6 +53,7 @@ class PostgresSession(Session):
 
     def __init__(self, connection: Connection, throttle: Throttle) -> None:
         self.connection = connection
+        self.obsoleted = 0  # row versions that have become garbage, until the pool collects the count
         self._throttle = throttle
         self._cursor = RawCursor(connection)
 
@@ -80,13 +81,13 @@ class PostgresSession(Session):
     def records_by(self, index: str) -> str:
         return "jobflow_records"
 
-    def first_of_each_group(self, conditions: str) -> str:
+    def first_of_each_group(self, index: str, conditions: str, order: str) -> str:
         # A range keeps `job` in the ordering, so that the primary key cannot serve it.
         return f"""
             SELECT member.seq FROM heads, LATERAL (
-                SELECT seq FROM jobflow_records
-                WHERE phase = head_phase AND job BETWEEN head_job AND head_job AND {conditions}
-                ORDER BY job, seq LIMIT ?
+                SELECT seq FROM jobflow_records WHERE {INDEXES[index]}
+                AND phase = head_phase AND job BETWEEN head_job AND head_job AND {conditions}
+                ORDER BY job, {order} LIMIT ?
             ) AS member
         """
 
@@ -164,8 +165,8 @@ class PostgresSession(Session):
                         stale.append(part[row.seq - 1].id)
                     else:
                         claimed.append(row)
-        self.changed |= bool(claimed) or len(stale) < len(updates)
-        return Exchange(stale, claimed)
+        self._wrote(len(claimed) + len(updates) - len(stale))
+        return Exchange(stale, in_order(claimed))
 
     def delete(self, versions: Sequence[tuple[int, int]]) -> int:
         sql = """
@@ -234,5 +235,9 @@ class PostgresSession(Session):
             "SELECT count(*), CASE WHEN count(*) > 0 THEN jobflow_notify()::text END FROM changed",
             *parameters,
         )
-        self.changed |= count > 0
+        self._wrote(count)
         return int(count)
+
+    def _wrote(self, rows: int) -> None:
+        self.changed |= rows > 0
+        self.obsoleted += rows

@@ -201,6 +201,7 @@ class FileDatabase:
         try:
             _insist(writer, "PRAGMA synchronous = FULL", deadline)
             _insist(writer, "PRAGMA journal_mode = WAL", deadline)
+            writer.execute("PRAGMA temp_store = MEMORY")
             writer.rows("PRAGMA journal_size_limit = 67108864")
             if outdated:
                 self._write(writer, lambda session: migrate(session, scripts, str(self.path)), deadline)

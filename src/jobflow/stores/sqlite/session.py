@@ -7,12 +7,15 @@ from typing import Any
 
 from jobflow.core.store import SUSPECT_CRASHES, Claim, Exchange, Lease, Note, NoteChange, Record
 from jobflow.stores.phases import CANCELLED, DONE, READY, RUNNING, SUSPECT, phase_of
-from jobflow.stores.session import COLUMNS, FIRST_MUTABLE, INDEXES, SEQ, Session
+from jobflow.stores.session import COLUMNS, FIRST_MUTABLE, INDEXES, SEQ, Session, in_order
 
-_INSERT = (
-    f"INSERT INTO jobflow_records (phase, {', '.join(Record._fields[:SEQ])}) "
-    f"VALUES (?{', ?' * SEQ}) ON CONFLICT DO NOTHING"
-)
+# sqlite3 lets go of the GIL at every statement, and beside a busy thread takes milliseconds to get it back.
+# So records are inserted many to a statement, in a few fixed sizes that stay in the statement cache.
+_INSERT = {
+    count: f"INSERT INTO jobflow_records (phase, {', '.join(Record._fields[:SEQ])}) VALUES "
+    + ", ".join([f"(?{', ?' * SEQ})"] * count)
+    for count in (256, 32, 4, 1)
+}
 _UPDATE = (
     "UPDATE jobflow_records SET version = version + 1, phase = ?, "
     f"{', '.join(f'{name} = ?' for name in Record._fields[FIRST_MUTABLE:SEQ])} "
@@ -81,11 +84,11 @@ class SQLiteSession(Session):
     def records_by(self, index: str) -> str:
         return f"jobflow_records INDEXED BY jobflow_{index}"
 
-    def first_of_each_group(self, conditions: str) -> str:
+    def first_of_each_group(self, index: str, conditions: str, order: str) -> str:
         return f"""
             SELECT member.seq FROM heads CROSS JOIN jobflow_records AS member WHERE member.seq IN (
-                SELECT seq FROM {self.records_by("open")}
-                WHERE phase = head_phase AND job = head_job AND {conditions} ORDER BY seq LIMIT ?
+                SELECT seq FROM {self.records_by(index)} WHERE {INDEXES[index]}
+                AND phase = head_phase AND job = head_job AND {conditions} ORDER BY {order} LIMIT ?
             )
         """
 
@@ -109,17 +112,35 @@ class SQLiteSession(Session):
         return text
 
     def add(self, records: Sequence[Record], now: float, reuse_keys_before: float | None) -> list[Record]:
-        stored = []
-        for record in records:
-            if reuse_keys_before is not None and record.key is not None:
-                self.execute(_RELEASE_KEY, record.origin, record.key, reuse_keys_before, record.id)
-            fields = record[:SEQ]
-            if self.execute(_INSERT, phase_of(record, now), *fields):
-                stored.append(Record._make((*fields, self._cursor.lastrowid, 0)))
-                self.changed = True
-            else:
-                stored += self.records(_HOLDER, record.id, record.origin, record.key)
+        stored: list[Record] = []
+        for count in _INSERT:
+            while len(records) - len(stored) >= count:
+                part = records[len(stored) : len(stored) + count]
+                stored += self._insert(part, now) or [
+                    self._add_one(record, now, reuse_keys_before) for record in part
+                ]
         return stored
+
+    def _add_one(self, record: Record, now: float, reuse_keys_before: float | None) -> Record:
+        if reuse_keys_before is not None:
+            self.execute(_RELEASE_KEY, record.origin, record.key, reuse_keys_before, record.id)
+        holders = self.records(_HOLDER, record.id, record.origin, record.key)
+        return (holders or self._insert([record], now))[0]
+
+    def _insert(self, records: Sequence[Record], now: float) -> list[Record]:
+        """Insert all the records or, if an id or key is taken, none."""
+        values: list[object] = []
+        for record in records:
+            values += (phase_of(record, now), *record[:SEQ])
+        try:
+            last = self._cursor.execute(_INSERT[len(records)], values).lastrowid or 0
+        except sqlite3.IntegrityError as error:
+            if error.sqlite_errorname != "SQLITE_CONSTRAINT_UNIQUE":
+                raise
+            return []
+        self.changed = True
+        first = last - len(records) + 1
+        return [Record._make((*record[:SEQ], seq, 0)) for seq, record in enumerate(records, first)]
 
     def update(self, records: Sequence[Record], now: float) -> list[str]:
         execute = self._cursor.execute
@@ -143,9 +164,9 @@ class SQLiteSession(Session):
                 taken = self.records(
                     _CLAIM, station, now, timeout, SUSPECT if suspects else READY, job, limit
                 )
-                claimed += sorted(taken, key=lambda record: (-record.priority, record.seq))
+                claimed += taken
         self.changed |= bool(claimed)
-        return Exchange(stale, claimed)
+        return Exchange(stale, in_order(claimed))
 
     def delete(self, versions: Sequence[tuple[int, int]]) -> int:
         sql = "DELETE FROM jobflow_records WHERE seq = ? AND version = ?"

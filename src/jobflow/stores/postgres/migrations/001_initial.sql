@@ -39,9 +39,11 @@ CREATE TABLE jobflow_records (
     data text NOT NULL,
     history text NOT NULL
 ) WITH (
-    -- Old row versions pile up at the head of the queue, however long the history is.
-    autovacuum_vacuum_scale_factor = 0.01,
-    vacuum_index_cleanup = on
+    -- Claims must walk past dead index entries, so clear them promptly, however few they are.
+    autovacuum_vacuum_cost_delay = 0,
+    vacuum_index_cleanup = on,
+    -- Giving space back needs a lock that stops readers.
+    vacuum_truncate = false
 );
 CREATE INDEX jobflow_ready ON jobflow_records (phase, job, priority DESC, seq) WHERE phase <= 1;
 CREATE INDEX jobflow_delayed ON jobflow_records (due) WHERE phase = 2;
@@ -191,6 +193,7 @@ DECLARE
     claim jsonb;
     lock_key integer;
     room bigint;
+    timeout float8;
     changed boolean := false;
 BEGIN
     IF updates <> '[]' THEN
@@ -228,24 +231,22 @@ BEGIN
         FOR position IN 0 .. jsonb_array_length(claims) - 1 LOOP
             claim := claims->position;
             room := (claim->1)::bigint;
+            timeout := claim->>3;
             IF claim->2 <> 'null' THEN
                 SELECT least(room, (claim->2)::bigint - count(*)) INTO room
                 FROM jobflow_records WHERE phase = 3 AND job = claim->>0;
             END IF;
             CONTINUE WHEN room <= 0;
             RETURN QUERY
-                WITH claimed AS (
-                    UPDATE jobflow_records SET
-                        phase = 3, state = 'running', attempt = attempt + 1, version = version + 1,
-                        station = claimer, started = now, deadline = now + (claim->>3)::float8
-                    WHERE ctid = ANY (ARRAY(
-                        SELECT ctid FROM jobflow_records
-                        WHERE phase <= 1 AND phase = (claim->4)::boolean::integer AND job = claim->>0
-                        ORDER BY priority DESC, seq LIMIT room FOR NO KEY UPDATE SKIP LOCKED
-                    ))
-                    RETURNING *
-                )
-                SELECT * FROM claimed ORDER BY priority DESC, seq;
+                UPDATE jobflow_records SET
+                    phase = 3, state = 'running', attempt = attempt + 1, version = version + 1,
+                    station = claimer, started = now, deadline = now + timeout
+                WHERE ctid = ANY (ARRAY(
+                    SELECT ctid FROM jobflow_records
+                    WHERE phase <= 1 AND phase = (claim->4)::boolean::integer AND job = claim->>0
+                    ORDER BY priority DESC, seq LIMIT room FOR NO KEY UPDATE SKIP LOCKED
+                ))
+                RETURNING *;
             changed := changed OR FOUND;
         END LOOP;
     END IF;

@@ -1,0 +1,23 @@
+"""The tests that every `Store` must pass."""
+
+from jobflow.testing.store_contract.claims import ClaimContract
+from jobflow.testing.store_contract.queries import QueryContract
+from jobflow.testing.store_contract.records import RecordContract
+from jobflow.testing.store_contract.sharing import SharingContract
+
+__all__ = ["StoreContract"]
+
+
+class StoreContract(RecordContract, ClaimContract, QueryContract, SharingContract):
+    """Subclass this in a pytest module, and supply a fixture `store` that gives a new, empty store.
+
+    ```python
+    @pytest.mark.anyio
+    class TestMyStore(StoreContract):
+        @pytest.fixture
+        async def store(self):
+            store = MyStore()
+            yield store
+            await store.close()
+    ```
+    """
