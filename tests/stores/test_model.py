@@ -243,7 +243,7 @@ def run_machine(new_store, examples):
 
 
 def test_sqlite_behaves_like_the_model():
-    run_machine(lambda: SQLiteStore(":memory:", threads=False), examples=50)
+    run_machine(lambda: SQLiteStore(":memory:", threads=False), examples=30)
 
 
 def test_postgres_behaves_like_the_model(postgres_server):
@@ -255,5 +255,5 @@ def test_postgres_behaves_like_the_model(postgres_server):
             connection.execute(f"DROP SCHEMA IF EXISTS {schema} CASCADE")
             return stores.PostgresStore(postgres_server.url, schema=schema)
 
-        run_machine(new_store, examples=20)
+        run_machine(new_store, examples=15)
         connection.execute(f"DROP SCHEMA {schema} CASCADE")

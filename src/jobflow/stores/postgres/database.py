@@ -1,6 +1,7 @@
 """Connections to a PostgreSQL database: pooled, renewed after an outage, and one that listens."""
 
 import logging
+import os
 from collections.abc import Callable
 from contextlib import closing, suppress
 from secrets import token_hex
@@ -40,9 +41,10 @@ class PostgresDatabase:
         self.name = ""
         self._sender = token_hex(8)
         self._throttle = Throttle()
-        self._vacuum = Vacuum(self._connect)
+        self._vacuum = Vacuum(self._new_session)
         self._idle: list[PostgresSession] = []
         self._pool_lock = Lock()
+        self._process = os.getpid()
         self._generation = 0  # one more with each `close`
         self._last_outage = (0.0, "")
 
@@ -81,6 +83,7 @@ class PostgresDatabase:
                 sleep(_RECONNECT_DELAY)
 
     def close(self) -> None:
+        self._forget_inherited()
         with self._pool_lock:
             idle, self._idle = self._idle, []
             self._generation += 1
@@ -88,6 +91,7 @@ class PostgresDatabase:
             session.close()
 
     def _borrow(self, work: Callable[[Session], T]) -> T:
+        self._forget_inherited()
         generation = self._generation
         session = self._idle_session() or self._connect()
         try:
@@ -104,6 +108,11 @@ class PostgresDatabase:
                 session.close()
         return result
 
+    def _forget_inherited(self) -> None:
+        """After a fork, the connections are the parent's to use and to close."""
+        if self._process != os.getpid():
+            self._process, self._idle = os.getpid(), []
+
     def _idle_session(self) -> PostgresSession | None:
         with suppress(IndexError):
             while not (session := self._idle.pop()).connection.is_usable():
@@ -111,8 +120,11 @@ class PostgresDatabase:
             return session
         return None
 
+    def _new_session(self) -> PostgresSession:
+        return PostgresSession(connect(self.address, self._sender), self._throttle)
+
     def _connect(self) -> PostgresSession:
-        session = PostgresSession(connect(self.address, self._sender), self._throttle)
+        session = self._new_session()
         try:
             self._migrate(session)
         except BaseException:

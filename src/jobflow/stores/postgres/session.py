@@ -14,7 +14,7 @@ from psycopg import RawCursor
 from jobflow.core.store import SUSPECT_CRASHES, Claim, Exchange, Lease, Note, NoteChange, Record
 from jobflow.stores.phases import READY, SUSPECT, phase_of
 from jobflow.stores.postgres.batches import ADDED, batches, size_of, stored, to_insert
-from jobflow.stores.postgres.connection import PATIENCE, SCAN_PATIENCE, Connection
+from jobflow.stores.postgres.connection import SCAN_PATIENCE, Connection
 from jobflow.stores.session import COLUMNS, FIRST_MUTABLE, INDEXES, Session, compact_json, in_order
 
 #: The longest that a busy engine puts off telling the others of its exchanges.
@@ -103,7 +103,7 @@ class PostgresSession(Session):
         try:
             yield
         finally:
-            self.connection.patience = PATIENCE
+            del self.connection.patience
 
     @contextmanager
     def exclusively(self) -> Iterator[None]:

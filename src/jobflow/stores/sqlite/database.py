@@ -11,7 +11,7 @@ from time import monotonic, sleep
 from typing import TypeVar
 
 from jobflow.core.data import storable
-from jobflow.core.errors import ConfigError, StoreUnavailableError
+from jobflow.core.errors import ConfigError, StateError, StoreUnavailableError
 from jobflow.stores.listeners import Listener
 from jobflow.stores.migrations import load_migrations, migrate, pending
 from jobflow.stores.session import Session
@@ -130,6 +130,7 @@ class FileDatabase:
         self._writer: SQLiteSession | None = None
         self._idle_readers: list[SQLiteSession] = []
         self._was_open = False
+        self._process = os.getpid()  # the one that connected
 
     @property
     def place(self) -> str:
@@ -138,6 +139,7 @@ class FileDatabase:
         return storable(f"{gethostname()}:{self.path}")
 
     def read(self, work: Callable[[Session], T], asked: float) -> T:
+        self._refuse_fork()
         with self._outages:
             if self._writer is None:
                 with self._writing:
@@ -155,10 +157,12 @@ class FileDatabase:
                     _close_all(idle)
 
     def write(self, work: Callable[[Session], T], asked: float) -> T:
+        self._refuse_fork()
         with self._writing, self._outages:
             return self._write(self._connected(asked + PATIENCE), work, asked + PATIENCE)
 
     def watch(self, listener: Listener) -> None:
+        self._refuse_fork()
         seen = None
         while True:
             # On the writing connection, the version moves only when another connection commits.
@@ -173,12 +177,21 @@ class FileDatabase:
             sleep(WATCH_INTERVAL)
 
     def close(self) -> None:
+        self._refuse_fork()
         with self._writing, self._outages:
             idle, self._idle_readers = self._idle_readers, []
             _close_all(idle)
             writer, self._writer = self._writer, None
             if writer is not None:
                 writer.connection.close()
+
+    def _refuse_fork(self) -> None:
+        # A child inherits SQLite's belief that it holds the file's locks, but not the locks.
+        if self._writer is not None and self._process != os.getpid():
+            raise StateError(
+                f"The store {self.path} was open when this process was forked, and using it here could "
+                "corrupt it. Close it before the fork, or first use it afterwards."
+            )
 
     def _write(self, writer: SQLiteSession, work: Callable[[Session], T], deadline: float) -> T:
         held = self._write_lock.acquire(deadline)
@@ -208,7 +221,7 @@ class FileDatabase:
         except BaseException:
             writer.connection.close()
             raise
-        self._writer, self._was_open = writer, True
+        self._process, self._was_open, self._writer = os.getpid(), True, writer
         return writer
 
     def _check_path(self) -> None:

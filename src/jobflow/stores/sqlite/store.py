@@ -2,7 +2,8 @@
 
 import os
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
@@ -50,7 +51,7 @@ class SQLiteStore(SqlStore):
                 "Pass the driver's own connection."
             )
         session = SQLiteSession(connection)
-        with Outages(str(self._path)):
+        with Outages(str(self._path)), _plain_text(connection):
             self._check_same_file(session)
             if _would_begin(connection):
                 session.execute("BEGIN IMMEDIATE")
@@ -78,6 +79,17 @@ class _Inline:
     async def run(self, function: Callable[[*Args], T], *args: *Args) -> T:
         await anyio.lowlevel.checkpoint()
         return function(*args)
+
+
+@contextmanager
+def _plain_text(connection: sqlite3.Connection) -> Iterator[None]:
+    """Read text as `str`, whatever the host prefers. The file's name need not be valid UTF-8."""
+    preferred = connection.text_factory
+    connection.text_factory = lambda text: text.decode(errors="surrogateescape")
+    try:
+        yield
+    finally:
+        connection.text_factory = preferred
 
 
 def _would_begin(connection: sqlite3.Connection) -> bool:
