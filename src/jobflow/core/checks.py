@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from jobflow.core.errors import ConfigError, did_you_mean
@@ -73,22 +74,32 @@ def is_async(target: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(type(target).__call__)
 
 
-def takes_argument(target: Callable[..., Any], name: str, argument: str) -> bool:
-    """Whether a user's function wants the one `argument` on offer. It may also take nothing."""
+def _accepted_counts(target: Callable[..., Any], name: str, argument: str) -> list[int]:
     try:
         signature = inspect.signature(target)
     except ValueError:  # some built-ins do not say
-        return True
-    for arguments in ((None,), ()):
-        try:
-            signature.bind(*arguments)
-        except TypeError:
-            continue
-        return bool(arguments)
-    raise ConfigError(
-        f"{name}={function_name(target)}{signature} must take {argument}, or nothing. "
-        "Bind other arguments with functools.partial."
-    )
+        return [0, 1]
+    counts = []
+    for number in (0, 1):
+        with suppress(TypeError):
+            signature.bind(*[None] * number)
+            counts.append(number)
+    if not counts:
+        raise ConfigError(
+            f"{name}={function_name(target)}{signature} must take {argument}, or nothing. "
+            "Bind other arguments with functools.partial."
+        )
+    return counts
+
+
+def takes_argument(target: Callable[..., Any], name: str, argument: str) -> bool:
+    """Whether a user's function can take the one `argument` on offer. If not, it must take nothing."""
+    return 1 in _accepted_counts(target, name, argument)
+
+
+def needs_argument(target: Callable[..., Any], name: str, argument: str) -> bool:
+    """Whether a user's function cannot do without the one `argument` on offer."""
+    return 0 not in _accepted_counts(target, name, argument)
 
 
 def function_name(target: object) -> str:

@@ -19,11 +19,20 @@ class Condition(ABC):
 
     __slots__ = ()
 
-    #: Whether one answer serves all jobs with an equal condition. It must then be hashable, and ignore
-    #: `context.job`.
-    shared: ClassVar[bool] = False
-    #: Whether the answer depends on the store's items, so that it is asked again as soon as they change.
-    follows_items: ClassVar[bool] = False
+    @property
+    def shared(self) -> bool:
+        """Whether one answer serves all jobs. It must then be hashable, and ignore `context.job`."""
+        return False
+
+    @property
+    def follows_items(self) -> bool:
+        """Whether the answer depends on the store's items, so that it is asked again when they change."""
+        return False
+
+    @property
+    def reuse_for(self) -> float:
+        """The seconds for which an answer may be used again."""
+        return 0
 
     @abstractmethod
     async def holds(self, context: "Context") -> bool: ...

@@ -26,7 +26,7 @@ class Slot:
 
     at: datetime
     began: float
-    requested: bool = False  # by `drain`, `run_now` or an event, so a cached view will not do
+    requested: bool = False  # by `drain`, an operator, an event or a change of engine: trust no cached view
     draining: bool = False
     data: Any = None  # what the event carried
     adopt: bool = False  # an operator asked to take over other stores' files
@@ -40,6 +40,10 @@ class Context(Protocol):
     @property
     def jobs(self) -> Mapping[str, "Job"]:
         """All the jobs that this engine knows, by name."""
+
+    @property
+    def station(self) -> str:
+        """This engine's name in the store."""
 
     @property
     def clock(self) -> Clock: ...

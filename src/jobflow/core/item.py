@@ -81,6 +81,9 @@ class Run(Protocol):
     """The attempt in progress, as far as its handler may see it."""
 
     @property
+    def now(self) -> datetime: ...
+
+    @property
     def should_stop(self) -> bool: ...
 
     @property
@@ -149,6 +152,11 @@ class Item:
     @property
     def key(self) -> str | None:
         return self.record.key
+
+    @property
+    def trace(self) -> str | None:
+        """The tracing context of whoever submitted it."""
+        return self.record.trace
 
     @property
     def priority(self) -> int:
@@ -223,6 +231,13 @@ class Item:
         if not self.files:
             raise StateError(f"Item {self.id} of {self.job!r} has no file. Check item.files first.")
         return self.files[0]
+
+    @property
+    def now(self) -> datetime:
+        """In a handler, the time by the engine's clock."""
+        if self._run is None:
+            raise StateError(f"Item {self.id} is a snapshot. Only the item that a handler gets has a clock.")
+        return self._run.now
 
     @property
     def should_stop(self) -> bool:

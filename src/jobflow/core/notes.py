@@ -39,7 +39,6 @@ class JobEntry(NamedTuple):
     state: str
     since: float  # when it got its schedule: intervals count from here
     active_since: float  # slots before this fell in a hold
-    first_seen: float
     schedule: str | None = None
     events: tuple[str, ...] = ()
     poller: str | None = None

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple, TypeAlias
 from jobflow.core.data import to_json
 
 Shelf: TypeAlias = Literal["done", "failed"]
+#: Only inputs are shown to handlers. An extra is a file that a handler wrote beside its input.
+Role: TypeAlias = Literal["input", "marker", "reason", "extra"]
 
 #: Text that only an encoded parcel which has to become ready again contains.
 UNSETTLED = '"unsettled_since":'
@@ -18,7 +20,7 @@ class Piece(NamedTuple):
     size: int
     fingerprint: str
     identity: str
-    role: Literal["input", "marker", "reason", "extra"] = "input"  # only inputs are shown to handlers
+    role: Role = "input"
     filed_as: str | None = None  # below its shelf
 
 

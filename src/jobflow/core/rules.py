@@ -2,16 +2,16 @@
 
 import json
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from jobflow.core.data import NO_DATA, Tag, check_priority, encode_data, encode_key, encode_tags, storable
 from jobflow.core.errors import ConfigError, StateError
-from jobflow.core.history import with_attempt, with_entry
+from jobflow.core.history import read_history, with_attempt, with_entry
 from jobflow.core.job import Job, refusal_of_items
 from jobflow.core.keeper import Finding
-from jobflow.core.notes import FINAL_STATES, JobEntry
+from jobflow.core.notes import FINAL_STATES, SYSTEM_PREFIX, JobEntry
 from jobflow.core.parcel import Parcel
 from jobflow.core.store import SUSPECT_CRASHES, Record
 from jobflow.core.times import instant
@@ -62,6 +62,27 @@ def created(
     due = now if at is None else instant(at, "at").timestamp()
     fixed = (item_id, job, now, check_priority(priority), stored_key, slot, trace)
     return Record(*fixed, job, "waiting", due, encode_data(data), encode_tags(tags))
+
+
+def like(template: Record, item_id: str, data: object, key: object) -> Record:
+    """`created`, for one of many that differ only in data and key."""
+    _, origin, now, priority, _, slot, trace, job, state, due, _, tags = template[:12]
+    stored_key = None if key is None else encode_key(key)
+    return Record(
+        item_id, origin, now, priority, stored_key, slot, trace, job, state, due, encode_data(data), tags
+    )
+
+
+def admitted(records: Sequence[Record], job: str, routes: Routes) -> Sequence[Record]:
+    """Submitted records as their job takes them."""
+    entry = routes.entry(job)
+    if job.startswith(SYSTEM_PREFIX):
+        raise ConfigError(f"{job!r} is a system job, and takes no items.")
+    if entry is not None and (refusal := routes.refusal(job)):
+        raise ConfigError(refusal)
+    if entry is not None and entry.manual:
+        return [record._replace(**routes.arrival(job)) for record in records]
+    return records
 
 
 def ended(record: Record, state: str, now: float, **changes: Any) -> Record:
@@ -203,9 +224,11 @@ def started_over(record: Record, reason: str, now: float, wait: float) -> Record
 
 def _require(record: Record, action: str, *states: str) -> None:
     if record.state not in states:
+        earlier = [entry for entry in read_history(record.history) if entry.what == action]
+        already = f" It was already {action} by {earlier[-1].by or 'someone'}." if earlier else ""
         raise StateError(
             f"Item {record.id} is {record.state} in {record.job!r}, "
-            f"and only a {' or '.join(states)} item can be {action}."
+            f"and only a {' or '.join(states)} item can be {action}.{already}"
         )
 
 

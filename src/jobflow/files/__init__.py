@@ -1,0 +1,1 @@
+"""Filesystems, readiness and the life of a file."""

@@ -1,0 +1,84 @@
+"""Hours and days as a condition."""
+
+from collections.abc import Container, Iterable, Iterator
+from datetime import date, datetime, time, timedelta
+
+import attrs
+
+from jobflow.core import calendar
+from jobflow.core.calendar import DAY, WEEKDAYS, TimeOfDay, Zone
+from jobflow.core.condition import Condition
+from jobflow.core.context import Context
+from jobflow.core.errors import ConfigError
+
+_LOOK_AHEAD_DAYS = 370
+
+
+def _start(value: TimeOfDay) -> time:
+    return calendar.time_of_day(value, "start")
+
+
+def _end(value: TimeOfDay) -> time:
+    return time(0) if value in ("24:00", "24:00:00") else calendar.time_of_day(value, "end")
+
+
+def _days(value: str | Iterable[str]) -> tuple[str, ...]:
+    return tuple(WEEKDAYS[day] for day in sorted(calendar.weekdays(value)))
+
+
+def _skipping(dates: Container[date] | Iterable[date | str]) -> Container[date]:
+    if isinstance(dates, list | tuple | set | frozenset | Iterator):
+        days = frozenset(calendar.date_or_instant(day, "skipping") for day in dates)
+        if not any(isinstance(day, datetime) for day in days):
+            return days
+    elif isinstance(dates, Container) and not isinstance(dates, str):
+        return dates
+    raise ConfigError(f"skipping={dates!r} is not allowed. Use a list of dates, or a holidays calendar.")
+
+
+@attrs.frozen
+class During(Condition):
+    """Holds from `start` up to `end` on the wall clock. Equal times mean the whole day.
+
+    A span across midnight belongs to the day on which it starts, for `days` and for `skipping`.
+    """
+
+    start: time = attrs.field(default=time(0), converter=_start)
+    end: time = attrs.field(default=time(0), converter=_end)
+    days: tuple[str, ...] = attrs.field(default=WEEKDAYS, kw_only=True, converter=_days)
+    tz: Zone = attrs.field(default=None, kw_only=True, converter=calendar.plain_zone, hash=False)
+    skipping: Container[date] = attrs.field(default=(), kw_only=True, converter=_skipping, hash=False)
+
+    shared = True
+
+    def _spans(self, now: datetime, days: int) -> Iterator[tuple[datetime, datetime]]:
+        tz = calendar.zone(self.tz)
+        today = now.astimezone(tz).date()
+        for day in (today + timedelta(days=n) for n in range(-1, days)):
+            if WEEKDAYS[day.weekday()] in self.days and day not in self.skipping:
+                last_day = day if self.start < self.end else day + DAY
+                yield (
+                    calendar.first_reached(datetime.combine(day, self.start), tz),
+                    calendar.first_reached(datetime.combine(last_day, self.end), tz),
+                )
+
+    async def holds(self, context: Context) -> bool:
+        now = context.now
+        return any(begins <= now < ends for begins, ends in self._spans(now, 1))
+
+    def changes_at(self, now: datetime) -> datetime | None:
+        holds_until = None
+        for begins, ends in self._spans(now, _LOOK_AHEAD_DAYS):
+            if ends <= now:
+                continue
+            if begins > (holds_until or now):
+                return holds_until or begins
+            holds_until = ends
+        return holds_until if holds_until and holds_until < now + (_LOOK_AHEAD_DAYS - 2) * DAY else None
+
+    def __str__(self) -> str:
+        start, end = calendar.format_time(self.start), calendar.format_time(self.end)
+        hours = "any hour" if self.start == self.end == time(0) else f"{start} to {end}"
+        days = "" if len(self.days) == 7 else f" on {calendar.format_list(self.days)}"
+        skipped = "" if self.skipping == frozenset() else ", apart from skipped dates"
+        return f"it is {hours}{days} ({calendar.format_zone(self.tz)}){skipped}"

@@ -1,0 +1,57 @@
+"""Any function as a condition."""
+
+import inspect
+from collections.abc import Callable
+from datetime import timedelta
+
+import attrs
+
+from jobflow.core import checks
+from jobflow.core.condition import Condition
+from jobflow.core.context import Context
+from jobflow.core.times import Duration, duration
+
+
+def _every(value: Duration) -> timedelta:
+    return duration(value, "every")
+
+
+@attrs.frozen
+class When(Condition):
+    """Holds while a plain or async function gives a true value. `every` reuses an answer for that long."""
+
+    function: Callable[..., object]
+    name: str = attrs.field(kw_only=True)
+    every: timedelta = attrs.field(default=timedelta(0), kw_only=True, converter=_every)
+    takes_context: bool = attrs.field(init=False, repr=False)
+
+    @name.default
+    def _name(self) -> str:
+        return checks.function_name(self.function)
+
+    @takes_context.default
+    def _takes_context(self) -> bool:
+        return checks.needs_argument(checks.function(self.function, "function"), "function", "the context")
+
+    @property
+    def shared(self) -> bool:
+        return not self.takes_context
+
+    @property
+    def reuse_for(self) -> float:
+        return self.every.total_seconds()
+
+    async def holds(self, context: Context) -> bool:
+        arguments = (context,) if self.takes_context else ()
+        if checks.is_async(self.function):
+            answer = self.function(*arguments)
+        else:
+            answer = await context.run_sync(self.function, *arguments)
+        return bool(await answer if inspect.isawaitable(answer) else answer)
+
+    def __hash__(self) -> int:
+        # Many lambdas have one name, and a callable object may not be hashable.
+        return hash(self.function if inspect.isroutine(self.function) else self.name)
+
+    def __str__(self) -> str:
+        return self.name

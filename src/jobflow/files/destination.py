@@ -1,0 +1,70 @@
+"""Resolving `done` and `failed` against the folder that they serve."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import attrs
+
+from jobflow.core.errors import ConfigError
+from jobflow.files.names import OURS
+from jobflow.files.systems import Place, locate
+
+Location: TypeAlias = str | os.PathLike[str]
+
+
+@attrs.frozen(repr=False)
+class Destination:
+    """A `done` or `failed` folder with a filesystem, or storage options, of its own."""
+
+    location: Location
+    filesystem: object = attrs.field(default=None, kw_only=True)
+    storage_options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True, hash=False)
+
+    def place(self) -> Place:
+        return locate(self.location, self.filesystem, self.storage_options)
+
+    def __repr__(self) -> str:
+        return f"Destination({self.place().address!r})"
+
+
+def resolve(target: Location | Destination, name: str, source: Destination, root: Place) -> Place:
+    """A relative path is below `root`. An absolute one is on the injected filesystem, or else on disk."""
+    if not isinstance(target, str | os.PathLike | Destination):
+        raise ConfigError(f"{name}={target!r} is not a folder. Use a path, a URL or a Destination.")
+    place = target.place() if isinstance(target, Destination) else _place(target, source, root)
+    if place == root or f"{place.address}/".startswith(f"{root.address}/{OURS}/"):
+        raise ConfigError(
+            f"{name}={place.address!r} is the watched folder or its queue. Use another, such as {name!r}."
+        )
+    return place
+
+
+def _place(target: Location, source: Destination, root: Place) -> Place:
+    text = os.fspath(target)
+    if not re.match(r"\w[\w+.-]+://", text):
+        if not os.path.isabs(os.path.expanduser(text)):
+            return root.joined(text)
+        on_root = source.filesystem is not None and isinstance(target, str)
+        place = locate(text, source.filesystem if on_root else None)
+    elif _server(text) == _server(os.fspath(source.location)):
+        place = locate(text, source.filesystem, source.storage_options)
+    elif text.partition(":")[0] in _protocols(source.filesystem):
+        place = locate(text, source.filesystem)
+    else:
+        return locate(text)  # the inbox's credentials are not for another server
+    if place.origin != root.origin:
+        return place
+    # The same filesystem object, so that filing can be a rename.
+    return Place(root.filesystem, place.path, root.origin)
+
+
+def _server(url: str) -> tuple[str, str]:
+    scheme, _, rest = url.partition("://")
+    return scheme, "" if scheme.startswith("s3") else rest.partition("/")[0].rpartition("@")[2]
+
+
+def _protocols(filesystem: object) -> tuple[str, ...]:
+    protocol = getattr(filesystem, "protocol", ())
+    return (protocol,) if isinstance(protocol, str) else tuple(protocol)

@@ -1,0 +1,62 @@
+"""Walking a folder, and the small file operations that several steps share."""
+
+import io
+from collections.abc import Callable, Iterator
+
+from jobflow.core.filesystem import Entry, FileSystem
+from jobflow.files.names import join, parent
+
+
+def walk(
+    filesystem: FileSystem,
+    root: str,
+    enter: Callable[[str], bool],
+    on_error: Callable[[str, OSError], None] | None = None,
+) -> Iterator[Entry]:
+    """All that is below `root`, named by relative path. An error in a subfolder goes to `on_error`."""
+    folders = [""]
+    while folders:
+        folder = folders.pop()
+        try:
+            entries = filesystem.list(join(root, folder) if folder else root)
+        except OSError as error:
+            if folder and isinstance(error, FileNotFoundError):
+                continue
+            if not folder or on_error is None:
+                raise
+            on_error(folder, error)
+            continue
+        for entry in entries:
+            found = entry._replace(name=f"{folder}/{entry.name}") if folder else entry
+            if entry.kind == "folder" and enter(found.name):
+                folders.append(found.name)
+            yield found
+
+
+def make_folders(filesystem: FileSystem, root: str, relative: str) -> None:
+    """Make each missing folder of `relative`, but never `root`: that would rebuild a dropped mount."""
+    for name in filter(None, relative.split("/")):
+        root = join(root, name)
+        filesystem.make_folder(root)
+
+
+def make_folder_and_parents(filesystem: FileSystem, folder: str) -> None:
+    try:
+        filesystem.make_folder(folder)
+    except FileNotFoundError:
+        if parent(folder) in ("", folder):
+            raise
+        make_folder_and_parents(filesystem, parent(folder))
+        filesystem.make_folder(folder)
+
+
+def write_text(filesystem: FileSystem, path: str, text: str) -> None:
+    filesystem.write(path, io.BytesIO(text.encode()))
+
+
+def read_text(filesystem: FileSystem, path: str) -> str | None:
+    try:
+        with filesystem.open(path) as stream:
+            return stream.read().decode()
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,181 @@
+"""The queue folder, where a job keeps the files that it took: `<folder>/.jobflow/<job>/<unique>/`."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from jobflow.core.data import to_json
+from jobflow.core.filesystem import Entry, FileChangedError
+from jobflow.core.item import new_ids
+from jobflow.core.parcel import Parcel, Piece, Role
+from jobflow.core.poller import Found
+from jobflow.core.store import Identity
+from jobflow.files.listing import make_folders, read_text, walk, write_text
+from jobflow.files.names import OURS, digest, job_folder, join, leaf, parent
+from jobflow.files.systems import Place
+
+_MANIFEST = f"{OURS}-manifest"
+_IN_MEMORY = "inmemory"
+
+
+class Move(NamedTuple):
+    """One file to take."""
+
+    source: str  # below the watched folder
+    entry: Entry  # as it was seen there, named as the item will know it
+    role: Role = "input"
+
+
+class Manifest(NamedTuple):
+    """A take of several steps, written down first so that a restart can finish it."""
+
+    moves: Sequence[Move]
+    together: bool = True  # if not, a file that cannot be moved is left for another item
+    data: Any = None
+
+    @classmethod
+    def decode(cls, text: str) -> "Manifest":
+        moves, *rest = json.loads(text)
+        return cls([Move(source, Entry(*entry), role) for source, entry, role in moves], *rest)
+
+
+def owner_of(store: Identity) -> str:
+    """The start of each `<unique>`: 8 characters for where the store lives, and 8 for which store it is."""
+    return (_IN_MEMORY if store.place is None else digest(store.place)) + store.id
+
+
+def is_gone(other: str, owner: str) -> bool:
+    """Whether another store was in memory, or has been replaced by ours in the same place."""
+    return other[:8] in (_IN_MEMORY, owner[:8])
+
+
+def piece_of(entry: Entry, role: Role = "input") -> Piece:
+    return Piece(entry.name, entry.size, entry.fingerprint, entry.identity, role)
+
+
+class QueueFolder:
+    def __init__(self, root: Place, job: str) -> None:
+        self.root = root
+        self.filesystem = root.filesystem
+        self.relative = f"{OURS}/{job_folder(job)}"
+        self.path = join(root.path, self.relative)
+        self.owner = ""  # known once the store is open
+        #: Whether files may lie in the queue without a record, so that it must be swept before the next take.
+        self.untidy = True
+        self._new_id: Callable[[], str] = new_ids()
+
+    def path_of(self, unique: str, name: str = "") -> str:
+        return f"{self.path}/{unique}/{name}" if name else f"{self.path}/{unique}"
+
+    def make(self, unique: str | None = None) -> str:
+        """Make the folder for one item, by default under a name that was never used."""
+        unique = unique or f"{self.owner}-{self._new_id()}"
+        try:
+            self.filesystem.make_folder(self.path_of(unique))
+        except FileNotFoundError:
+            make_folders(self.filesystem, join(self.root.path, OURS), f"{leaf(self.relative)}/{unique}")
+        return unique
+
+    def take(self, manifest: Manifest) -> Found | None:
+        """Move files into a fresh folder. Gives the item to record, or None if they have all gone."""
+        unique = self.make()
+        try:
+            if len(manifest.moves) == 1 and self.filesystem.renames and manifest.data is None:
+                moved = [move for move in manifest.moves if self._move(unique, move)]
+                found = self.found(unique, [piece_of(move.entry, move.role) for move in moved])
+            else:
+                write_text(self.filesystem, self.path_of(unique, _MANIFEST), to_json(manifest))
+                self._move_all(unique, manifest)
+                found = self.gathered(unique, manifest)
+        except OSError:
+            was_untidy, self.untidy = self.untidy, True
+            self.untidy = not self.clear_if_empty(unique) or was_untidy
+            raise
+        if found is None and not self.clear_if_empty(unique):
+            self.untidy = True
+        return found
+
+    def _move_all(self, unique: str, manifest: Manifest) -> None:
+        refusals = []
+        for move in manifest.moves:
+            try:
+                self._move(unique, move)
+            except OSError as error:
+                refusals.append(error)
+                if manifest.together or len(refusals) == len(manifest.moves):
+                    raise
+
+    def _move(self, unique: str, move: Move) -> bool:
+        name = move.entry.name
+        try:
+            make_folders(self.filesystem, self.path_of(unique), parent(name))
+            self.filesystem.move(join(self.root.path, move.source), self.path_of(unique, name), move.entry)
+        except (FileNotFoundError, FileChangedError):
+            return False
+        return True
+
+    def gathered(self, unique: str, manifest: Manifest) -> Found | None:
+        """The item for those of a manifest's files that are in its folder."""
+        present = self.contents(unique)
+        moves = [move for move in manifest.moves if move.entry.name in present]
+        if self.filesystem.renames:
+            # The fingerprint that passed readiness, so that a change since then is noticed.
+            return self.found(unique, [piece_of(move.entry, move.role) for move in moves], manifest.data)
+        # Two engines can each copy one version of a file. The key lets only one of them record it.
+        versions = [(move.source, move.entry.fingerprint, move.entry.modified) for move in moves]
+        key = hashlib.sha256(to_json(versions).encode()).hexdigest()
+        pieces = [piece_of(present[move.entry.name], move.role) for move in moves]
+        return self.found(unique, pieces, manifest.data, key)
+
+    def found(
+        self, unique: str, pieces: Sequence[Piece], data: Any = None, key: str | None = None
+    ) -> Found | None:
+        parcel = Parcel(unique, tuple(pieces))
+        return Found(data, id=parcel.tag, key=key, parcel=parcel) if pieces else None
+
+    def manifest(self, unique: str) -> Manifest | None:
+        text = read_text(self.filesystem, self.path_of(unique, _MANIFEST))
+        try:
+            return Manifest.decode(text) if text else None
+        except ValueError:  # cut off while it was written, so nothing was moved on its word
+            return None
+
+    def uniques(self) -> list[str]:
+        try:
+            return [entry.name for entry in self.filesystem.list(self.path) if entry.kind == "folder"]
+        except FileNotFoundError:
+            return []
+
+    def everything_in(self, unique: str) -> list[Entry]:
+        try:
+            return list(walk(self.filesystem, self.path_of(unique), lambda _: True))
+        except FileNotFoundError:
+            return []
+
+    def contents(self, unique: str) -> dict[str, Entry]:
+        """The users' files in an item's folder, by relative path."""
+        return users_files(self.everything_in(unique))
+
+    def clear_if_empty(self, unique: str, entries: Sequence[Entry] | None = None) -> bool:
+        """Remove an item's folder and our notes in it, unless it holds a user's file."""
+        entries = self.everything_in(unique) if entries is None else entries
+        if users_files(entries):
+            return False
+        for entry in reversed(entries):  # what is inside a folder comes after it
+            remove = self.filesystem.remove_folder if entry.kind == "folder" else self.filesystem.remove
+            remove(self.path_of(unique, entry.name))
+        self.filesystem.remove_folder(self.path_of(unique))
+        return True
+
+    def drop_copy(self, parcel: Parcel) -> None:
+        """Delete our copy of files that another engine copied and recorded first."""
+        for piece in parcel.pieces:
+            self.filesystem.remove(self.path_of(parcel.unique, piece.name))
+        with suppress(OSError):
+            self.clear_if_empty(parcel.unique)
+
+
+def users_files(entries: Sequence[Entry]) -> dict[str, Entry]:
+    return {e.name: e for e in entries if e.kind != "folder" and not e.name.startswith(OURS)}

@@ -1,0 +1,124 @@
+"""Rules that say when a file has been written to its end."""
+
+import math
+from collections.abc import Callable
+from datetime import timedelta
+from typing import NamedTuple
+
+import attrs
+
+from jobflow.core import checks
+from jobflow.core.data import describe_error
+from jobflow.core.errors import ConfigError
+from jobflow.core.times import Duration, duration
+from jobflow.files.completeness import Ending, ending
+from jobflow.files.handles import Candidate
+
+#: How long a file whose end is doubtful must be unchanged, at the least.
+DOUBT_SECONDS = 30
+
+
+class Objection(NamedTuple):
+    reason: str
+    stands_until: float = 0  # ask again once the file has been unchanged for this many seconds
+
+
+class Readiness:
+    """A rule is asked about a file once that has been unchanged for `quiet_seconds`."""
+
+    __slots__ = ()
+
+    @property
+    def quiet_seconds(self) -> float:
+        return 0
+
+    @property
+    def marker_suffix(self) -> str | None:
+        return None
+
+    def objection(self, file: Candidate) -> Objection | None:
+        return None
+
+
+def ask(rule: Readiness, file: Candidate, unchanged_for: float) -> Objection | None:
+    """The rule's objection. A file that cannot be judged is not ready, and stops no other."""
+    file.unchanged_for = timedelta(seconds=unchanged_for)
+    try:
+        return rule.objection(file)
+    except Exception as error:
+        return Objection(f"it could not be checked ({describe_error(error)})")
+
+
+def _quiet(value: Duration) -> timedelta:
+    return duration(value, "quiet time")
+
+
+@attrs.frozen
+class Quiet(Readiness):
+    """Not empty, unchanged for a time and, if it starts like a PDF, ZIP, XML or JSON file, not cut short."""
+
+    time: timedelta = attrs.field(default=timedelta(seconds=2), converter=_quiet)
+    check_content: bool = attrs.field(default=True, kw_only=True)
+
+    @property
+    def quiet_seconds(self) -> float:
+        return self.time.total_seconds()
+
+    def objection(self, file: Candidate) -> Objection | None:
+        if not file.size:
+            return Objection("it is empty", math.inf)
+        if not self.check_content:
+            return None
+        with file.open() as stream:
+            end, kind = ending(stream, file.name)
+        if end is Ending.CUT:
+            return Objection(f"it starts like {kind} but is cut short", math.inf)
+        longer = max(DOUBT_SECONDS, 5 * self.quiet_seconds)
+        if end is Ending.DOUBTFUL and file.unchanged_for.total_seconds() < longer:
+            return Objection(
+                f"it has bytes after its {kind} end mark, so it must be quiet for longer", longer
+            )
+        return None
+
+
+@attrs.frozen
+class Marker(Readiness):
+    """`a.pdf` is ready once `a.pdf.done` exists. The marker is taken and filed with it."""
+
+    suffix: str = ".done"
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.suffix, str) or not self.suffix or set(self.suffix) & set("/*?"):
+            raise ConfigError(f"suffix={self.suffix!r} is not allowed. Use a name's ending, such as '.done'.")
+
+    @property
+    def marker_suffix(self) -> str:
+        return self.suffix
+
+
+@attrs.frozen
+class Immediately(Readiness):
+    """Ready on sight. For writers that rename a finished file into place."""
+
+
+@attrs.frozen
+class Ask(Readiness):
+    """Ready when the user's function says so. It gets the file, with `unchanged_for`, at each poll."""
+
+    function: Callable[[Candidate], object]
+
+    def objection(self, file: Candidate) -> Objection | None:
+        return None if self.function(file) else Objection(f"{checks.function_name(self.function)} says no")
+
+
+def readiness(value: Readiness | Callable[..., object]) -> Readiness:
+    if isinstance(value, type) and issubclass(value, Readiness):
+        return value()
+    if isinstance(value, Readiness):
+        return value
+    if not callable(value) or checks.is_async(value) or not checks.takes_argument(value, "ready", "the file"):
+        raise ConfigError(
+            f"ready={value!r} is not allowed. "
+            "Use Quiet('2s'), Marker(), Immediately() or a plain function that takes the file."
+        )
+    return Ask(value)

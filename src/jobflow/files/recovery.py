@@ -1,0 +1,109 @@
+"""Sweeping a queue folder for files that have no record, after a crash or a lost store."""
+
+import logging
+import re
+from contextlib import suppress
+
+import attrs
+
+from jobflow.core.context import Context
+from jobflow.core.parcel import Parcel
+from jobflow.core.poller import Found
+from jobflow.core.store import Record
+from jobflow.files.names import join
+from jobflow.files.queue import Manifest, Move, QueueFolder, is_gone, piece_of
+
+logger = logging.getLogger(__name__)
+
+_UNIQUE = re.compile(r"(?P<owner>\w{16})-(?P<id>\w+)(\.\d+)?")
+_PAGE = 500
+
+
+def item_id_of(unique: str, owner: str) -> str | None:
+    """The id of the item that one of this store's folders was made for."""
+    match = _UNIQUE.fullmatch(unique)
+    return match["id"] if match and match["owner"][8:] == owner[8:] else None
+
+
+def accounts_for(record: Record | None, unique: str) -> bool:
+    """Whether the record still expects files in that folder."""
+    if record is None or record.parcel is None:
+        return False
+    parcel = Parcel.decode(record.parcel)
+    return unique == parcel.recall_from or (
+        unique == parcel.unique and (record.ended is None or parcel.shelf is None)
+    )
+
+
+async def sweep(queue: QueueFolder, context: Context, *, take_all: bool = False) -> tuple[list[Found], int]:
+    """The items to record for what was left behind, and how many files are stranded there."""
+    queue.untidy = False
+    try:
+        # Newest first: a take that was finishing an older one has the better list of their files.
+        uniques = sorted(await context.run_sync(queue.uniques), key=lambda name: name[17:], reverse=True)
+        found, stranded = [], 0
+        for start in range(0, len(uniques), _PAGE):
+            ids = {unique: item_id_of(unique, queue.owner) for unique in uniques[start : start + _PAGE]}
+            records = await context.store.get([item_id for item_id in ids.values() if item_id])
+            for unique, item_id in ids.items():
+                record = records.get(item_id or "")
+                if accounts_for(record, unique):
+                    continue
+                if item_id or take_all or is_gone(unique, queue.owner):
+                    keep_id = record is None and item_id is not None and "." not in unique
+                    found += await context.run_sync(_adopt, queue, unique, keep_id, context.clock.time())
+                else:
+                    stranded += len(await context.run_sync(queue.contents, unique))
+    except BaseException:
+        queue.untidy = True
+        raise
+    return found, stranded
+
+
+def _adopt(queue: QueueFolder, unique: str, keep_id: bool, now: float) -> list[Found]:
+    try:
+        found = _finish_take(queue, unique, keep_id)
+    except OSError as error:
+        logger.warning("Cannot adopt %r yet: %r", queue.path_of(unique), error)
+        queue.untidy = True
+        return []
+    if found is None or found.parcel is None:
+        return []
+    logger.info("Adopted %r", [piece.name for piece in found.parcel.pieces])
+    return [attrs.evolve(found, parcel=found.parcel._replace(adopted=True, unsettled_since=now))]
+
+
+def _finish_take(queue: QueueFolder, unique: str, keep_id: bool) -> Found | None:
+    if queue.clear_if_empty(unique):
+        return None
+    present, manifest = queue.contents(unique), queue.manifest(unique)
+    left_behind = [move for move in manifest.moves if _still_at_source(queue, move)] if manifest else []
+    for move in left_behind:
+        if move.entry.name in present and not queue.filesystem.renames:
+            # Copied but not deleted. If this fails too, the item's key refuses a second copy.
+            with suppress(OSError):
+                source, copy = join(queue.root.path, move.source), queue.path_of(unique, move.entry.name)
+                queue.filesystem.move(source, copy, move.entry)
+    missing = [move for move in left_behind if move.entry.name not in present]
+
+    if keep_id and not missing:
+        if manifest is not None:
+            return queue.gathered(unique, manifest)
+        return queue.found(unique, [piece_of(entry) for entry in present.values()])
+
+    # Into a fresh folder: the engine that began this take may only be paused, and must not meet us there.
+    roles = {move.entry.name: move.role for move in manifest.moves} if manifest else {}
+    order = {name: index for index, name in enumerate(roles)}
+    moves = [
+        Move(f"{queue.relative}/{unique}/{name}", entry, roles.get(name, "input"))
+        for name, entry in queue.contents(unique).items()
+    ]
+    moves = sorted(moves + missing, key=lambda move: order.get(move.entry.name, len(order)))
+    found = queue.take((manifest or Manifest(()))._replace(moves=moves))
+    queue.clear_if_empty(unique)
+    return found
+
+
+def _still_at_source(queue: QueueFolder, move: Move) -> bool:
+    entry = queue.filesystem.stat(join(queue.root.path, move.source))
+    return entry is not None and entry._replace(name=move.entry.name) == move.entry

@@ -1,0 +1,74 @@
+"""Which files in a folder count as input. Pollers, conditions and checks all see a folder this way."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import attrs
+
+from jobflow.core import checks
+from jobflow.core.filesystem import Entry
+from jobflow.core.job import Job
+from jobflow.files.listing import walk
+from jobflow.files.names import OURS, leaf
+from jobflow.files.patterns import Patterns
+from jobflow.files.systems import Place
+
+
+@attrs.frozen(kw_only=True)
+class FolderView:
+    root: Place
+    patterns: Patterns
+    recursive: bool
+    ignore: Patterns
+    outputs: tuple[Place, ...]  # `done` and `failed`
+
+    def __attrs_post_init__(self) -> None:
+        checks.flag(self.recursive, "recursive")
+        checks.flag(self.patterns.ignore_case, "ignore_case")
+
+    def ignores(self, name: str) -> bool:
+        return name.startswith(OURS) or self.ignore.matches(name)
+
+    def path_to(self, place: Place) -> str | None:
+        """The path from the root down to a place: empty for the root itself, None if it is not below."""
+        if place == self.root:
+            return ""
+        prefix = self.root.address.rstrip("/") + "/"
+        return place.address[len(prefix) :] if place.address.startswith(prefix) else None
+
+    def excluded(self, views: Iterable["FolderView"]) -> frozenset[str]:
+        """The subfolders that these views, and this one, file into."""
+        paths = (self.path_to(output) for view in (self, *views) for output in view.outputs)
+        return frozenset(filter(None, paths))
+
+    def reaches(self, place: Place, excluded: frozenset[str]) -> bool:
+        """Whether files that lie directly in that place are looked at."""
+        path = self.path_to(place)
+        if not path:
+            return path is not None
+        parts = path.split("/")
+        return all(self._enters("/".join(parts[: n + 1]), excluded) for n in range(len(parts)))
+
+    def _enters(self, folder: str, excluded: frozenset[str]) -> bool:
+        return self.recursive and folder not in excluded and not self.ignores(leaf(folder))
+
+    def entries(
+        self, excluded: frozenset[str], on_error: Callable[[str, OSError], None] | None = None
+    ) -> Iterator[Entry]:
+        """All but the folders, by relative path, whether it matches or not. It blocks."""
+        found = walk(
+            self.root.filesystem, self.root.path, lambda path: self._enters(path, excluded), on_error
+        )
+        return (entry for entry in found if entry.kind != "folder")
+
+    def __str__(self) -> str:
+        return f"{self.patterns} in {self.root}" + (" and its subfolders" if self.recursive else "")
+
+
+def view_of(job: Job) -> FolderView | None:
+    """The folder that a job polls, if it polls one."""
+    view = getattr(job.poller, "view", None)
+    return view if isinstance(view, FolderView) else None
+
+
+def views_of(jobs: Iterable[Job]) -> dict[str, FolderView]:
+    return {job.name: view for job in jobs if job.poller is not None and (view := view_of(job))}

@@ -1,0 +1,136 @@
+"""The `Folder` value: its settings, checked."""
+
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Any
+
+import attrs
+
+from jobflow.core import checks
+from jobflow.core.context import Context
+from jobflow.core.data import Tag, check_priority, encode_tags
+from jobflow.core.errors import ConfigError
+from jobflow.core.poller import Found, Poller
+from jobflow.core.times import Duration, Forever, duration, retention
+from jobflow.files.destination import Destination, Location, resolve
+from jobflow.files.keeper import Custody, QueueKeeper
+from jobflow.files.patterns import TEMPORARY, Patterns, PatternText, split_patterns
+from jobflow.files.readiness import Quiet, Readiness, readiness
+from jobflow.files.view import FolderView
+from jobflow.pollers.folder.inbox import ORDERS, Inbox, Policy
+from jobflow.pollers.folder.units import Batch, Companions, Subfolders
+
+REMOTE_INTERVAL = 5
+
+
+def _pattern(value: PatternText) -> tuple[str, ...]:
+    return split_patterns(value)
+
+
+def _ignore(value: PatternText) -> tuple[str, ...]:
+    return split_patterns(value, "ignore") if value else ()
+
+
+def _order(value: str) -> str:
+    spelled = "_".join(value.lower().replace("-", " ").split()) if isinstance(value, str) else value
+    return checks.choice({"name_desc": "name_descending"}.get(spelled, spelled), "order", ORDERS)
+
+
+def _keep(value: Duration) -> timedelta | Forever:
+    return retention(value, "keep")
+
+
+def _give_up_after(value: Duration) -> timedelta:
+    return duration(value, "give_up_after")
+
+
+@attrs.frozen(eq=False, repr=False)
+class Folder(Poller):
+    """Takes the files that arrive in a folder, and files them in `done` or `failed` when their items end."""
+
+    location: Location
+    pattern: tuple[str, ...] = attrs.field(default=("*",), converter=_pattern)
+    recursive: bool = attrs.field(default=False, kw_only=True)
+    ignore_case: bool = attrs.field(default=False, kw_only=True)
+    ignore: tuple[str, ...] = attrs.field(default=TEMPORARY, kw_only=True, converter=_ignore)
+    order: str = attrs.field(default="oldest", kw_only=True, converter=_order)
+    max_per_poll: int | None = attrs.field(default=None, kw_only=True)
+    ready: Readiness = attrs.field(default=Quiet(), kw_only=True, converter=readiness)
+    give_up_after: timedelta = attrs.field(default=timedelta(hours=1), kw_only=True, converter=_give_up_after)
+    done: Location | Destination = attrs.field(default="done", kw_only=True)
+    failed: Location | Destination = attrs.field(default="failed", kw_only=True)
+    keep: timedelta | Forever = attrs.field(default="forever", kw_only=True, converter=_keep)
+    batch: Batch | None = attrs.field(default=None, kw_only=True)
+    priority: int = attrs.field(default=0, kw_only=True)
+    tags: Mapping[str, Tag] | None = attrs.field(default=None, kw_only=True)
+    filesystem: object = attrs.field(default=None, kw_only=True)
+    storage_options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
+
+    view: FolderView = attrs.field(init=False)
+
+    @view.default
+    def _view(self) -> FolderView:
+        source = Destination(self.location, filesystem=self.filesystem, storage_options=self.storage_options)
+        root = source.place()
+        return FolderView(
+            root=root,
+            patterns=Patterns(self.pattern, self.ignore_case),
+            recursive=isinstance(self.batch, Subfolders) or self.recursive,
+            ignore=Patterns(self.ignore, ignore_case=True),
+            outputs=(resolve(self.done, "done", source, root), resolve(self.failed, "failed", source, root)),
+        )
+
+    def __attrs_post_init__(self) -> None:
+        checks.optional_count(self.max_per_poll, "max_per_poll")
+        check_priority(self.priority)
+        encode_tags(self.tags)
+        if not isinstance(self.batch, Companions | Subfolders):
+            checks.optional_count(self.batch, "batch")
+        for glob in self.pattern:
+            if self.view.ignores(glob):
+                raise ConfigError(
+                    f"pattern={glob!r} matches only names that are ignored as hidden or temporary. "
+                    "To take them, give ignore= a list without that entry."
+                )
+        for suffix in self.batch.suffixes if isinstance(self.batch, Companions) else ():
+            if Patterns((f"*{suffix}",), ignore_case=True).common_name(self.view.patterns) is None:
+                raise ConfigError(
+                    f"The companion {suffix!r} never matches pattern='{self.view.patterns}'. Add it."
+                )
+
+    @property
+    def default_interval(self) -> float | None:
+        return REMOTE_INTERVAL if self.view.root.filesystem.remote else None
+
+    def keeper(self, context: Context) -> QueueKeeper:
+        done, failed = self.view.outputs
+        custody = Custody(
+            root=self.view.root,
+            done=done,
+            failed=failed,
+            ready=self.ready,
+            give_up_after=self.give_up_after,
+            keep=self.keep,
+            priority=self.priority,
+            tags=self.tags,
+        )
+        return QueueKeeper(custody, context)
+
+    async def poll(self, context: Context) -> Iterable[Found]:
+        if Inbox not in context.memory:
+            policy = Policy(
+                order=self.order,
+                limit=context.job.max_per_poll or self.max_per_poll,
+                ready=self.ready,
+                give_up_after=self.give_up_after.total_seconds(),
+                batch=self.batch,
+            )
+            context.memory[Inbox] = Inbox(self.view, policy, context)
+        await context.memory[Inbox].look()
+        return ()
+
+    def __str__(self) -> str:
+        return str(self.view)
+
+    def __repr__(self) -> str:
+        return f"Folder({self.view.root.address!r}, {str(self.view.patterns)!r})"

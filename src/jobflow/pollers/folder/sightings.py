@@ -1,0 +1,113 @@
+"""What has been seen in a folder, and for how long it has been unchanged."""
+
+import json
+import logging
+import math
+from collections.abc import Callable, Iterable
+from itertools import islice
+
+import attrs
+
+from jobflow.core.data import describe_error, to_json
+from jobflow.core.filesystem import Entry
+from jobflow.core.reports import Wait
+from jobflow.files.names import OURS, digest, leaf
+from jobflow.files.readiness import Objection
+from jobflow.files.view import FolderView
+from jobflow.pollers.folder.units import Batch, Companions, Subfolders, Unit
+
+logger = logging.getLogger(__name__)
+
+MAX_REMEMBERED = 1000
+
+_LITTER = ("thumbs.db", "ehthumbs.db", "desktop.ini", ".ds_store")
+_NOT_PLAIN = {
+    "link": "it is a link, and links are not followed",
+    "other": "it is not a plain file",
+    "unsafe": "its name cannot be used safely on this filesystem, or it cannot be examined",
+}
+
+
+@attrs.define
+class Sighting:
+    unit: Unit
+    since: float  # on our monotonic clock: a file's own times may be a year old, or another host's
+    objection: Objection | None = None
+
+
+class Sightings:
+    def __init__(self, view: FolderView, batch: Batch | None, marker_suffix: str | None, job: str) -> None:
+        self._view = view
+        self._batch = batch
+        self._marker_suffix = marker_suffix
+        self._job = job
+        self._earlier: dict[str, tuple[str, float]] = {}
+        self.by_name: dict[str, Sighting] = {}
+        self.markers: dict[str, Entry] = {}
+        self.passed_over: dict[str, Wait] = {}
+        self.listed = 0
+
+    def refresh(self, excluded: frozenset[str], monotonic: Callable[[], float]) -> None:
+        """List the folder. It blocks. A listing that fails changes nothing."""
+        passed_over: dict[str, Wait] = {}
+
+        def unreadable(folder: str, error: OSError) -> None:
+            passed_over[f"{folder}/"] = Wait("blocked", f"it cannot be listed ({describe_error(error)})")
+
+        entries = list(self._view.entries(excluded, unreadable))
+        now = monotonic()  # after the listing, which may have been slow
+        files, markers, unfinished = [], {}, list(passed_over)
+        for entry in entries:
+            name = leaf(entry.name)
+            if self._marker_suffix and name.endswith(self._marker_suffix) and entry.kind == "file":
+                markers[entry.name.removesuffix(self._marker_suffix)] = entry
+            elif self._view.ignores(name):
+                if not name.startswith((OURS, "._")) and name.lower() not in _LITTER:
+                    unfinished.append(entry.name)
+                    passed_over[entry.name] = Wait("ignored", "its name marks it as hidden or temporary")
+            elif not self._view.patterns.matches(name):
+                if self._view.patterns.matches_in_any_case(name):
+                    detail = f"it matches {self._view.patterns} only in another letter case"
+                    passed_over[entry.name] = Wait("other_case", detail)
+            elif entry.kind != "file":
+                passed_over[entry.name] = Wait("blocked", _NOT_PLAIN[entry.kind])
+            else:
+                files.append(entry)
+
+        for name, wait in passed_over.items():
+            if wait.reason != "ignored" and name not in self.passed_over:
+                logger.warning(
+                    "Job %r leaves %r in %r: %s", self._job, name, self._view.root.address, wait.detail
+                )
+        units: Iterable[Unit] = map(Unit.single, files)
+        if isinstance(self._batch, Companions | Subfolders):
+            units = self._batch.units(files, unfinished)
+        self.by_name = {unit.name: self._sighting(unit, now) for unit in units}
+        self.markers, self.passed_over, self.listed, self._earlier = markers, passed_over, len(entries), {}
+
+    def _sighting(self, unit: Unit, now: float) -> Sighting:
+        known = self.by_name.get(unit.name)
+        if known is not None and known.unit.fingerprint == unit.fingerprint:
+            if known.unit.awaits and not unit.awaits:
+                return Sighting(unit, now)
+            known.unit = unit
+            return known
+        mark, since = self._earlier.get(unit.name, (None, now))
+        return Sighting(unit, min(since, now) if mark and mark == digest(unit.fingerprint) else now)
+
+    # A host that runs `drain` from cron must still, one day, give up on a file that never becomes ready.
+
+    def remembered(self, sightings: Iterable[Sighting], wall_offset: float) -> str:
+        unready = islice(sightings, MAX_REMEMBERED)
+        return to_json(
+            {s.unit.name: [digest(s.unit.fingerprint), math.ceil(s.since + wall_offset)] for s in unready}
+        )
+
+    def remember(self, text: str, wall_offset: float) -> None:
+        self._earlier = {
+            name: (mark, since - wall_offset) for name, (mark, since) in json.loads(text).items()
+        }
+
+    def forget(self, sightings: Iterable[Sighting]) -> None:
+        for sighting in sightings:
+            self.by_name.pop(sighting.unit.name, None)
