@@ -1,1 +1,73 @@
 """Unattended document and task processing that never loses a file."""
+
+from jobflow.client.check import Fault, check
+from jobflow.client.client import Client
+from jobflow.client.explain import Explanation
+from jobflow.client.items import Items
+from jobflow.client.status import Status
+from jobflow.config import Kind, Registry, load_jobs
+from jobflow.core.clock import Clock
+from jobflow.core.condition import Condition
+from jobflow.core.context import Context
+from jobflow.core.errors import (
+    ConfigError,
+    FolderUnavailableError,
+    JobflowError,
+    NotFoundError,
+    StateError,
+    StoreUnavailableError,
+)
+from jobflow.core.filesystem import Entry, FileChangedError, FileSystem
+from jobflow.core.item import File, Item, State
+from jobflow.core.job import Job
+from jobflow.core.lane import Lane
+from jobflow.core.notes import JobState
+from jobflow.core.outcomes import Fail, Goto, Hold, Retry, Snooze
+from jobflow.core.poller import Found, Poller
+from jobflow.core.retry import Exponential, RetryPolicy
+from jobflow.core.schedule import Schedule
+from jobflow.core.store import Store
+from jobflow.engine import Engine, Summary
+
+__all__ = [
+    "Client",
+    "Clock",
+    "Condition",
+    "ConfigError",
+    "Context",
+    "Engine",
+    "Entry",
+    "Explanation",
+    "Exponential",
+    "Fail",
+    "Fault",
+    "File",
+    "FileChangedError",
+    "FileSystem",
+    "FolderUnavailableError",
+    "Found",
+    "Goto",
+    "Hold",
+    "Item",
+    "Items",
+    "Job",
+    "JobState",
+    "JobflowError",
+    "Kind",
+    "Lane",
+    "NotFoundError",
+    "Poller",
+    "Registry",
+    "Retry",
+    "RetryPolicy",
+    "Schedule",
+    "Snooze",
+    "State",
+    "StateError",
+    "Status",
+    "Store",
+    "StoreUnavailableError",
+    "Summary",
+    "check",
+    "load_jobs",
+]

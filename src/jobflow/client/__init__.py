@@ -1,0 +1,1 @@
+"""Submitting, operating and inspecting, from any process."""

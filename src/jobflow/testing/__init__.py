@@ -1,0 +1,7 @@
+"""For testing code that uses jobflow, and backends written for it."""
+
+from jobflow.testing.clock import VirtualClock
+from jobflow.testing.filesystem_contract import FileSystemContract
+from jobflow.testing.store_contract import StoreContract
+
+__all__ = ["FileSystemContract", "StoreContract", "VirtualClock"]

@@ -1,0 +1,234 @@
+"""Why a job, an item or a file waits, and until when."""
+
+import os
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Literal
+
+import attrs
+
+from jobflow.client.catalog import SYSTEM_JOBS
+from jobflow.client.link import pages
+from jobflow.client.overview import Overview, read_overview
+from jobflow.client.session import Session
+from jobflow.core.data import storable, to_json
+from jobflow.core.errors import ConfigError, NotFoundError
+from jobflow.core.item import UNFINISHED, Item
+from jobflow.core.job import Job
+from jobflow.core.parcel import Parcel
+from jobflow.core.reports import Wait
+from jobflow.core.store import Record, Where
+from jobflow.core.times import format_instant, from_timestamp
+from jobflow.files.names import leaf
+from jobflow.files.patterns import TEMPORARY, Patterns
+
+
+@attrs.frozen(kw_only=True)
+class Explanation:
+    """One sentence, and its facts. The reference in the docs lists the values of `reason`."""
+
+    sentence: str
+    kind: Literal["job", "item", "file"]
+    subject: str
+    reason: str
+    job: str | None = None
+    item_id: str | None = None
+    blocker: str | None = None
+    until: datetime | None = None
+
+    def __str__(self) -> str:
+        return self.sentence
+
+
+async def explain(session: Session, subject: Job | Item | str | os.PathLike[str]) -> Explanation:
+    if not isinstance(subject, Job | Item | str | os.PathLike):
+        raise ConfigError(
+            f"{subject!r} cannot be explained. Give a job, an item, an item's id or a file name."
+        )
+    overview = await read_overview(session)
+    if isinstance(subject, Item):
+        return explain_item(overview, await session.record(subject))
+    text = subject.name if isinstance(subject, Job) else os.fspath(subject)
+    is_job = text in overview.entries or text in overview.tallies or text in SYSTEM_JOBS
+    if isinstance(subject, Job) or (isinstance(subject, str) and is_job):
+        return explain_job(overview, text)
+    try:
+        return explain_item(overview, await session.record(text))
+    except NotFoundError:
+        return await _explain_file(session, overview, text.replace(os.sep, "/"))
+
+
+def _explanation(
+    kind: Literal["job", "item", "file"],
+    subject: str,
+    wait: Wait,
+    job: str | None,
+    item_id: str | None = None,
+) -> Explanation:
+    name = f"Item {subject} of {job!r}" if kind == "item" else f"{kind.title()} {subject!r}"
+    until = f", until {format_instant(wait.until)}" if wait.until is not None else ""
+    detail = " ".join(storable(wait.detail).splitlines()).rstrip(".")
+    return Explanation(
+        sentence=f"{name} {detail}{until}.",
+        kind=kind,
+        subject=subject,
+        reason=wait.reason,
+        job=job,
+        item_id=item_id,
+        blocker=wait.blocker,
+        until=from_timestamp(wait.until),
+    )
+
+
+def explain_job(overview: Overview, job: str) -> Explanation:
+    return _explanation("job", job, job_wait(overview, job), job)
+
+
+def explain_item(overview: Overview, record: Record) -> Explanation:
+    return _explanation("item", record.id, _item_wait(overview, record), record.job, record.id)
+
+
+def explain_left_files(overview: Overview) -> Iterator[Explanation]:
+    """The files that pollers saw and did not take."""
+    for job in overview.pollers:
+        for name, wait in overview.intake(job).left.items():
+            state = "is not ready for" if wait.reason == "not_ready" else "is not taken by"
+            yield _explanation("file", name, wait._replace(detail=f"{state} {job!r}: {wait.detail}"), job)
+
+
+def job_wait(overview: Overview, job: str) -> Wait:
+    """What a job is doing or waiting for, as the rest of a sentence about it."""
+    if job in SYSTEM_JOBS:
+        return Wait("system", SYSTEM_JOBS[job])
+    entry, running = overview.entries.get(job), len(overview.running.get(job, ()))
+    if entry is not None and entry.state != "active":
+        return Wait("job_state", f"is in the state {entry.state!r}, and only an active job works")
+    if overview.due(job) and (obstacle := _obstacle(overview, job)):
+        return obstacle._replace(detail=f"waits because {obstacle.detail}")
+    if running or overview.due(job):
+        return Wait("running", f"is running {running} item(s), with {overview.due(job)} more due")
+    if trouble := _trouble(overview, job):
+        return Wait("problem", f"has a problem: {trouble}")
+    if overview.count(job, "waiting"):
+        detail = f"has {overview.count(job, 'waiting')} item(s) delayed or between retries"
+        return Wait("delayed", detail, overview.oldest_due(job))
+    if overview.count(job, "held"):
+        return Wait("held", f"has {overview.count(job, 'held')} item(s) held for a person")
+    if entry is None or ((entry.schedule or entry.poller) and job not in overview.lookers):
+        return Wait("no_engine", "is idle because no engine looks for its work")
+    if unready := overview.intake(job).unready:
+        return Wait("not_ready", f"waits for {unready} file(s) to become ready")
+    if entry.schedule:
+        position = overview.positions.get(job)
+        return Wait(
+            "schedule", f"waits for its schedule ({entry.schedule})", position.next_slot if position else None
+        )
+    return Wait(
+        "idle", f"has nothing to do, and looks for {entry.poller}" if entry.poller else "has nothing to do"
+    )
+
+
+def _trouble(overview: Overview, job: str) -> str | None:
+    return next(
+        (t.message for report in overview.reports.values() for t in report.troubles if t.job == job), None
+    )
+
+
+def _obstacle(overview: Overview, job: str) -> Wait | None:
+    """What keeps a job's due items from starting, as a clause. None if an engine is free to start them."""
+    entry, running = overview.entries.get(job), overview.running.get(job, ())
+    if entry is not None and entry.state != "active":
+        return Wait("job_state", f"{job!r} is in the state {entry.state!r}, and only an active job works")
+    if job not in overview.runners:
+        return Wait("no_engine", f"no engine serves {job!r}")
+    waits = [_obstacle_at(overview, job, station) for station in overview.runners[job]]
+    if all(waits) and any(wait and wait.reason != "no_slot" for wait in waits):
+        return next(wait for wait in waits if wait and wait.reason != "no_slot")
+    if entry is not None and entry.concurrency is not None and len(running) >= entry.concurrency:
+        return Wait(
+            "no_slot", f"{job!r} has no free slot under its concurrency of {entry.concurrency}", blocker=job
+        )
+    return waits[0] if all(waits) else None
+
+
+def _obstacle_at(overview: Overview, job: str, station: str) -> Wait | None:
+    report, profile = overview.reports.get(station), overview.profiles[station]
+    if report is not None and not report.seated:
+        return Wait("no_seat", f"the host {profile.host!r} waits for a seat")
+    if report is not None and job in report.waits:
+        return report.waits[job]
+    load = sum(record.station == station for records in overview.running.values() for record in records)
+    if load >= profile.slots:
+        return Wait("no_slot", f"its engine has no free slot of {profile.slots}")
+    return None
+
+
+def _item_wait(overview: Overview, record: Record) -> Wait:
+    match record.state:
+        case "running":
+            lease = overview.leases.get(record.station or "")
+            if lease is None or lease.remaining <= 0:
+                return Wait("lease_lapsed", f"was running on {record.station}, whose lease has lapsed")
+            return Wait(
+                "running", f"is running attempt {record.attempt} on {record.station}", record.deadline
+            )
+        case "held":
+            return Wait("held", f"is held until a person releases it: {record.reason}")
+        case "waiting" if record.due > overview.now:
+            if record.parcel and Parcel.decode(record.parcel).unsettled_since is not None:
+                return Wait(
+                    "not_ready", f"is not ready: {record.reason or 'it was just adopted'}", record.due
+                )
+            if record.failures and record.reason and record.reason.startswith("attempt"):
+                return Wait("retry_delay", f"waits for a retry because {record.reason}", record.due)
+            return Wait(
+                "delayed", f"is delayed{f' because {record.reason}' if record.reason else ''}", record.due
+            )
+        case "waiting":
+            obstacle = _obstacle(overview, record.job)
+            if obstacle is None:
+                return Wait("queued", "is due, and starts as soon as the items ahead of it have")
+            return obstacle._replace(detail=f"waits because {obstacle.detail}")
+    parcel = Parcel.decode(record.parcel) if record.parcel else None
+    filing = "; its files are still to be filed" if parcel and record.chore_at and not parcel.shelf else ""
+    why = record.error if record.state == "failed" else record.reason
+    ended = format_instant(record.ended or record.due)
+    return Wait(record.state, f"ended {record.state} at {ended}{filing}{f': {why}' if why else ''}")
+
+
+async def _explain_file(session: Session, overview: Overview, path: str) -> Explanation:
+    def is_meant(name: str) -> bool:
+        return f"/{path}".endswith(f"/{name}") or f"/{name}".endswith(f"/{path}")
+
+    if left := next((each for each in explain_left_files(overview) if is_meant(each.subject)), None):
+        return left
+    for states in (UNFINISHED, None):
+        latest = None
+        async for page in pages(session.store, Where(states=states, parcel_has=to_json(leaf(path))[1:])):
+            for record in page:
+                if any(is_meant(piece.name) for piece in Parcel.decode(record.parcel or "").inputs):
+                    latest = record
+        if latest is not None:
+            wait = _item_wait(overview, latest)
+            wait = wait._replace(detail=f"is item {latest.id} of {latest.job!r}, which {wait.detail}")
+            return _explanation("file", path, wait, latest.job, latest.id)
+    return _explain_unseen(overview, path)
+
+
+def _explain_unseen(overview: Overview, path: str) -> Explanation:
+    name = leaf(path)
+    patterns = {job: Patterns(e.patterns, e.ignore_case) for job, e in overview.entries.items() if e.patterns}
+    job = next((job for job, pattern in patterns.items() if pattern.matches(name)), None)
+    if job is None:
+        tried = "; ".join(f"{pattern} of {job!r}" for job, pattern in patterns.items()) or "no job has one"
+        detail = f"matches no pattern ({tried}), and no job or item has that name"
+        return _explanation("file", path, Wait("pattern", detail, blocker=tried), None)
+    entry = overview.entries[job]
+    if Patterns(TEMPORARY, ignore_case=True).matches(name):
+        wait = Wait("ignored", "is not taken, because its name marks it as hidden or temporary")
+    elif entry.state != "active" or job not in overview.lookers or entry.schedule or _trouble(overview, job):
+        wait = job_wait(overview, job)
+        wait = wait._replace(detail=f"is for {job!r}, which {wait.detail}")
+    else:
+        wait = Wait("not_seen", f"would be taken by {job!r}, which has not come to it in {entry.poller}")
+    return _explanation("file", path, wait, job)

@@ -1,0 +1,82 @@
+"""What all of a client's operations share."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TypeVar
+
+from jobflow.client.catalog import Catalog
+from jobflow.client.link import Link, patiently
+from jobflow.config import Registry
+from jobflow.core.clock import Clock
+from jobflow.core.errors import NotFoundError
+from jobflow.core.item import File, Item, new_ids
+from jobflow.core.notes import EVENTS, Signal
+from jobflow.core.reports import Report
+from jobflow.core.rules import Routes
+from jobflow.core.store import Note, NoteChange, Record, Store
+
+T = TypeVar("T")
+
+
+class Session:
+    """A store, a clock and the known jobs. An engine extends it with what only a running engine knows."""
+
+    def __init__(self, store: Store, clock: Clock, registry: Registry, patience: float) -> None:
+        self.link = Link(store, clock)
+        self.store = self.link.store
+        self.clock = clock
+        self.registry = registry
+        self.catalog = Catalog(self.store, clock)
+        self.routes = Routes(self.catalog.entries.get)
+        self._patience = patience
+
+    async def prepare(self) -> None:
+        """Bring the catalog up to date."""
+        await self.catalog.refresh()
+
+    async def do(self, operation: Callable[[], Awaitable[T]]) -> T:
+        """Run an operation, waiting a while for a store that is locked, full or restarting."""
+
+        async def prepared() -> T:
+            await self.prepare()
+            return await operation()
+
+        return await patiently(prepared, self._patience)
+
+    def operated(self) -> None:
+        """Called after an operator changed an item."""
+
+    def files_of(self, record: Record) -> Sequence[File] | None:
+        return None
+
+    def own_reports(self) -> Mapping[str, Report]:
+        """Reports that are fresher than the store's, by station."""
+        return {}
+
+    def item(self, record: Record) -> Item:
+        return Item(record, self.files_of(record) if record.parcel else None)
+
+    async def record(self, item: str | Item) -> Record:
+        item_id = item.id if isinstance(item, Item) else item
+        plausible = isinstance(item_id, str) and item_id.isascii() and item_id.isalnum()
+        if record := plausible and (await self.store.get([item_id])).get(item_id):
+            return record
+        raise NotFoundError(f"There is no item with the id {item_id!r}. It may have been pruned.")
+
+    async def change(self, item: str | Item, rule: Callable[[Record, float], Record]) -> Item:
+        """Apply a rule to an item as it is now, again if it changes meanwhile."""
+        while True:
+            now = self.clock.time()
+            changed = rule(await self.record(item), now)
+            if not await self.store.update([changed], now):
+                self.operated()
+                return self.item(changed._replace(version=changed.version + 1))
+
+    def signal_sender(self, signal: Signal) -> Callable[[], Awaitable[int]]:
+        """A call that stores the signal once, however often it is repeated, and gives its revision."""
+        change = NoteChange(Note(EVENTS, new_ids()(), signal.encode()))
+
+        async def send() -> int:
+            [note] = await self.store.write_notes([change], signal.at)
+            return note.revision if note else 0
+
+        return send

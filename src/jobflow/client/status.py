@@ -1,0 +1,163 @@
+"""The state of everything at one moment."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Literal
+
+import attrs
+
+from jobflow.client.catalog import SYSTEM_JOBS
+from jobflow.client.explain import job_wait
+from jobflow.client.overview import Overview, read_overview
+from jobflow.client.session import Session
+from jobflow.core.errors import StoreUnavailableError
+from jobflow.core.item import State
+from jobflow.core.notes import JobState
+from jobflow.core.reports import Intake, Trouble
+from jobflow.core.times import from_timestamp
+
+
+@attrs.frozen
+class Problem:
+    """Something that keeps work from being done, or that needs a person."""
+
+    message: str
+    job: str | None
+    station: str | None
+    since: datetime | None
+
+
+@attrs.frozen
+class Lock:
+    what: Literal["poller", "item"]
+    item_id: str | None
+    holder: str
+    until: datetime  # unless its holder renews its lease
+
+
+@attrs.frozen(kw_only=True)
+class JobStatus:
+    name: str
+    state: JobState | None  # None for a job that has items but that no engine has registered
+    source: Literal["code", "stored", "system"] | None
+    doing: str  # what it is doing or waiting for
+    schedule: str | None = None
+    next_slot: datetime | None = None
+    counts: Mapping[str, int] = attrs.Factory(lambda: dict.fromkeys((state.value for state in State), 0))
+    backlog: int = 0  # waiting and due
+    oldest_wait: timedelta | None = None
+    per_minute: float = 0  # items that left this step lately
+    locks: Sequence[Lock] = ()
+    intake: Intake = attrs.Factory(Intake)
+
+
+@attrs.frozen(kw_only=True)
+class StationStatus:
+    name: str
+    host: str
+    pid: int
+    alive: bool
+    last_contact: datetime
+    run: Sequence[str]
+    poll: Sequence[str]
+    running: int
+    slots: int
+    seated: bool
+
+
+@attrs.frozen(kw_only=True)
+class Status:
+    at: datetime
+    jobs: Mapping[str, JobStatus]
+    stations: Sequence[StationStatus]
+    problems: Sequence[Problem]
+
+    @property
+    def healthy(self) -> bool:
+        return not self.problems
+
+
+async def gather_status(session: Session) -> Status:
+    try:
+        await session.prepare()
+        overview = await read_overview(session)
+    except StoreUnavailableError as error:
+        troubles = [trouble for report in session.own_reports().values() for trouble in report.troubles]
+        problems = [_problem(trouble, None) for trouble in troubles] or [
+            Problem(str(error), None, None, None)
+        ]
+        return Status(at=session.clock.now(), jobs={}, stations=(), problems=problems)
+    jobs = {name: _job(overview, name) for name in {**overview.entries, **overview.tallies}}
+    for name, purpose in SYSTEM_JOBS.items():
+        jobs[name] = JobStatus(name=name, state=JobState.ACTIVE, source="system", doing=purpose)
+    return Status(
+        at=from_timestamp(overview.now),
+        jobs=jobs,
+        stations=list(_stations(overview)),
+        problems=list(problems_in(overview)),
+    )
+
+
+def _job(overview: Overview, name: str) -> JobStatus:
+    entry, position = overview.entries.get(name), overview.positions.get(name)
+    locks = [
+        Lock("item", record.id, record.station or "", from_timestamp(overview.lease_end(record.station)))
+        for record in overview.running.get(name, ())
+    ]
+    if holder := overview.pollers.get(name):
+        locks.insert(0, Lock("poller", None, holder, from_timestamp(overview.lease_end(holder))))
+    oldest = overview.oldest_due(name) if overview.due(name) else None
+    scheduled = entry and entry.state == "active" and entry.schedule
+    return JobStatus(
+        name=name,
+        state=JobState(entry.state) if entry else None,
+        source=None if entry is None or entry.source == "removed" else entry.source,
+        doing=job_wait(overview, name).detail,
+        schedule=entry.schedule if entry else None,
+        next_slot=from_timestamp(position.next_slot) if position and scheduled else None,
+        counts={state.value: overview.count(name, state) for state in State},
+        backlog=overview.due(name),
+        oldest_wait=None if oldest is None else timedelta(seconds=max(0, overview.now - oldest)),
+        per_minute=sum(report.recent.get(name, 0) for report in overview.reports.values()),
+        locks=locks,
+        intake=overview.intake(name),
+    )
+
+
+def _stations(overview: Overview) -> Iterator[StationStatus]:
+    load = Counter(record.station for records in overview.running.values() for record in records)
+    for name, profile in sorted(overview.profiles.items()):
+        lease, report = overview.leases[name], overview.reports.get(name)
+        yield StationStatus(
+            name=name,
+            host=profile.host,
+            pid=profile.pid,
+            alive=lease.remaining > 0,
+            last_contact=from_timestamp(overview.now - lease.silent_for),
+            run=profile.run,
+            poll=profile.poll,
+            running=load[name],
+            slots=profile.slots,
+            seated=report is not None and report.seated,
+        )
+
+
+def _problem(trouble: Trouble, station: str | None) -> Problem:
+    return Problem(trouble.message, trouble.job, station, from_timestamp(trouble.since))
+
+
+def problems_in(overview: Overview) -> Iterator[Problem]:
+    for station, report in overview.reports.items():
+        yield from (_problem(trouble, station) for trouble in report.troubles)
+    for job in overview.tallies:
+        entry = overview.entries.get(job)
+        if overview.due(job) and job not in overview.runners and (entry is None or entry.state == "active"):
+            yield Problem(f"{job!r} has work, and no engine runs it.", job, None, None)
+    for job, holder in overview.pollers.items():
+        if stranded := overview.intake(job).stranded:
+            message = (
+                f"{stranded} stranded file(s) in the queue folder of {job!r} belong to another store. "
+                f"If that store is no longer used, call adopt({job!r})."
+            )
+            yield Problem(message, job, holder, None)

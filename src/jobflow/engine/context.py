@@ -1,0 +1,116 @@
+"""The `Context` that an engine gives to one job's poller and conditions."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, TypeVar, TypeVarTuple
+
+from jobflow.core import rules
+from jobflow.core.context import Slot
+from jobflow.core.data import Tag, encode_key, storable
+from jobflow.core.errors import StoreUnavailableError
+from jobflow.core.history import with_entry
+from jobflow.core.item import new_ids
+from jobflow.core.job import Job
+from jobflow.core.poller import Found
+from jobflow.core.reports import Intake
+from jobflow.core.store import Record, Where
+from jobflow.core.threads import Threads
+from jobflow.engine.station import STORE_RETRY, Station
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+#: Each job has threads of its own, so that a stalled server or query delays no other job.
+THREADS_PER_JOB = 8
+
+
+class JobContext:
+    def __init__(self, station: Station, job: Job) -> None:
+        self._station = station
+        self._threads = Threads(THREADS_PER_JOB, station.clock, patience=2)
+        self.job = job
+        self.station = station.name
+        self.clock = station.clock
+        self.store = station.store
+        self.memory: dict[Any, Any] = {}
+        self.slot = Slot(self.now, self.clock.time())
+        self.max_per_poll = job.max_per_poll or station.settings.max_per_poll
+        self.next_look: float | None = None
+        self.keeper = job.poller.keeper(self) if job.poller else None
+
+    @property
+    def jobs(self) -> Mapping[str, Job]:
+        return self._station.jobs
+
+    @property
+    def now(self) -> datetime:
+        return self.clock.now()
+
+    @property
+    def interval(self) -> float:
+        if self.job.poll_interval is not None:
+            return self.job.poll_interval.total_seconds()
+        least = self.job.poller.default_interval if self.job.poller else None
+        return max(least or 0, self._station.settings.poll_interval)
+
+    async def run_sync(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        return await self._threads.run(function, *args)
+
+    async def count_ready(self, job: str | None, tags: Mapping[str, Collection[Tag]], limit: int) -> int:
+        station, total = self._station, 0
+        for name in list(station.work) if job is None else [job]:
+            if total < limit and name in station.work and station.catalog.is_active(name):
+                total += (
+                    1 if limit == 1 and not tags else await self.store.count_ready(name, tags, limit - total)
+                )
+        return total
+
+    def look_again(self, after: float | None = None) -> None:
+        self.next_look = self.interval if after is None else max(0, min(after, self.interval))
+
+    def report(self, intake: Intake) -> None:
+        self._station.intakes[self.job.name] = intake
+
+    async def unseen(self, keys: Collection[str]) -> set[str]:
+        holders = await self.store.find(Where(origin=self.job.name, keys=keys))
+        return set(keys) - {
+            holder.key
+            for holder in holders
+            if holder.ended is None or holder.state == "failed" or holder.ended >= self.slot.began
+        }
+
+    async def record(self, found: Iterable[Found]) -> Sequence[str]:
+        next_id, now = new_ids(), self.clock.time()
+        records = [self._record_of(each, next_id(), now) for each in found]
+        if not records:
+            return []
+        # The key of a taken file names one version of it, and is never given up.
+        reuse_before = None if records[0].parcel else self.slot.began
+        while True:
+            try:
+                stored = await self.store.add(records, now, reuse_keys_before=reuse_before)
+            except StoreUnavailableError:
+                await self.clock.wait(STORE_RETRY, pace="routine")
+            else:
+                return [record.id for record in stored]
+
+    def _record_of(self, found: Found, fresh_id: str, now: float) -> Record:
+        if not isinstance(found, Found):
+            raise TypeError(f"A poller gives Found(data, key=...) values, not a {type(found).__name__}.")
+        record = rules.created(
+            found.id or fresh_id,
+            self.job.name,
+            now,
+            found.data,
+            key=None if found.key is None else encode_key(found.key),
+            priority=found.priority,
+            at=found.at,
+            tags=found.tags,
+            slot=self.slot.at.timestamp(),
+        )._replace(parcel=found.parcel and found.parcel.encode())
+        if found.failure is not None:
+            return rules.failed(record, self.job, self._station.routes, now, storable(found.failure))
+        if found.duplicate is not None:
+            history = with_entry(record, "duplicate", now)
+            return rules.ended(record, "done", now, reason=storable(found.duplicate), history=history)
+        return record

@@ -1,0 +1,226 @@
+"""One run of an engine: its roles, how they wake each other, and how they start and stop."""
+
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from functools import partial
+
+import anyio
+from anyio.abc import TaskGroup
+
+from jobflow.client.link import patiently
+from jobflow.client.session import Session
+from jobflow.core.clock import Bell
+from jobflow.core.errors import StoreUnavailableError
+from jobflow.core.notes import EVENTS, LOCKS, SEATS
+from jobflow.core.store import Record
+from jobflow.engine.chores import Chores
+from jobflow.engine.dispatching import Dispatcher
+from jobflow.engine.folders import Folders
+from jobflow.engine.hooks import BUFFER, EventStream, Hooks, Subscriber
+from jobflow.engine.housekeeping import Housekeeper, Reporter
+from jobflow.engine.lanes import Lanes
+from jobflow.engine.leases import Leases
+from jobflow.engine.locks import Locks
+from jobflow.engine.polling import Polling
+from jobflow.engine.roster import Roster
+from jobflow.engine.running import Runner
+from jobflow.engine.scheduling import Scheduler
+from jobflow.engine.settings import Settings
+from jobflow.engine.station import Station
+
+logger = logging.getLogger("jobflow.engine")
+
+#: Real seconds, on leaving: for handlers that were told to stop, and for each of the last writes.
+_STOP_WAIT, _FLUSH_WAIT = 1, 10
+
+
+class Crew:
+    def __init__(self, session: Session, settings: Settings, hooks: Hooks, tasks: TaskGroup) -> None:
+        station = self.station = Station(session, settings, hooks, tasks)
+        bell = Bell()
+        self.roster = Roster(station)
+        self.leases = Leases(station)
+        self.locks = Locks(station, self.leases)
+        self.folders = Folders(station, self.roster, self._folders_changed)
+        self.lanes = Lanes(station, self.roster, bell.ring)
+        self.runner = Runner(station, self.folders, bell.ring)
+        self.dispatcher = Dispatcher(station, self.runner, self.lanes, bell)
+        self.scheduler = Scheduler(station)
+        self.chores = Chores(station, self.roster, self.folders, self.leases)
+        self.housekeeper = Housekeeper(station, self.leases)
+        self.reporter = Reporter(station, self.roster)
+        self.pollings: dict[str, Polling] = {}
+        self._feeds: list[anyio.Event] = []
+        self.ended: Counter[str] = Counter()  # outcomes, by state
+
+        self.dispatcher.on_recorded = self._recorded
+        self.dispatcher.on_notes = self._notes_changed
+        self.leases.on_change = self._stations_changed
+
+    async def join(self) -> None:
+        """Register with the store. Nothing runs yet."""
+        self.roster.update([*self.station.catalog.entries, *self.station.catalog.removed])
+        await self.leases.beat()
+        await self.reporter.publish()
+
+    def start(self) -> None:
+        station = self.station
+        station.catalog.on_change = self._jobs_changed
+        for subscriber in station.hooks.subscribers:
+            self.feed(subscriber)
+        self._take_on(list(station.jobs))
+        steps: dict[str, Callable[[], Awaitable[object]]] = {
+            "watch on the store": partial(station.store.watch, station.name, self.dispatcher.nudge),
+            "dispatching": self.dispatcher.step,
+            "heartbeat": self.leases.step,
+            "timeouts": self.runner.enforce_timeouts,
+            "conditions": self.lanes.verdicts.follow_the_clock,
+            "scheduling": self.scheduler.step,
+            "filing": self.chores.step,
+            "pruning": self.housekeeper.step,
+            "reporting": self.reporter.step,
+            "ticking": self._tick,
+        }
+        for topic, step in steps.items():
+            station.tasks.start_soon(station.keep_doing, topic, step, name=f"jobflow {topic}")
+
+    def feed(self, subscriber: Subscriber) -> None:
+        hooks, fed = self.station.hooks, anyio.Event()
+        stream = EventStream(hooks, BUFFER)
+
+        async def feed() -> None:
+            await hooks.feed(subscriber, stream)
+            fed.set()
+
+        self._feeds.append(fed)
+        self.station.tasks.start_soon(feed)
+
+    async def _tick(self) -> None:
+        """The polling behind every notification."""
+        await self.station.clock.wait(self.station.settings.sync_interval, pace="routine")
+        self.dispatcher.tick()
+        self.scheduler.tick()
+        self.lanes.verdicts.recheck()
+        self.reporter.bell.ring()
+        for polling in self.pollings.values():
+            polling.tick()
+
+    def _jobs_changed(self, names: Collection[str]) -> None:
+        redefined = self.roster.update(names)
+        for name in redefined & self.pollings.keys():
+            self.pollings.pop(name).scope.cancel()
+        if redefined:
+            self.reporter.profile_changed = True
+            self.reporter.bell.ring()
+            self._take_on(redefined & self.station.jobs.keys())
+        self.scheduler.review(names)
+        for name in names:
+            self.lanes.touch(name)
+            if name in self.pollings:
+                self.pollings[name].bell.ring()
+        self.dispatcher.nudge()
+        self.station.progress()
+
+    def _take_on(self, names: Collection[str]) -> None:
+        station = self.station
+        for name in names:
+            job = station.jobs[name]
+            self.lanes.admit(job)
+            if job.poller is not None and station.polls(name):
+                polling = Polling(station, self.roster.context(name), self.locks, self.leases, self.folders)
+                self.pollings[name] = polling
+                station.tasks.start_soon(polling.run, name=f"jobflow polling {name}")
+        self.folders.review()
+        self.scheduler.review(names)
+
+    def _notes_changed(self, scope: str) -> None:
+        if scope == EVENTS:
+            self.scheduler.events_arrived()
+        if scope in (EVENTS, LOCKS):
+            self.wake_pollers()
+        if scope == SEATS and not self.station.seated:
+            self.leases.bell.ring()
+
+    def _stations_changed(self) -> None:
+        self.dispatcher.doubt()
+        self.chores.bell.ring()
+        self.wake_pollers()
+        self.station.progress()
+
+    def _folders_changed(self) -> None:
+        for name in self.station.work:
+            self.lanes.touch(name)
+        self.dispatcher.nudge()
+        self.chores.bell.ring()
+        self.station.progress()
+
+    def _recorded(self, records: Sequence[Record]) -> None:
+        self.ended.update(record.state for record in records)
+        self.chores.add_recorded(records)
+        self.scheduler.items_ended(records)
+
+    def wake_pollers(self) -> None:
+        for polling in self.pollings.values():
+            polling.bell.ring()
+
+    def operated(self) -> None:
+        self.dispatcher.doubt()
+        self.chores.bell.ring()
+
+    async def stop(self) -> None:
+        """Claim nothing more, let running items finish within the grace period, and return the rest."""
+        station, runner = self.station, self.runner
+        station.leaving = True
+        station.progress()
+        self.wake_pollers()
+
+        def at_rest() -> bool:
+            taking = any(polling.is_taking_files for polling in self.pollings.values())
+            return not (runner.attempts or self.dispatcher.exchanging or taking)
+
+        await self._wait_until(at_rest, station.settings.grace)
+        for attempt in list(runner.attempts):
+            runner.stop(attempt, "leaving")
+        with anyio.move_on_after(_STOP_WAIT):
+            await self._wait_until(lambda: not runner.attempts)
+        runner.abandon()
+        # These items have had their effects. Without this write, another engine would repeat them.
+        with anyio.move_on_after(_FLUSH_WAIT) as flush:
+            await self._wait_until(
+                lambda: not (runner.outcomes or self.dispatcher.exchanging or self.chores.busy)
+            )
+        if flush.cancelled_caught:
+            logger.warning("Leaving with results or filings unrecorded. The next engine will see to them")
+        with anyio.move_on_after(_FLUSH_WAIT):
+            await self.lanes.leave_turns()
+        await runner.caller.aclose()
+        for stream in list(station.hooks.streams):
+            stream.close()
+        with anyio.move_on_after(_STOP_WAIT):
+            for fed in self._feeds:
+                await fed.wait()
+
+    async def _wait_until(self, condition: Callable[[], bool], seconds: float | None = None) -> None:
+        clock, bell = self.station.clock, Bell()
+        ends = None if seconds is None else clock.monotonic() + seconds
+        self.station.drains.add(bell)
+        try:
+            while not condition() and (ends is None or clock.monotonic() < ends):
+                await clock.wait(None if ends is None else ends - clock.monotonic(), bell, pace="eager")
+        finally:
+            self.station.drains.remove(bell)
+
+    async def sign_off(self) -> None:
+        """After every role has stopped, so that none can renew the lease or take a lock again."""
+        self.station.catalog.on_change = lambda names: None
+
+        async def leave() -> None:
+            await self.leases.leave()
+            await self.locks.release()
+            await self.reporter.leave()
+
+        try:
+            await patiently(leave, 1)
+        except StoreUnavailableError:
+            logger.warning("Could not sign off from the store. This engine's lease will lapse instead")

@@ -1,0 +1,232 @@
+"""The `Engine`: a `Client` that also runs jobs, inside the host's event loop."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Self
+
+import anyio
+from anyio.abc import TaskGroup
+
+from jobflow.client.catalog import entry_for
+from jobflow.client.client import Client, StoreLocation
+from jobflow.client.session import Session
+from jobflow.config import Kinds, Registry
+from jobflow.core import checks
+from jobflow.core.clock import Clock
+from jobflow.core.errors import ConfigError, StateError, did_you_mean
+from jobflow.core.item import File
+from jobflow.core.job import ContextFactory, Job
+from jobflow.core.lane import Lane, flatten
+from jobflow.core.parcel import Parcel
+from jobflow.core.reports import Report
+from jobflow.core.store import Record, Store
+from jobflow.core.times import Duration, duration, retention
+from jobflow.engine.calling import refusal
+from jobflow.engine.crew import Crew
+from jobflow.engine.draining import Drain, Summary
+from jobflow.engine.hooks import BUFFER, EventStream, Hooks, Middleware, Subscriber
+from jobflow.engine.progress import require_tqdm
+from jobflow.engine.settings import Selection, Settings, host_name, selection
+
+logger = logging.getLogger("jobflow.engine")
+
+
+class _EngineSession(Session):
+    settings: Settings
+    crew: Crew | None = None  # the latest run's
+    running = False
+    _registered = False
+
+    async def prepare(self) -> None:
+        if self.running:
+            return  # the dispatcher keeps the catalog up to date
+        await super().prepare()
+        if not self._registered:
+            await self.register()
+
+    async def register(self) -> None:
+        for doubt in self.settings.review(self.catalog.entries):
+            if not self._registered:
+                logger.warning("%s", doubt)
+        run = self.settings.run
+        for job in self.settings.jobs:
+            if (run is None or job.name in run) and (why := refusal(job)):
+                raise ConfigError(why)
+        now = self.clock.time()
+        await self.catalog.edit({job.name: partial(entry_for, job, now=now) for job in self.settings.jobs})
+        self._registered = True
+
+    def operated(self) -> None:
+        if self.crew and self.running:
+            self.crew.operated()
+
+    def files_of(self, record: Record) -> Sequence[File] | None:
+        context = self.crew and self.crew.roster.keeper_context(record.origin)
+        return (
+            context.keeper.files(Parcel.decode(record.parcel or "")) if context and context.keeper else None
+        )
+
+    def own_reports(self) -> Mapping[str, Report]:
+        return {self.crew.station.name: self.crew.station.report()} if self.crew and self.running else {}
+
+
+class Engine(Client):
+    """Runs jobs for as long as its `async with` block lasts. The reference describes each setting."""
+
+    _session: _EngineSession
+
+    def __init__(
+        self,
+        jobs_and_lanes: Iterable[Job | Lane] = (),
+        *,
+        store: StoreLocation,
+        run: Selection = None,
+        poll: Selection = None,
+        slots: int = 64,
+        lease: Duration = "30s",
+        grace: Duration = "10s",
+        on_error: Job | str | None = None,
+        keep_records: Duration = "30d",
+        poll_interval: Duration = 0.5,
+        max_per_poll: int = 100,
+        sync_interval: Duration = 0.5,
+        kinds: Kinds | None = None,
+        roles: Mapping[str, ContextFactory] | None = None,
+        middleware: Iterable[Middleware] = (),
+        subscribers: Iterable[Subscriber] = (),
+        seats: int | None = None,
+        host: str | None = None,
+        clock: Clock | None = None,
+        seed: int | None = None,
+        patience: Duration = "30s",
+    ) -> None:
+        super().__init__(store, kinds=kinds, clock=clock, patience=patience)
+        jobs, lanes = flatten(jobs_and_lanes)
+        keep = retention(keep_records, "keep_records")
+        self._session.settings = Settings(
+            jobs=jobs,
+            lanes=lanes,
+            run=selection(run, "run"),
+            poll=selection(poll, "poll"),
+            slots=slots,
+            lease=duration(lease, "lease", positive=True).total_seconds(),
+            grace=duration(grace, "grace").total_seconds(),
+            on_error=None if on_error is None else checks.job_name(on_error, "on_error"),
+            keep_records=keep.total_seconds() if isinstance(keep, timedelta) else None,
+            poll_interval=duration(poll_interval, "poll_interval", positive=True).total_seconds(),
+            max_per_poll=max_per_poll,
+            sync_interval=duration(sync_interval, "sync_interval", positive=True).total_seconds(),
+            roles=roles or {},
+            seats=seats,
+            host=host_name(host),
+            seed=seed,
+        )
+        self._owner: TaskGroup | None = None
+        self._leave: anyio.Event | None = None
+        self._hooks = Hooks(self._session.clock, self._session.item)
+        for each in middleware:
+            self.add_middleware(each)
+        for subscriber in subscribers:
+            self.subscribe(subscriber)
+
+    def add_middleware(self, middleware: Middleware) -> None:
+        """Wrap each attempt in `async def middleware(item, call_next)`. The first one added is outermost."""
+        if not checks.is_async(checks.function(middleware, "middleware")):
+            raise ConfigError(
+                f"middleware={checks.function_name(middleware)} is not async. "
+                "Write `async def middleware(item, call_next): return await call_next(item)`."
+            )
+        self._hooks.middleware.append(middleware)
+
+    def subscribe(self, subscriber: Subscriber) -> None:
+        """Call a plain or async function with each event. If it is slow or raises, no job notices."""
+        self._hooks.subscribers.append(checks.function(subscriber, "subscriber"))
+        if self._session.crew and self._session.running:
+            self._session.crew.feed(subscriber)
+
+    def events(self, buffer: int = BUFFER) -> EventStream:
+        """This engine's events from now on, for `async for`."""
+        return EventStream(self._hooks, buffer)
+
+    def _make_session(self, store: Store, clock: Clock, registry: Registry, patience: float) -> Session:
+        return _EngineSession(store, clock, registry, patience)
+
+    async def __aenter__(self) -> Self:
+        if self._owner is not None:
+            raise StateError("This engine is already running. Enter it once, and share it.")
+        owner = self._owner = anyio.create_task_group()
+        self._leave, started = anyio.Event(), anyio.Event()
+        failure: list[Exception] = []
+        await owner.__aenter__()
+        owner.start_soon(self._live, self._leave, started, failure, name="jobflow engine")
+        try:
+            await started.wait()
+            if failure:
+                raise failure[0]
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        assert self._owner is not None
+        assert self._leave is not None
+        self._leave.set()
+        try:
+            # The task group is not told of the body's exception, or it would wrap that in a group.
+            await self._owner.__aexit__(None, None, None)
+        finally:
+            self._owner = None
+
+    async def _live(self, leave: anyio.Event, started: anyio.Event, failure: list[Exception]) -> None:
+        """The one task that owns all the others. Shielded, so that a cancelled host leaves in order."""
+        session = self._session
+        with anyio.CancelScope(shield=True):
+            try:
+                async with anyio.create_task_group() as tasks:
+                    try:
+                        crew = await session.do(partial(self._join, tasks))
+                    except Exception as error:
+                        failure.append(error)
+                        return
+                    session.crew, session.running = crew, True
+                    crew.start()
+                    started.set()
+                    await leave.wait()
+                    await crew.stop()
+                    tasks.cancel_scope.cancel()
+                await crew.sign_off()
+            finally:
+                session.running = False
+                await self.aclose()
+                started.set()
+
+    async def _join(self, tasks: TaskGroup) -> Crew:
+        crew = Crew(self._session, self._session.settings, self._hooks, tasks)
+        await crew.join()
+        return crew
+
+    def _admit(self, job: str, records: Sequence[Record]) -> Sequence[Record]:
+        known = self._session.catalog.entries
+        if job not in known:
+            raise ConfigError(f"There is no job named {job!r}.{did_you_mean(job, known)}")
+        return super()._admit(job, records)
+
+    async def drain(
+        self, *, retries: bool = False, timeout: Duration | None = None, progress: bool = False
+    ) -> Summary:
+        """Have each poller look, then work until nothing this engine may run is due, running or being filed.
+
+        `retries=True` also waits out retry delays and snoozes. When `timeout` passes, the summary says so.
+        Outside `async with`, the engine runs for just this call.
+        """
+        if progress:
+            require_tqdm()
+        if self._owner is None:
+            async with self:
+                return await self.drain(retries=retries, timeout=timeout, progress=progress)
+        assert self._session.crew is not None
+        seconds = None if timeout is None else duration(timeout, "timeout").total_seconds()
+        return await Drain(self._session.crew, retries=retries, timeout=seconds).run(progress=progress)

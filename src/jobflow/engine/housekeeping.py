@@ -1,0 +1,132 @@
+"""Pruning old records and notes, and publishing what this engine knows."""
+
+import os
+from datetime import timedelta
+
+from jobflow.core.clock import Bell
+from jobflow.core.data import to_json
+from jobflow.core.notes import EVENTS, PROFILES, REPORTS, Position, Signal
+from jobflow.core.store import Note, NoteChange
+from jobflow.engine.leases import Leases
+from jobflow.engine.roster import Roster
+from jobflow.engine.station import Station
+from jobflow.engine.timetable import read_positions
+
+PRUNE_INTERVAL = 60
+_PRUNE_BATCH = 1000
+#: The seconds for which `status()` goes on listing a dead station.
+DEAD_LISTED = 3600
+#: The seconds for which an event waits for a job that listens to it.
+EVENT_LIFE = 30 * 86_400
+
+
+class Housekeeper:
+    def __init__(self, station: Station, leases: Leases) -> None:
+        self._station = station
+        self._leases = leases
+
+    async def step(self) -> None:
+        await self.tidy()
+        keeps = [self._station.settings.keep_records, *self._keep_failed().values()]
+        interval = min([PRUNE_INTERVAL, *(max(keep, 1) for keep in keeps if keep is not None)])
+        await self._station.clock.wait(interval, pace="routine")
+
+    def _keep_failed(self) -> dict[str, float]:
+        jobs = self._station.jobs.values()
+        return {
+            job.name: job.keep_failed.total_seconds()
+            for job in jobs
+            if isinstance(job.keep_failed, timedelta)
+        }
+
+    async def tidy(self) -> None:
+        keep = self._station.settings.keep_records
+        if keep is not None:
+            await self._prune(None, ("done", "cancelled"), keep)
+        for job, keep in self._keep_failed().items():
+            await self._prune(job, ("failed",), keep)
+        await self._prune_events()
+        await self._forget_stations()
+
+    async def _prune(self, job: str | None, states: tuple[str, ...], keep: float) -> None:
+        station = self._station
+        # In small transactions, so that other writers get their turn.
+        while (
+            await station.store.prune(job, states, station.clock.time() - keep, _PRUNE_BATCH) == _PRUNE_BATCH
+        ):
+            pass
+
+    async def _prune_events(self) -> None:
+        station = self._station
+        if not station.survey.revisions.get(EVENTS):
+            return
+        signals = {note: Signal.decode(note) for note in await station.store.notes(EVENTS)}
+        listeners: dict[str | None, list[str]] = {}
+        for name, entry in station.catalog.entries.items():
+            for event in entry.events if entry.state not in ("failed", "finished") else ():
+                listeners.setdefault(event, []).append(name)
+        audiences = {note: [s.job] if s.job else listeners.get(s.event, []) for note, s in signals.items()}
+        positions = await read_positions(station, {job for jobs in audiences.values() for job in jobs})
+        heard = {job: Position.decode(note).heard for job, note in positions.items()}
+
+        def is_spent(note: Note) -> bool:
+            jobs = [job for job in audiences[note] if job in station.catalog.entries]
+            if not jobs:
+                return signals[note].at < station.clock.time() - EVENT_LIFE
+            return all(heard[job] >= note.revision for job in jobs)
+
+        if spent := list(filter(is_spent, signals)):
+            await station.store.delete_notes(spent)
+
+    async def _forget_stations(self) -> None:
+        store = self._station.store
+        for name, lease in list(self._leases.dead.items()):
+            if lease.silent_for > DEAD_LISTED:
+                await store.delete_notes(
+                    [*await store.notes(PROFILES, [name]), *await store.notes(REPORTS, [name])]
+                )
+                await store.end_lease(name)
+
+
+class Reporter:
+    """Keeps the engine's profile and report in the store, for clients in other processes."""
+
+    def __init__(self, station: Station, roster: Roster) -> None:
+        self._station = station
+        self._roster = roster
+        self._notes = {scope: Note(scope, station.name, "") for scope in (PROFILES, REPORTS)}
+        self._report: object = None
+        self.profile_changed = True
+        self.bell = Bell()
+
+    async def step(self) -> None:
+        await self._station.clock.wait(None, self.bell)
+        await self.publish()
+
+    async def publish(self) -> None:
+        station, report = self._station, self._station.report()
+        values = {} if report == self._report else {REPORTS: report.encode()}
+        if self.profile_changed:
+            values[PROFILES] = to_json(self._roster.profile(os.getpid()))
+        if not values:
+            return
+        profile_changed, self.profile_changed = self.profile_changed, False
+        try:
+            for scope, value in values.items():
+                while not await self._write(self._notes[scope]._replace(value=value)):
+                    # Another engine took this one for dead, or an earlier write's answer was lost.
+                    stored = await station.store.notes(scope, [station.name])
+                    self._notes[scope] = stored[0] if stored else Note(scope, station.name, "")
+        except BaseException:
+            self.profile_changed |= profile_changed
+            raise
+        self._report = report
+
+    async def _write(self, note: Note) -> bool:
+        [written] = await self._station.store.write_notes([NoteChange(note)], self._station.clock.time())
+        self._notes[note.scope] = written or self._notes[note.scope]
+        return written is not None
+
+    async def leave(self) -> None:
+        store, name = self._station.store, self._station.name
+        await store.delete_notes([note for scope in self._notes for note in await store.notes(scope, [name])])

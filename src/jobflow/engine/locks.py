@@ -1,0 +1,46 @@
+"""The locks that let one engine at a time poll a job. A lock lasts as long as its holder's lease."""
+
+from collections.abc import Collection
+
+from jobflow.core.notes import LOCKS
+from jobflow.core.store import Note, NoteChange
+from jobflow.engine.leases import Leases
+from jobflow.engine.station import Station
+
+
+class Locks:
+    def __init__(self, station: Station, leases: Leases) -> None:
+        self._station = station
+        self._leases = leases
+        self._notes: dict[str, Note] = {}
+        self._read_to = -1
+
+    def holds(self, job: str) -> bool:
+        return job in self._notes and self._notes[job].value == self._station.name
+
+    async def _refresh(self) -> None:
+        notes = await self._station.store.notes(LOCKS, after=max(self._read_to, 0))
+        self._learn(notes)
+        self._read_to = max(self._read_to, notes[-1].revision if notes else 0)
+
+    def _learn(self, notes: Collection[Note | None]) -> None:
+        for note in filter(None, notes):
+            if note.name not in self._notes or self._notes[note.name].revision < note.revision:
+                self._notes[note.name] = note
+
+    async def acquire(self, job: str) -> bool:
+        station = self._station
+        if self._read_to < station.survey.revisions.get(LOCKS, 0):
+            await self._refresh()
+        note = self._notes.get(job) or Note(LOCKS, job, "")
+        if note.value != station.name and not (note.value and await self._leases.is_alive(note.value)):
+            change = NoteChange(note._replace(value=station.name))
+            self._learn(await station.store.write_notes([change], station.clock.time()))
+            if not self.holds(job):
+                await self._refresh()
+        return self.holds(job)
+
+    async def release(self, jobs: Collection[str] | None = None) -> None:
+        held = filter(self.holds, self._notes if jobs is None else jobs)
+        if changes := [NoteChange(self._notes[job]._replace(value="")) for job in held]:
+            self._learn(await self._station.store.write_notes(changes, self._station.clock.time()))

@@ -1,0 +1,85 @@
+"""Sharing out an engine's free slots among the jobs that have work."""
+
+import math
+from collections import Counter
+
+from jobflow.core.store import Claim
+from jobflow.engine.lanes import Lanes
+from jobflow.engine.running import Runner
+from jobflow.engine.station import Station
+
+
+class Planner:
+    def __init__(self, station: Station, runner: Runner, lanes: Lanes) -> None:
+        self._station = station
+        self._runner = runner
+        self._lanes = lanes
+        self._served: dict[str, int] = {}
+        self._plans = 0
+        self._waiting_since: float | None = None
+        self._quarantine_ends = -math.inf
+        self.plain_work: set[str] = set()  # jobs with due items that no lane rules over
+        self.suspects: set[str] = set()
+        self.contended = False  # whether priorities decided the last plan
+
+    def claims(self) -> list[Claim]:
+        station, runner = self._station, self._runner
+        free = station.settings.slots - len(runner.attempts)
+        if free <= 0 or station.leaving or not station.seated:
+            return []
+        wanted = {job: limit for job, limit in self._lanes.permits() if job in station.work}
+        for name in self.plain_work - self._lanes.dry:
+            if station.may_run(name):
+                room = (station.jobs[name].concurrency or free + runner.by_job[name]) - runner.by_job[name]
+                if room > 0:
+                    wanted[name] = room
+        if not runner.suspects and not self.suspects:
+            self._waiting_since = None
+        elif (claims := self._quarantine(wanted)) is not None:
+            return claims
+        self._plans += 1
+        return self._shared_out(wanted, free) if wanted else []
+
+    def _shared_out(self, wanted: dict[str, int], free: int) -> list[Claim]:
+        """Higher priorities first. Equal ones share evenly, starting with the job that has had least."""
+        work, running = self._station.work, self._runner.by_job
+        rivals = Counter(work[name] for name in wanted)
+        self.contended = len(rivals) > 1
+        # A lane that is about to ask for a slot must not lose it to less urgent work.
+        pending = [max(work.get(name, -math.inf) for name in lane.turns) for lane in self._lanes.pending()]
+        claims = []
+        for name in sorted(
+            wanted, key=lambda name: (-work[name], running[name], self._served.get(name, 0), name)
+        ):
+            offer = free - sum(priority > work[name] for priority in pending)
+            if offer <= 0:
+                break
+            claims.append(self._claim(name, min(wanted[name], math.ceil(offer / rivals[work[name]]))))
+            rivals[work[name]] -= 1
+            free -= claims[-1].limit
+            self._served[name] = self._plans
+        return claims
+
+    def _claim(self, name: str, limit: int, *, suspects: bool = False) -> Claim:
+        job = self._station.jobs[name]
+        return Claim(
+            name, limit, job.concurrency, job.timeout.total_seconds() if job.timeout else None, suspects
+        )
+
+    def _quarantine(self, wanted: dict[str, int]) -> list[Claim] | None:
+        """Run an item that may be killing its process by itself, so that no other is blamed for it.
+
+        Other work is held up for at most a lease before it starts, and a lease after. None means no hold-up.
+        """
+        now, lease = self._station.clock.monotonic(), self._station.settings.lease
+        if self._runner.suspects:
+            return [] if now < self._quarantine_ends else None
+        name = next((name for name in wanted if name in self.suspects), None)
+        if name is None:
+            return None
+        if self._waiting_since is None:
+            self._waiting_since = now
+        if self._runner.attempts and now < self._waiting_since + lease:
+            return []
+        self._waiting_since, self._quarantine_ends = None, now + lease
+        return [self._claim(name, 1, suspects=True)]

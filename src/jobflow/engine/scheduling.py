@@ -1,0 +1,187 @@
+"""Making an item for each slot and event of the jobs that have no poller.
+
+Moving a job's position and adding its items is one conditional write, so any number of engines may try.
+"""
+
+import heapq
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+
+from jobflow.core import rules
+from jobflow.core.clock import Bell
+from jobflow.core.data import describe_error
+from jobflow.core.item import new_ids
+from jobflow.core.job import Job
+from jobflow.core.notes import EVENTS, JobEntry, Position
+from jobflow.core.slots import owed_signals
+from jobflow.core.store import Note, NoteChange, Record
+from jobflow.core.threads import Threads
+from jobflow.engine.station import Station
+from jobflow.engine.timetable import Owed, finish_if_idle, owed, read_positions
+
+_BATCH = 500
+#: The seconds before a schedule that raised is asked again.
+_ERROR_RETRY = 60
+
+
+class Scheduler:
+    def __init__(self, station: Station) -> None:
+        self._station = station
+        self._threads = Threads(1, station.clock)
+        self._bell = Bell()
+        self._heap: list[tuple[float, str]] = []
+        self._next: dict[str, float] = {}
+        self._due: dict[str, None] = {}
+        self._stalled: set[str] = set()  # waiting for their items to end
+        self._listeners: dict[str, int] = {}  # jobs that have events, and the last revision that each saw
+        self._advancing = False
+        self.horizon: float | None = None  # while `drain` runs, later slots wait for it
+
+    @property
+    def busy(self) -> bool:
+        return self._advancing or bool(self._due) or self._soonest() <= self._now()
+
+    def review(self, jobs: Iterable[str]) -> None:
+        """Look at these jobs again: they, their state or their items changed."""
+        station = self._station
+        for name in jobs:
+            job = station.jobs.get(name)
+            if job and job.slots_only and station.polls(name) and station.catalog.is_active(name):
+                self._due[name] = None
+                if job.schedule and job.schedule.events:
+                    self._listeners.setdefault(name, 0)
+            else:
+                for known in (self._next, self._due, self._listeners):
+                    known.pop(name, None)
+                self._stalled.discard(name)
+        self._bell.ring()
+
+    def events_arrived(self) -> None:
+        self.review(list(self._listeners))
+
+    def items_ended(self, records: Sequence[Record]) -> None:
+        if self._stalled:
+            self.review({record.origin for record in records} & self._stalled)
+
+    def review_stalled(self) -> bool:
+        stalled = list(self._stalled)
+        self.review(stalled)
+        return bool(stalled)
+
+    def tick(self) -> None:
+        """Other engines end items too, and the wall clock may jump."""
+        if self._stalled or self._soonest() <= self._now():
+            self.review_stalled()
+
+    def _now(self) -> float:
+        return self._station.clock.time() if self.horizon is None else self.horizon
+
+    def _soonest(self) -> float:
+        while self._heap and self._next.get(self._heap[0][1]) != self._heap[0][0]:
+            heapq.heappop(self._heap)
+        return self._heap[0][0] - 1e-6 if self._heap else float("inf")
+
+    def _wake_at(self, name: str, when: float | None) -> None:
+        if when is None:
+            self._next.pop(name, None)
+        elif self._next.get(name) != when:
+            self._next[name] = when
+            heapq.heappush(self._heap, (when, name))
+
+    async def step(self) -> None:
+        station, now = self._station, self._now()
+        self._bell.rung = False
+        while self._soonest() <= now:
+            name = heapq.heappop(self._heap)[1]
+            self._due[name] = None
+            del self._next[name]
+        if not self._due or station.leaving:
+            station.progress()
+            sleeps = self.horizon is not None or station.leaving or not self._heap
+            return await station.clock.wait(None if sleeps else self._heap[0][0] - now, self._bell)
+
+        names = list(islice(self._due, _BATCH))
+        for name in names:
+            del self._due[name]
+        self._stalled.difference_update(names)
+        self._advancing = True
+        try:
+            return await self._advance(names, now)
+        except BaseException:
+            self.review(names)
+            raise
+        finally:
+            self._advancing = False
+
+    async def _advance(self, names: Sequence[str], now: float) -> None:
+        station = self._station
+        jobs = {name: (station.jobs[name], station.catalog.entries[name]) for name in names}
+        notes = await read_positions(station, names)
+        positions = {name: Position.decode(note) for name, note in notes.items()}
+        plans = await self._threads.run(self._plan, jobs, positions, now)
+        last_ids = [
+            positions[name].last_item for name, plan in plans.items() if isinstance(plan, Owed) and plan.slots
+        ]
+        last_items = await station.store.get(list(filter(None, last_ids))) if any(last_ids) else {}
+        events = await self._unread_events(positions)
+
+        changes, exhausted, next_id = [], [], new_ids()
+        for name, plan in plans.items():
+            if isinstance(plan, Exception):
+                station.complain(
+                    name, "schedule", f"The schedule of {name!r} raised {describe_error(plan)}", plan
+                )
+                self._wake_at(name, now + _ERROR_RETRY)
+                continue
+            station.resolve(name, "schedule")
+            last = last_items.get(positions[name].last_item or "")
+            if last is not None and last.ended is None:
+                self._stalled.add(name)
+                position, records = positions[name], []
+            else:
+                records = [rules.created(next_id(), name, now, slot=slot.timestamp()) for slot in plan.slots]
+                position = plan.position._replace(last_item=records[-1].id) if records else plan.position
+                self._wake_at(name, position.next_slot)
+                exhausted += [name] if plan.exhausted else []
+            if name in self._listeners and name in station.catalog.entries:
+                schedule = jobs[name][0].schedule
+                for revision, signal in owed_signals(
+                    name, schedule, events, position.heard, station.catalog.entries
+                ):
+                    records.append(
+                        rules.created(next_id(), name, now, slot=signal.at)._replace(data=signal.data)
+                    )
+                    position = position._replace(heard=revision)
+            if position != positions[name]:
+                changes.append(NoteChange(notes[name]._replace(value=position.encode()), records))
+
+        written = await station.store.write_notes(changes, station.clock.time()) if changes else ()
+        beaten = {change.note.name for change, note in zip(changes, written, strict=True) if note is None}
+        self.review(beaten)
+        if events:
+            for name in self._listeners.keys() & set(names) - beaten:
+                self._listeners[name] = events[-1].revision
+        for name in exhausted:
+            if (
+                name not in beaten
+                and name in station.catalog.entries
+                and not await finish_if_idle(station, name)
+            ):
+                self._stalled.add(name)
+
+    def _plan(
+        self, jobs: Mapping[str, tuple[Job, JobEntry]], positions: Mapping[str, Position], now: float
+    ) -> dict[str, Owed | Exception]:
+        plans: dict[str, Owed | Exception] = {}
+        for name, (job, entry) in jobs.items():
+            try:
+                plans[name] = owed(job, entry, positions[name], now, self._station.started_at)
+            except Exception as error:
+                plans[name] = error
+        return plans
+
+    async def _unread_events(self, positions: Mapping[str, Position]) -> Sequence[Note]:
+        cursors = [
+            max(self._listeners[name], p.heard) for name, p in positions.items() if name in self._listeners
+        ]
+        return await self._station.store.notes(EVENTS, after=min(cursors)) if cursors else ()

@@ -1,0 +1,130 @@
+"""The state that the roles of one running engine share."""
+
+import logging
+import os
+import random
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Collection
+
+from anyio.abc import TaskGroup
+
+from jobflow.client.session import Session
+from jobflow.core.clock import Bell
+from jobflow.core.data import describe_error, storable
+from jobflow.core.errors import StoreUnavailableError
+from jobflow.core.events import ProblemRaised, ProblemResolved
+from jobflow.core.job import Job
+from jobflow.core.reports import RATE_WINDOW, Intake, Report, Trouble, Wait
+from jobflow.core.store import Survey
+from jobflow.engine.hooks import Hooks
+from jobflow.engine.settings import Settings
+
+logger = logging.getLogger("jobflow.engine")
+
+#: The seconds before a failed call to the store is repeated.
+STORE_RETRY = 0.25
+_BUCKET = 10
+
+
+class Station:
+    def __init__(self, session: Session, settings: Settings, hooks: Hooks, tasks: TaskGroup) -> None:
+        self.name = f"{settings.host}:{os.getpid()}:{os.urandom(3).hex()}"
+        self.settings = settings
+        self.hooks = hooks
+        self.session = session
+        self.store = session.store
+        self.clock = session.clock
+        self.catalog = session.catalog
+        self.routes = session.routes._replace(on_error=settings.on_error)
+        self.tasks = tasks
+        self.random = random.Random(settings.seed)
+        self.started_at = self.clock.time()
+
+        self.jobs: dict[str, Job] = {}
+        self.work: dict[str, int] = {}  # the jobs that have due items, with their top priority
+        self.survey = Survey({}, (), None, {})
+        self.seated = settings.seats is None or settings.run == frozenset()
+        self.leaving = False
+        self.drains: set[Bell] = set()
+
+        self.paused: dict[str, Wait] = {}  # jobs whose items this engine cannot run for now
+        self.waits: dict[str, Wait] = {}  # and those that its lanes are keeping back
+        self.intakes: dict[str, Intake] = {}
+        self._troubles: dict[tuple[str | None, str], Trouble] = {}
+        self._passed: deque[tuple[float, Counter[str]]] = deque()
+
+    def runs(self, job: str) -> bool:
+        return job in self.jobs and (self.settings.run is None or job in self.settings.run)
+
+    def polls(self, job: str) -> bool:
+        return job in self.jobs and (self.settings.poll is None or job in self.settings.poll)
+
+    def may_run(self, job: str) -> bool:
+        return self.runs(job) and job not in self.paused and self.catalog.is_active(job)
+
+    def progress(self) -> None:
+        """Something ended that `drain` may be waiting for."""
+        for bell in self.drains:
+            bell.ring()
+
+    def complain(self, job: str | None, topic: str, message: str, error: BaseException | None = None) -> None:
+        """Show a problem in `status()` until it is resolved. It is logged once."""
+        message, earlier = storable(message, 2000), self._troubles.get((job, topic))
+        if earlier is None or earlier.message != message:
+            # Names and errors are users' text, and must not be able to forge a line of the log.
+            logger.warning("%s", message if message.isprintable() else repr(message), exc_info=error)
+            self.hooks.emit(ProblemRaised(self.clock.now(), job, message))
+            self._troubles[job, topic] = Trouble(
+                job, message, earlier.since if earlier else self.clock.time()
+            )
+
+    def resolve(self, job: str | None, topic: str) -> None:
+        if trouble := self._troubles.pop((job, topic), None):
+            self.hooks.emit(ProblemResolved(self.clock.now(), job, trouble.message))
+
+    def forget(self, job: str) -> None:
+        self._troubles = {key: trouble for key, trouble in self._troubles.items() if key[0] != job}
+        for facts in (self.paused, self.waits, self.intakes):
+            facts.pop(job, None)
+
+    def count_passed(self, jobs: Collection[str]) -> None:
+        now = self.clock.monotonic()
+        if not self._passed or now - self._passed[-1][0] >= _BUCKET:
+            self._passed.append((now, Counter()))
+        self._passed[-1][1].update(jobs)
+
+    def report(self) -> Report:
+        now = self.clock.monotonic()
+        while self._passed and now - self._passed[0][0] > RATE_WINDOW:
+            self._passed.popleft()
+        passed = sum((counts for _, counts in self._passed), Counter[str]())
+        minutes = (
+            min(RATE_WINDOW, max(1, (self.clock.time() - self.started_at) // _BUCKET + 1) * _BUCKET) / 60
+        )
+        return Report(
+            troubles=[*filter(None, [self.session.link.trouble]), *self._troubles.values()],
+            waits=self.waits | self.paused,
+            intakes=dict(self.intakes),
+            recent={job: round(count / minutes, 1) for job, count in passed.items()},
+            seated=self.seated,
+        )
+
+    async def keep_doing(
+        self, topic: str, step: Callable[[], Awaitable[object]], job: str | None = None
+    ) -> None:
+        """Repeat a role's step for ever. Whatever goes wrong in it is shown, and stops nothing else."""
+        failing = False
+        while True:
+            try:
+                await step()
+            except StoreUnavailableError:
+                await self.clock.wait(STORE_RETRY, pace="routine")
+            except Exception as error:
+                failing = True
+                self.complain(job, topic, f"The engine's {topic} failed: {describe_error(error)}", error)
+                self.progress()
+                await self.clock.wait(1, pace="routine")
+            else:
+                if failing:
+                    failing = False
+                    self.resolve(job, topic)

@@ -1,0 +1,57 @@
+"""What a job with a schedule owes at a moment. Jobs with and without a poller share this."""
+
+from collections.abc import Collection
+from datetime import datetime
+from typing import NamedTuple
+
+from jobflow.core import slots
+from jobflow.core.item import UNFINISHED
+from jobflow.core.job import Job
+from jobflow.core.notes import POSITIONS, JobEntry, Position
+from jobflow.core.store import Note, Where
+from jobflow.core.times import from_timestamp
+from jobflow.engine.station import Station
+
+_ROUNDING = 1e-6
+
+
+class Owed(NamedTuple):
+    slots: list[datetime]
+    position: Position  # once they have run
+    exhausted: bool  # nothing will follow them
+
+
+def owed(job: Job, entry: JobEntry, position: Position, now: float, engine_start: float) -> Owed:
+    """The slots to run now. A schedule can be slow to answer, so this is called in a thread."""
+    assert job.schedule is not None
+    schedule = job.schedule.anchored(from_timestamp(entry.since))
+    after, until = slots.resume_point(schedule, entry, position), from_timestamp(now + _ROUNDING)
+    due = slots.latest_slots(schedule, after, until, job.catch_up or 1)
+    if due:
+        after, position = due[-1], position._replace(through=due[-1].timestamp())
+    if not job.catch_up:
+        # A slot that came while this engine was up is only late, and is never skipped.
+        due = [slot for slot in due if slot.timestamp() >= engine_start]
+    following = slots.next_slot(schedule, after)
+    position = position._replace(next_slot=following.timestamp() if following else None)
+    return Owed(due, position, following is None and schedule.ended_by(max(after, until)))
+
+
+async def read_positions(station: Station, jobs: Collection[str]) -> dict[str, Note]:
+    notes = {note.name: note for note in await station.store.notes(POSITIONS, jobs)}
+    return {job: notes.get(job) or Note(POSITIONS, job, "") for job in jobs}
+
+
+async def finish_if_idle(station: Station, job: str) -> bool:
+    """A job whose schedule is exhausted is finished once its items have ended."""
+    since = station.catalog.require(job).since
+    for where in (Where(job=job, states=UNFINISHED), Where(origin=job, states=UNFINISHED)):
+        if await station.store.find(where, 1):
+            return False
+
+    def finished(entry: JobEntry | None) -> JobEntry:
+        entry = entry or station.catalog.removed[job]
+        return entry._replace(state="finished") if (entry.state, entry.since) == ("active", since) else entry
+
+    await station.catalog.edit({job: finished})
+    return True

@@ -1,0 +1,35 @@
+"""The typed events of `Engine.events()` and `Engine.subscribe()`."""
+
+from jobflow.core.events import (
+    AttemptEnded,
+    AttemptStarted,
+    Event,
+    EventsDropped,
+    ItemCancelled,
+    ItemDone,
+    ItemEvent,
+    ItemFailed,
+    ItemHeld,
+    ItemMoved,
+    ItemRetrying,
+    ItemReturned,
+    ProblemRaised,
+    ProblemResolved,
+)
+
+__all__ = [
+    "AttemptEnded",
+    "AttemptStarted",
+    "Event",
+    "EventsDropped",
+    "ItemCancelled",
+    "ItemDone",
+    "ItemEvent",
+    "ItemFailed",
+    "ItemHeld",
+    "ItemMoved",
+    "ItemRetrying",
+    "ItemReturned",
+    "ProblemRaised",
+    "ProblemResolved",
+]

@@ -1,0 +1,144 @@
+"""A clock that moves only when it is told to."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+
+import anyio
+import anyio.lowlevel
+
+from jobflow.core.clock import Bell, Pace
+from jobflow.core.times import Duration, duration, instant
+
+_SECOND = 1_000_000
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+#: Turns of the event loop without any activity, after which its tasks are taken to be waiting.
+_QUIET_TURNS = 12
+#: In one `advance`, routine waits end exactly this often. After that they stretch as the advance grows.
+_EXACT_ROUTINE_STOPS = 300
+#: The real seconds that an eager wait with no end of its own gives running work before it moves time.
+_EAGER_PAUSE = 0.05
+
+
+class _Timer:
+    def __init__(self, at: int | None, bell: Bell, pace: Pace) -> None:
+        self.at = at
+        self.bell = bell
+        self.pace = pace
+
+
+class VirtualClock:
+    """Time for tests. Give it to `Engine(clock=...)`, and move it with `advance`.
+
+    It also moves by itself while `drain()` waits, or while an engine is left, so that neither hangs.
+    """
+
+    def __init__(self, start: datetime | None = None) -> None:
+        start = datetime(2030, 1, 7, tzinfo=UTC) if start is None else instant(start, "start")
+        self._offset = (start - _EPOCH) // timedelta(microseconds=1)
+        self._elapsed = 0
+        self._timers: dict[_Timer, None] = {}
+        self._work: dict[object, float] = {}  # each with the real time at which it counts as stuck
+        self._activity = 0
+        self._advancing = 0
+
+    def now(self) -> datetime:
+        return _EPOCH + timedelta(microseconds=self._offset + self._elapsed)
+
+    def time(self) -> float:
+        return (self._offset + self._elapsed) / _SECOND
+
+    def monotonic(self) -> float:
+        return self._elapsed / _SECOND
+
+    async def advance(self, by: Duration = 0) -> None:
+        """Let time pass, and return when all that falls due in it has been done."""
+        began = self._elapsed
+        target, stops = began + duration(by, "by") // timedelta(microseconds=1), 0
+        self._advancing += 1
+        try:
+            await self._settle()
+            while self._elapsed < target:
+                stride = 0 if stops < _EXACT_ROUTINE_STOPS else (self._elapsed - began) // 8
+                routine = max(self._soonest(("routine",), target), self._elapsed + stride)
+                stops += 1
+                self._move_to(min(routine, self._soonest(("exact", "eager"), target)))
+                await self._settle()
+        finally:
+            self._advancing -= 1
+
+    async def jump(self, to: datetime) -> None:
+        """Set the wall clock, forward or back, as an administrator might. No time passes."""
+        self._offset = (instant(to, "to") - _EPOCH) // timedelta(microseconds=1) - self._elapsed
+        await self.advance()
+
+    async def sleep(self, length: Duration) -> None:
+        """For async handlers that take virtual time."""
+        await self.wait(duration(length, "length").total_seconds())
+
+    async def wait(self, seconds: float | None, bell: Bell | None = None, *, pace: Pace = "exact") -> None:
+        self._activity += 1
+        bell = bell or Bell()
+        if seconds is not None and seconds <= 0:
+            bell.ring()
+        at = None if seconds is None else self._elapsed + max(1, round(seconds * _SECOND))
+        timer = _Timer(at, bell, pace)
+        self._timers[timer] = None
+        try:
+            if pace == "eager":
+                await self._hurry(timer)
+            await bell.wait()
+        finally:
+            self._timers.pop(timer, None)
+            self._activity += 1
+
+    async def _hurry(self, timer: _Timer) -> None:
+        while not timer.bell.rung:
+            await self._settle(unless=timer.bell)
+            activity = self._activity
+            if timer.at is None or self._advancing:
+                with anyio.move_on_after(_EAGER_PAUSE):
+                    await timer.bell.wait()
+                    timer.bell.ring()
+            if not timer.bell.rung and not self._advancing and activity == self._activity:
+                horizon = self._elapsed + 3600 * _SECOND if timer.at is None else timer.at
+                nearby = self._elapsed + 10 * _SECOND
+                routine = (
+                    self._soonest(("routine",), horizon)
+                    if horizon <= nearby
+                    else nearby + (horizon - nearby) // 4
+                )
+                self._move_to(min(routine, self._soonest(("exact", "eager"), horizon)))
+
+    def _soonest(self, paces: tuple[Pace, ...], limit: int) -> int:
+        return min([limit, *(t.at for t in self._timers if t.at is not None and t.pace in paces)])
+
+    def _move_to(self, elapsed: int) -> None:
+        self._elapsed = max(self._elapsed, elapsed)
+        self._activity += 1
+        for timer in [t for t in self._timers if t.at is not None and t.at <= self._elapsed]:
+            del self._timers[timer]
+            timer.bell.ring()
+
+    @contextmanager
+    def working(self, patience: float) -> Iterator[None]:
+        token = object()
+        self._work[token] = time.monotonic() + patience
+        self._activity += 1
+        try:
+            yield
+        finally:
+            del self._work[token]
+            self._activity += 1
+
+    async def _settle(self, unless: Bell | None = None) -> None:
+        quiet = 0
+        while quiet < _QUIET_TURNS and not (unless and unless.rung):
+            activity = self._activity
+            if any(stuck_at > time.monotonic() for stuck_at in list(self._work.values())):
+                await anyio.sleep(0.0002)
+                quiet = 0
+            else:
+                await anyio.lowlevel.checkpoint()
+                quiet = quiet + 1 if activity == self._activity else 0

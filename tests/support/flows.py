@@ -1,0 +1,72 @@
+"""Fixtures and small helpers for tests that run engines."""
+
+import os
+from pathlib import Path
+
+import anyio
+import pytest
+
+from jobflow.testing import VirtualClock
+
+
+@pytest.fixture
+def clock():
+    return VirtualClock()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request, tmp_path):
+    """Where a store lives, so that several engines and clients can open it."""
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_url")
+    return str(tmp_path / "jobflow.db")
+
+
+@pytest.fixture
+def inbox(tmp_path):
+    (tmp_path / "inbox").mkdir()
+    return tmp_path / "inbox"
+
+
+def drop(folder, name, content=b"content", mtime=None):
+    path = Path(folder, name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    if mtime is not None:
+        os.utime(path, (mtime, mtime))
+    return path
+
+
+def files_in(folder):
+    """The content of every plain file below a folder, by relative path."""
+    paths = (path for path in Path(folder).rglob("*") if path.is_file() and not path.is_symlink())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def queued(inbox):
+    """What is in a hot folder's queue, apart from its marker."""
+    return {name: content for name, content in files_in(inbox / ".jobflow").items() if name != "folder-id"}
+
+
+async def eventually(check, seconds=30):
+    """Wait in real time for something that real threads or processes bring about."""
+    with anyio.fail_after(seconds):
+        while not (result := await check()):
+            await anyio.sleep(0.02)
+    return result
+
+
+async def states(client, job=None):
+    return [item.state for item in await client.items(job)]
+
+
+async def problems(client):
+    return "\n".join(problem.message for problem in (await client.status()).problems)
+
+
+def nothing():
+    pass
+
+
+async def forever():
+    await anyio.sleep_forever()
