@@ -12,8 +12,8 @@ _SECRET_NAME = re.compile(
     r"|(api|access|account|private|secret|customer).?key)$",
     re.IGNORECASE,
 )
-# Up to the last `@`, since a password may hold a raw `/` or `@`. A port before a path is no password.
-_LOGIN = re.compile(r"://[^\s:/\[]{0,256}:(?!\d{1,5}/)(\S{1,4096})@")
+# Up to the last `@`, since a password may hold a raw `/` or `@`. A web server's port is no password.
+_LOGIN = re.compile(r"(?!(?:(?<=http)|(?<=https))://[\w.-]+:\d{1,5}/)://[^\s:/\[]{0,256}:(\S{1,4096})@")
 _PARAMETER = re.compile(r"(?:^|[?&;\s])([\w-]{1,64})=([^&;\s]+)")
 _SIGNATURE = re.compile(r"(^|-)sig(nature)?$", re.IGNORECASE)
 
@@ -43,7 +43,7 @@ def names_a_secret(place: Place) -> bool:
 
 def credentials_in_text(text: str) -> Iterator[str]:
     """The passwords and tokens in a URL or a connection string, as written and decoded."""
-    found = _LOGIN.findall(text)
+    found = _LOGIN.findall(text) if "@" in text else []
     found += (
         v for name, v in _PARAMETER.findall(text) if _SECRET_NAME.search(name) or _SIGNATURE.search(name)
     )
@@ -54,9 +54,8 @@ def credentials_in_text(text: str) -> Iterator[str]:
 def find_credentials(value: object, place: Place = ()) -> Iterator[Credential]:
     """Those in the plain form of a job's settings."""
     if isinstance(value, dict):
-        if value.keys() not in ({"env"}, {"object"}):
-            for name, member in value.items():
-                yield from find_credentials(member, (*place, name))
+        for name, member in value.items():
+            yield from find_credentials(member, (*place, name))
     elif isinstance(value, list):
         for index, member in enumerate(value):
             yield from find_credentials(member, (*place, index))

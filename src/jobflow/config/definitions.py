@@ -20,6 +20,10 @@ from jobflow.core.errors import ConfigError
 from jobflow.core.job import Job
 from jobflow.core.poller import Found, Poller
 
+_IN_PYTHON = (
+    " In Python that is {'env': 'NAME'}, inside settings that are given as dicts: poller={'folder': {...}}."
+)
+
 
 def make_definition(kind: str, settings: Mapping[str, Any], registry: Registry) -> dict[str, Any]:
     """The JSON form of a job, checked. Each of `Job`'s `settings` is a value, or in the plain form already.
@@ -40,7 +44,7 @@ def make_definition(kind: str, settings: Mapping[str, Any], registry: Registry) 
         raise ConfigError(f"{subject} is over the size limit of 1 MiB. Keep bulky data in a file.")
 
     reader = Reader(registry, base=os.getcwd(), stand_in=True)
-    refuse_credentials(reader, definition, ())
+    refuse_credentials(reader, definition, (), _IN_PYTHON)
     read_job(reader, _any_name_but(definition.get("on_error")), definition, ())
     reader.problems.raise_any(subject)
     for (*steps, last), path in reader.anchored.items():
@@ -61,9 +65,9 @@ def build_job(name: str, definition: Mapping[str, Any], registry: Registry, *, s
     return job
 
 
-def refuse_credentials(reader: Reader, table: object, place: Place) -> None:
+def refuse_credentials(reader: Reader, table: object, place: Place, advice: str = "") -> None:
     for credential in find_credentials(table):
-        reader.wrong((*place, *credential.place), credential.refusal)
+        reader.wrong((*place, *credential.place), credential.refusal + advice)
         reader.problems.hide((*place, *credential.place), credential.text)
 
 

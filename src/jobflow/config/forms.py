@@ -84,7 +84,7 @@ def _resolved(hint: Any, owner: object) -> Any:
         holder = types.SimpleNamespace(__annotations__={"hint": hint})
         try:
             return typing.get_type_hints(holder, vars(module) if module else {})["hint"]
-        except NameError:
+        except (NameError, AttributeError, SyntaxError, TypeError):
             continue
     return object
 
@@ -187,7 +187,7 @@ class Form:
         """Whether a value is `{ env = ... }` or `{ object = ... }`, and not a table that has such a key."""
         if not isinstance(value, dict) or len(value) != 1:
             return None
-        if "env" in value and (self.plain or self.path or self.scalars):
+        if isinstance(value.get("env"), str) and (self.plain or self.path or self.scalars):
             return "env"
         if "object" in value and not self.table and (self.opaque or not self.plain):
             return None if any("object" in settings_of(cls) for cls in self.classes.values()) else "object"

@@ -227,8 +227,9 @@ class Reader:
     ) -> Any:
         def report(name: str | None, message: str) -> Gap:
             where = places.get(name or "", place)
-            # Any text passes for a password, but another placeholder may be what is being refused.
-            if any(unset[: len(where)] == where and not names_a_secret(unset) for unset in self._unset):
+            # It may be a placeholder that is refused. Unless told otherwise, any text passes for a password.
+            inside = [unset for unset in self._unset if unset[: len(where)] == where]
+            if where in inside or not all(map(names_a_secret, inside)):
                 return Gap.UNKNOWN
             return self.wrong(where, message)
 

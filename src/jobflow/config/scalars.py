@@ -47,7 +47,7 @@ def _converter() -> "Converter":
             value if type(value) is wanted else wanted.fromisoformat(value)
         )
     for wanted, hook in hooks.items():
-        converter.register_structure_hook_func(lambda hint, wanted=wanted: hint is wanted, hook)  # type: ignore[misc]
+        converter.register_structure_hook(wanted, hook)
 
     def list_of(
         value: Any, wanted: Any

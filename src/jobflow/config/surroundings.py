@@ -20,8 +20,8 @@ FILE_OPTIONS = ("ca_file", "key_filename", "known_hosts")
 _URL = re.compile(r"\s*[a-z][\w+.-]+:[:/\\]", re.IGNORECASE)  # one letter would be a Windows drive
 
 
-def variable_name(name: object) -> str:
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+def variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ConfigError('env takes the name of a variable, with no $, as in { env = "SFTP_PASSWORD" }.')
     return name
 

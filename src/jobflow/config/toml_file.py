@@ -80,7 +80,7 @@ def _parse(file: str) -> dict[str, Any]:
         raise ConfigError(f"{file} is not UTF-8 (at line {line}). Save it with that encoding.") from None
     too_deep = ConfigError(f"{file} is nested over {MAX_DEPTH} deep.")
     # tomllib's time and memory grow with the square of the number of parts in a key.
-    if re.search(rf"^[ \t\[]*(?:[\w\"' -]++\.){{{MAX_DEPTH}}}", text, re.MULTILINE):
+    if re.search(rf"(?:^|[{{,\[])(?:[\w\"' \t-]++\.){{{MAX_DEPTH}}}", text, re.MULTILINE):
         raise too_deep
     try:
         document = tomllib.loads(text)
