@@ -1,11 +1,14 @@
-"""Calling a handler: in its role, and on the loop or in a thread."""
+"""Calling a handler: through the middleware, in its role, and where its job says."""
 
 import inspect
 import math
 from collections.abc import Awaitable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import anyio.lowlevel
 
 from jobflow.core.item import Item
 from jobflow.core.job import Job
@@ -13,6 +16,9 @@ from jobflow.core.threads import Threads
 from jobflow.engine.attempt import Attempt
 from jobflow.engine.hooks import CallNext, Middleware
 from jobflow.engine.station import Station
+
+if TYPE_CHECKING:
+    from jobflow.engine.workers.elsewhere import Elsewhere
 
 _NO_ROLE = nullcontext()
 
@@ -23,14 +29,23 @@ class Caller:
         self._roles = station.settings.roles
         # The engine's slots are the limit: each thread keeps its slot until it returns.
         self._threads = Threads(math.inf, station.clock, patience=0.5)
+        self._clock = station.clock
+        self._elsewhere: Elsewhere | None = None
 
     async def call(self, attempt: Attempt, item: Item) -> Any:
         if not self._middleware:
             return await self._call_in_role(attempt, item)
-        call: CallNext = partial(self._call_in_role, attempt)
+        call: CallNext = partial(self._call_unless_stopped, attempt)
         for middleware in reversed(self._middleware):
             call = partial(_through, middleware, call)
         return await call(item)
+
+    async def _call_unless_stopped(self, attempt: Attempt, item: Item) -> Any:
+        """A stop that came while a thread ran cancelled nothing, and middleware may call again."""
+        if attempt.should_stop:
+            attempt.scope.cancel()
+            await anyio.lowlevel.checkpoint()
+        return await self._call_in_role(attempt, item)
 
     async def _call_in_role(self, attempt: Attempt, item: Item) -> Any:
         role = _NO_ROLE if attempt.job.role is None else self._roles[attempt.job.role]()
@@ -43,6 +58,11 @@ class Caller:
 
     async def _call(self, attempt: Attempt, item: Item, role: AbstractContextManager[Any]) -> Any:
         job = attempt.job
+        pool = None
+        if job.run_in != "thread":
+            if not isinstance(job.run_in, ThreadPoolExecutor):
+                return await self._call_elsewhere(attempt, item)
+            pool = job.run_in
         arguments = (item,) if job.takes_item else ()
         if job.is_async:
             with role:
@@ -55,7 +75,12 @@ class Caller:
 
         attempt.in_thread = True
         try:
-            [result] = await self._threads.run(in_role)
+            if pool is None:
+                [result] = await self._threads.run(in_role)
+            else:
+                from jobflow.engine.workers.elsewhere import in_pool
+
+                [result] = await self._threads.run(in_pool, pool, in_role, attempt)
         finally:
             attempt.in_thread = False
         if not inspect.isawaitable(result):
@@ -67,8 +92,17 @@ class Caller:
         with again:
             return await result
 
+    async def _call_elsewhere(self, attempt: Attempt, item: Item) -> Any:
+        if self._elsewhere is None:
+            from jobflow.engine.workers.elsewhere import Elsewhere
+
+            self._elsewhere = Elsewhere(self._threads, self._clock)
+        return await self._elsewhere.call(attempt, item)
+
     async def aclose(self) -> None:
         """Called once, when the engine is left."""
+        if self._elsewhere is not None:
+            await self._elsewhere.aclose()
 
 
 def _through(middleware: Middleware, call_next: CallNext, item: Item) -> Awaitable[Any]:
@@ -77,4 +111,8 @@ def _through(middleware: Middleware, call_next: CallNext, item: Item) -> Awaitab
 
 def refusal(job: Job) -> str | None:
     """Why this job's handler cannot be run where it asks to be, if it cannot."""
-    return None
+    if job.run_in == "thread":
+        return None
+    from jobflow.engine.workers import refusals
+
+    return refusals.refusal(job)

@@ -1,0 +1,111 @@
+"""Handlers that a worker process can import."""
+
+import collections
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+import urllib.error
+from pathlib import Path
+
+import anyio
+
+from jobflow import Fail, Goto, Hold, Retry, Snooze
+
+
+class Jammed(OSError):
+    """Neither of the usual ways to copy an exception works on it."""
+
+    def __init__(self, tray, sheet):
+        super().__init__(f"tray {tray} jammed at sheet {sheet}")
+        self.lock, self.code = threading.Lock(), "jam"
+
+
+class Wordy(Exception):
+    def __init__(self, name):
+        super().__init__(f"{name} is missing")
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return bool(state.strip()) and not state.strip().startswith("Z")
+
+
+def pid():
+    return os.getpid()
+
+
+def describe(item):
+    item.tags["seen"] = True
+    del item.tags["fresh"]
+    return {"data": item.data, "config": item.config, "id": item.id, "year": item.now.year}
+
+
+def read(item):
+    with item.file.local_path() as path, item.file.open() as stream:
+        contents = [item.file.read_bytes(), path.read_bytes(), stream.read()]
+    return {"name": item.file.name, "path": str(path), "contents": [each.decode() for each in contents]}
+
+
+async def library():
+    await anyio.sleep(0)
+    return anyio.get_cancelled_exc_class().__module__.partition(".")[0]
+
+
+def chatter():
+    print("to stdout")
+    print("to stderr", file=sys.stderr)
+    os._exit(1)
+
+
+def act(item):
+    item.tags["tried"] = True
+    match item.data:
+        case "retry":
+            raise Retry("busy", code=429)
+        case "fail":
+            raise Fail("no good", to="triage")
+        case "snooze":
+            raise Snooze("2h")
+        case "goto":
+            return Goto("triage", {"n": 1})
+        case "hold":
+            return Hold("look", [2])
+        case "jam":
+            raise Jammed(2, 7)
+        case "wordy":
+            raise Wordy("a.pdf")
+        case "http":
+            raise urllib.error.HTTPError("invoice", 429, "Slow down", {}, None)
+        case "interrupt":
+            raise KeyboardInterrupt
+        case "lock":
+            return {"lock": threading.Lock()}
+        case "defaults":
+            return collections.defaultdict(lambda: 0, a=1)
+        case "exit":
+            os._exit(3)
+        case "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "terminate":
+            os.kill(os.getpid(), signal.SIGTERM)
+    return "fine"
+
+
+def hang(item):
+    """Starts two processes, one outside its group, and then never lets another thread run."""
+    children = [subprocess.Popen(["sleep", "100"], start_new_session=apart) for apart in (False, True)]
+    draft = Path(item.data + ".draft")
+    draft.write_text(" ".join(map(str, [os.getpid(), *(child.pid for child in children)])))
+    draft.rename(item.data)
+    re.match(r"(a+)+$", "a" * 40 + "b")
+
+
+def wait_for_file(item):
+    Path(item.data + ".started").touch()
+    deadline = time.monotonic() + 60
+    while not os.path.exists(item.data) and time.monotonic() < deadline:
+        time.sleep(0.01)
