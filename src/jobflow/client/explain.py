@@ -10,6 +10,7 @@ import attrs
 from jobflow.client.catalog import SYSTEM_JOBS
 from jobflow.client.link import pages
 from jobflow.client.overview import Overview, read_overview
+from jobflow.client.printing import PrintedExplanation
 from jobflow.client.session import Session
 from jobflow.core.data import storable, to_json
 from jobflow.core.errors import ConfigError, NotFoundError
@@ -24,7 +25,7 @@ from jobflow.files.patterns import TEMPORARY, Patterns
 
 
 @attrs.frozen(kw_only=True)
-class Explanation:
+class Explanation(PrintedExplanation):
     """One sentence, and its facts. The reference in the docs lists the values of `reason`."""
 
     sentence: str
@@ -35,9 +36,6 @@ class Explanation:
     item_id: str | None = None
     blocker: str | None = None
     until: datetime | None = None
-
-    def __str__(self) -> str:
-        return self.sentence
 
 
 async def explain(session: Session, subject: Job | Item | str | os.PathLike[str]) -> Explanation:

@@ -3,14 +3,17 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 
 from jobflow.client.catalog import SYSTEM_JOBS
 from jobflow.client.explain import job_wait
 from jobflow.client.overview import Overview, read_overview
+from jobflow.client.printing import job_record, status_blocks
 from jobflow.client.session import Session
+from jobflow.core.display.model import Block
+from jobflow.core.display.printable import Printable
 from jobflow.core.errors import StoreUnavailableError
 from jobflow.core.item import State
 from jobflow.core.notes import JobState
@@ -67,7 +70,7 @@ class StationStatus:
 
 
 @attrs.frozen(kw_only=True)
-class Status:
+class Status(Printable):
     at: datetime
     jobs: Mapping[str, JobStatus]
     stations: Sequence[StationStatus]
@@ -76,6 +79,13 @@ class Status:
     @property
     def healthy(self) -> bool:
         return not self.problems
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """A plain dict for each job but the system's own, as `pandas.DataFrame` takes them."""
+        return [job_record(job) for job in self.jobs.values() if job.source != "system"]
+
+    def _blocks(self) -> Iterator[Block]:
+        return status_blocks(self)
 
 
 async def gather_status(session: Session) -> Status:

@@ -1,13 +1,16 @@
 """What happened to an item, kept in its record as JSON lines."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
 import attrs
 
 from jobflow.core.data import to_json
+from jobflow.core.display.items import history_blocks
+from jobflow.core.display.model import Block
+from jobflow.core.display.printable import Printable
 from jobflow.core.store import Record
 from jobflow.core.times import from_timestamp
 
@@ -31,8 +34,15 @@ class Happening:
     changes: Mapping[str, Any] | None = None  # {field: [before, after]}
 
 
-class History(tuple[Happening, ...]):
+class History(Printable, tuple[Happening, ...]):
     __slots__ = ()
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """A plain dict for each entry, as `pandas.DataFrame` takes them."""
+        return [attrs.asdict(entry) for entry in self]
+
+    def _blocks(self) -> Iterator[Block]:
+        yield from history_blocks(self) if self else ["Nothing has happened yet."]
 
 
 def with_attempt(record: Record, what: str, now: float, **details: object) -> str:

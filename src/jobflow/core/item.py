@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from enum import StrEnum
 from itertools import count
@@ -13,6 +13,9 @@ from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, Protocol
 import attrs
 
 from jobflow.core.data import NO_TAGS, Tag, encode_tags
+from jobflow.core.display.items import item_blocks, item_record
+from jobflow.core.display.model import Block
+from jobflow.core.display.printable import Printable
 from jobflow.core.errors import JobflowError, StateError
 from jobflow.core.history import Happening, History, read_history
 from jobflow.core.parcel import Parcel
@@ -108,7 +111,7 @@ class Scheduled(NamedTuple):
 _UNREAD: Any = object()
 
 
-class Item:
+class Item(Printable):
     """A snapshot of an item. Fields are decoded on first use, since most handlers read few of them."""
 
     __slots__ = ("_data", "_files", "_run", "_tags", "record")
@@ -262,6 +265,13 @@ class Item:
     def config(self) -> Any:
         """The job's configuration."""
         return self._run and self._run.config
+
+    def to_record(self) -> dict[str, Any]:
+        """Its fields as a plain dict."""
+        return item_record(self)
+
+    def _blocks(self) -> Iterator[Block]:
+        return item_blocks(self)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Item) and self.record == other.record

@@ -9,6 +9,7 @@ import attrs
 
 from jobflow.core import calendar, checks, times
 from jobflow.core.calendar import DAY, TICK, Zone
+from jobflow.core.display.runs import Runs
 from jobflow.core.errors import ConfigError
 
 Dates: TypeAlias = Container[date] | Iterable[date | str]
@@ -59,7 +60,7 @@ class Schedule(ABC):
         """This schedule for a job that was first seen at `origin`. Intervals count from there."""
         return self
 
-    def next_runs(self, after: datetime, count: int) -> list[datetime]:
+    def next_runs(self, after: datetime, count: int) -> Runs:
         """The next `count` slots, or as many as remain, for a job that was first seen at `after`."""
         checks.count(count, "count", least=0)
         after = times.instant(after, "after")
@@ -67,7 +68,7 @@ class Schedule(ABC):
         slots: list[datetime] = []
         while len(slots) < count and (slot := schedule.next_after(after)):
             slots.append(after := slot)
-        return slots
+        return Runs(slots, self, self._zone_for_dates())
 
     def between(
         self, first: date | str | None = None, last: date | str | None = None, *, tz: Zone | None = None

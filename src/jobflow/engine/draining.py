@@ -9,6 +9,7 @@ import attrs
 from jobflow.client.explain import Explanation, explain_job, explain_left_files
 from jobflow.client.link import pages
 from jobflow.client.overview import Overview, read_overview
+from jobflow.client.printing import PrintedSummary
 from jobflow.client.status import Problem, problems_in
 from jobflow.core.clock import Bell
 from jobflow.core.errors import StateError, StoreUnavailableError
@@ -26,7 +27,7 @@ _RECHECK = 0.1
 
 
 @attrs.frozen(kw_only=True)
-class Summary:
+class Summary(PrintedSummary):
     """What a drain did, and what remains and why."""
 
     done: int  # items that this engine ended during the drain

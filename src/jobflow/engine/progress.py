@@ -1,14 +1,17 @@
 """The progress bar of `drain(progress=True)`."""
 
+import sys
 from contextlib import suppress
 from importlib.util import find_spec
+from typing import TextIO
 
 import anyio
 
 from jobflow.core.errors import StoreUnavailableError, missing_extra
 from jobflow.engine.crew import Crew
 
-_REFRESH, _RECOUNT = 0.1, 10
+#: Real seconds, since the bar is for people to watch: between drawings, and between counts of what is left.
+_REFRESH, _RECOUNT = 0.1, 1
 
 
 def require_tqdm() -> None:
@@ -16,32 +19,52 @@ def require_tqdm() -> None:
         raise missing_extra("progress", "drain(progress=True)")
 
 
+def _stream() -> TextIO:
+    # A notebook shows stderr in the colours of an error.
+    return sys.stdout if type(sys.stdout).__module__.startswith("ipykernel") else sys.stderr
+
+
 async def show_progress(crew: Crew) -> None:
-    """Count the items that end here against those that are left, until cancelled."""
-    from tqdm.auto import tqdm
+    """Count the items that end or are held here against those that are left, until cancelled."""
+    # The text bar, in notebooks too. The widget needs ipywidgets, and cannot follow a total that changes.
+    from tqdm import tqdm
 
-    station = crew.station
+    station, before = crew.station, crew.ended.copy()
+    total = delayed = 0
 
-    def ended() -> int:
-        return sum(crew.ended[state] for state in ("done", "failed", "cancelled"))
+    def dealt_with() -> int:
+        return sum(crew.ended[state] - before[state] for state in ("done", "failed", "cancelled", "held"))
 
-    before, failed_before = ended(), crew.ended["failed"]
-    with tqdm(total=0, unit="item", desc="drain") as bar:
+    async def recount() -> None:
+        nonlocal total, delayed
+        with suppress(StoreUnavailableError):
+            tallies = [t for t in await station.store.tally(station.clock.time()) if station.runs(t.job)]
+            total = dealt_with() + sum(t.total if t.state == "running" else t.due for t in tallies)
+            delayed = sum(t.total - t.due for t in tallies if t.state == "waiting")
 
-        def draw(left: int | None = None) -> None:
-            bar.update(ended() - before - bar.n)
-            bar.total = max(bar.n, bar.total or 0) if left is None else bar.n + left
-            bar.set_postfix({"failed": crew.ended["failed"] - failed_before})
+    with tqdm(total=0, unit="item", desc="drain", file=_stream(), dynamic_ncols=True) as bar:
+
+        def draw() -> None:
+            counts = {state: crew.ended[state] - before[state] for state in ("failed", "held")}
+            bar.n = dealt_with()
+            bar.total = max(bar.n, total)
+            bar.set_postfix_str(
+                ", ".join(
+                    f"{count} {name}" for name, count in (counts | {"delayed": delayed}).items() if count
+                )
+            )
 
         try:
             while True:
-                with suppress(StoreUnavailableError):
-                    tallies = [
-                        t for t in await station.store.tally(station.clock.time()) if station.runs(t.job)
-                    ]
-                    draw(sum(t.total if t.state == "running" else t.due for t in tallies))
-                for _ in range(_RECOUNT):
-                    await anyio.sleep(_REFRESH)  # for people to watch, so in real time
+                await recount()
+                draw()
+                for _ in range(round(_RECOUNT / _REFRESH)):
+                    await anyio.sleep(_REFRESH)
+                    if dealt_with() >= total and not delayed:
+                        break  # a poller may have found more
                     draw()
         finally:
-            draw(0)
+            # After a timeout, or with work that a condition keeps back, the bar must not end full.
+            with anyio.move_on_after(_RECOUNT, shield=True):
+                await recount()
+            draw()

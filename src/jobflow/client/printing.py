@@ -1,0 +1,229 @@
+"""How a status, an explanation, a drain's summary and a check's faults print."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jobflow.core.display.characters import visible
+from jobflow.core.display.items import marked
+from jobflow.core.display.model import Block, Cell, Facts, Marked, Table, counted
+from jobflow.core.display.printable import Printable
+from jobflow.core.times import format_instant, from_timestamp
+
+if TYPE_CHECKING:
+    from jobflow.client.check import Fault
+    from jobflow.client.explain import Explanation
+    from jobflow.client.status import JobStatus, Problem, Status
+
+_NAMES_LISTED = 5
+_STATES = ("waiting", "running", "held", "done", "failed", "cancelled")
+
+
+def status_blocks(status: "Status") -> Iterator[Block]:
+    verdict = counted(len(status.problems), "problem") if status.problems else "healthy"
+    yield Marked(f"Status at {format_instant(status.at)}: {verdict}", "good" if status.healthy else "bad")
+    yield _problems(status.problems)
+
+    # A long list is cut, so the jobs that may need a person come first.
+    troubled = {problem.job for problem in status.problems}
+    jobs = sorted(
+        (job for job in status.jobs.values() if job.source != "system"),
+        key=lambda job: (job.name not in troubled, not _is_eventful(job)),
+    )
+    yield Table(
+        jobs,
+        {
+            "job": lambda job: job.name,
+            "state": lambda job: marked(job.state or "unknown"),
+            "next slot": lambda job: job.next_slot,
+            "doing": lambda job: job.doing,
+        },
+        "Jobs",
+    )
+    yield _items(jobs)
+    yield from _files(jobs)
+    yield _locks(jobs)
+    yield _stations(status)
+    if system := [job.name for job in status.jobs.values() if job.source == "system"]:
+        yield f"System jobs: {', '.join(system)}"
+
+
+def _is_eventful(job: "JobStatus") -> bool:
+    unfinished = any(job.counts[state] for state in ("waiting", "running", "held", "failed"))
+    return unfinished or any(job.intake) or job.state in ("hold", "failed")
+
+
+def _problems(problems: Sequence["Problem"]) -> Table:
+    return Table(
+        problems,
+        {
+            "job": lambda problem: problem.job,
+            "station": lambda problem: problem.station,
+            "since": lambda problem: problem.since,
+            "problem": lambda problem: Marked(problem.message, "bad"),
+        },
+        "Problems",
+    )
+
+
+def _items(jobs: Sequence["JobStatus"]) -> Table:
+    return Table(
+        [job for job in jobs if any(job.counts.values()) or job.per_minute],
+        {
+            "job": lambda job: job.name,
+            "backlog": lambda job: job.backlog,
+            "oldest wait": lambda job: job.oldest_wait,
+            "per minute": lambda job: float(job.per_minute),
+            **{state: lambda job, state=state: job.counts[state] for state in _STATES},
+        },
+        "Items",
+    )
+
+
+def _files(jobs: Sequence["JobStatus"]) -> Iterator[Table]:
+    leaving = [job for job in jobs if any(job.intake)]
+    yield Table(
+        leaving,
+        {
+            "job": lambda job: job.name,
+            "unready": lambda job: job.intake.unready or None,
+            "queued": lambda job: job.intake.queued or None,
+            "other letter case": lambda job: job.intake.other_case or None,
+            "blocked": lambda job: job.intake.blocked or None,
+            "stranded": lambda job: job.intake.stranded or None,
+        },
+        "Files left in folders",
+    )
+    left = [(job.name, name, wait) for job in leaving for name, wait in job.intake.left.items()]
+    intakes = [job.intake for job in leaving]
+    known = sum(each.unready + each.queued + each.other_case + each.blocked for each in intakes)
+    yield Table(
+        sorted(left, key=lambda each: each[2].reason == "not_ready"),  # those will pass by themselves
+        {
+            "job": lambda each: each[0],
+            "file": lambda each: each[1],
+            "until": lambda each: from_timestamp(each[2].until),
+            "why it is left": lambda each: each[2].detail,
+        },
+        unlisted=max(0, known - len(left)),
+    )
+
+
+def _locks(jobs: Sequence["JobStatus"]) -> Table:
+    return Table(
+        [(job.name, lock) for job in jobs for lock in job.locks],
+        {
+            "job": lambda each: each[0],
+            "lock": lambda each: "poller" if each[1].item_id is None else f"item {each[1].item_id}",
+            "holder": lambda each: each[1].holder,
+            "until": lambda each: each[1].until,
+        },
+        "Locks",
+    )
+
+
+def _stations(status: "Status") -> Block:
+    def listed(names: Sequence[str]) -> str:
+        rest = len(names) - _NAMES_LISTED
+        return ", ".join(names[:_NAMES_LISTED]) + (f" and {rest:,} more" if rest > 0 else "") or "nothing"
+
+    def state(station: Any) -> Cell:
+        if not station.alive:
+            return Marked("dead", "bad")
+        return Marked("alive", "good") if station.seated else Marked("no seat", "waiting")
+
+    if not status.stations:
+        return "No engine is running." if status.jobs else "No jobs or stations could be read."
+    return Table(
+        sorted(status.stations, key=lambda station: station.alive),
+        {
+            "station": lambda station: station.name,
+            "state": state,
+            "last contact": lambda station: station.last_contact,
+            "running": lambda station: station.running,
+            "slots": lambda station: station.slots,
+            "polls": lambda station: listed(station.poll),
+            "runs": lambda station: listed(station.run),
+        },
+        "Stations",
+    )
+
+
+def job_record(job: "JobStatus") -> dict[str, Any]:
+    files = job.intake._asdict()
+    del files["left"]
+    return {
+        "job": job.name,
+        "state": job.state and job.state.value,
+        "source": job.source,
+        "doing": job.doing,
+        "schedule": job.schedule,
+        "next_slot": job.next_slot,
+        "backlog": job.backlog,
+        "oldest_wait": job.oldest_wait,
+        "per_minute": job.per_minute,
+        **job.counts,
+        "locks": len(job.locks),
+        **{f"files_{name}": count for name, count in files.items()},
+    }
+
+
+class PrintedExplanation(Printable):
+    """The base of `Explanation`: its sentence in a terminal, and its facts too in a notebook."""
+
+    __slots__ = ()
+
+    def _blocks(self: Any) -> Iterator[Block]:
+        yield self.sentence
+        yield Facts(
+            {
+                "reason": self.reason,
+                "job": self.job,
+                "item": self.item_id,
+                "blocker": self.blocker,
+                "until": self.until,
+            }
+        )
+
+    def __str__(self: Any) -> str:
+        return visible(self.sentence)
+
+
+class PrintedSummary(Printable):
+    """The base of a drain's `Summary`."""
+
+    __slots__ = ()
+
+    def _blocks(self: Any) -> Iterator[Block]:
+        remaining: Mapping[str, int] = self.remaining
+        reasons: Sequence[Explanation] = self.reasons
+        counts = f"{self.done:,} done, {self.failed:,} failed, {sum(remaining.values()):,} remaining"
+        yield Marked(
+            f"{'Timed out' if self.timed_out else 'Drained'}: {counts}",
+            "bad" if self.failed or self.problems or self.timed_out else "waiting" if reasons else "good",
+        )
+        yield _problems(self.problems)
+        yield Table(
+            reasons,
+            {
+                "job": lambda reason: reason.job,
+                "items": lambda reason: remaining.get(reason.job) if reason.kind == "job" else None,
+                "why": lambda reason: reason.sentence,
+            },
+            "Remaining",
+        )
+
+
+class Faults(Printable, list["Fault"]):
+    """A list of what `check` found."""
+
+    def _blocks(self) -> Iterator[Block]:
+        certain, possible = Marked("certain", "bad"), Marked("possible", "waiting")
+        yield Table(
+            self,
+            {
+                "fault": lambda fault: certain if fault.certain else possible,
+                "what": lambda fault: fault.message,
+            },
+        )
+        if not self:
+            yield Marked("No faults found.", "good")
