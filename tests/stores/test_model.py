@@ -199,13 +199,13 @@ class StoreMachine(RuleBasedStateMachine):
         assert self.call(self.store.notes, "s") == sorted(self.notes.values(), key=lambda note: note.revision)
 
     @rule(
-        where=st.builds(Where, maybe(jobs), maybe(jobs), maybe(st.sets(states)), st.booleans()),
+        fields=st.tuples(maybe(jobs), maybe(jobs), maybe(st.sets(states)), st.booleans()),
         extra=st.sampled_from([{}, {"station": "s"}, {"chore_by": 3.0}, {"origin": "a", "keys": ["k", "l"]}]),
         after_seq=st.integers(0, 9),
         limit=maybe(limits),
     )
-    def find(self, where, extra, after_seq, limit):
-        where = where._replace(**extra, after_seq=after_seq)
+    def find(self, fields, extra, after_seq, limit):
+        where = Where(*fields)._replace(**extra, after_seq=after_seq)
         assert self.call(self.store.find, where, limit) == self.model.find(where)[:limit]
 
     @rule(

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import closing, suppress
 from secrets import token_hex
+from selectors import EVENT_READ, DefaultSelector
 from socket import gethostname
 from threading import Lock
 from time import monotonic, sleep
@@ -151,18 +152,29 @@ class PostgresDatabase:
             migrate(session, scripts, str(self.address))
 
     def _listen(self, session: PostgresSession, listener: Listener) -> None:
+        def hear(sender: str) -> None:
+            if sender != self._sender:  # this store object tells its own listeners directly
+                listener.call_soon()
+
+        # For those that arrive during a statement.
+        session.connection.add_notify_handler(lambda notification: hear(notification.payload))
         [(channel,)] = session.rows("SELECT 'jobflow_' || 'jobflow_meta'::regclass::oid")
         session.execute(f"LISTEN {channel}")
         listener.call_soon()  # for whatever was written while nobody listened
+        pgconn, selector = session.connection.pgconn, DefaultSelector()
+        selector.register(pgconn.socket, EVENT_READ)
         self._throttle.watchers.add(listener)
         try:
             while listener.active:
-                heard = list(session.connection.notifies(timeout=NOTIFY_INTERVAL, stop_after=1))
-                if any(notification.payload != self._sender for notification in heard):
-                    listener.call_soon()
+                # `notifies(timeout=...)` at this pace costs 2% of a core while nothing happens.
+                if selector.select(NOTIFY_INTERVAL):
+                    pgconn.consume_input()
+                    while notification := pgconn.notifies():
+                        hear(notification.extra.decode())
                 if self._throttle.owed:
                     self._throttle.owed = False
                     self._throttle.sent()
                     session.execute("SELECT jobflow_notify()")
         finally:
+            selector.close()
             self._throttle.watchers.discard(listener)
