@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def anyio_backend():
+    """The engines under test are in other processes."""
+    return "asyncio"
