@@ -32,7 +32,8 @@ class Destination:
 def resolve(target: Location | Destination, name: str, source: Destination, root: Place) -> Place:
     """A relative path is below `root`. An absolute one is on the injected filesystem, or else on disk."""
     if not isinstance(target, str | os.PathLike | Destination):
-        raise ConfigError(f"{name}={target!r} is not a folder. Use a path, a URL or a Destination.")
+        # Not the value: a list of URLs, or a dict of options, may hold a password.
+        raise ConfigError(f"{name}= cannot be a {type(target).__name__}. Use a path, a URL or a Destination.")
     place = target.place() if isinstance(target, Destination) else _place(target, source, root)
     if place == root or f"{place.address}/".startswith(f"{root.address}/{OURS}/"):
         raise ConfigError(

@@ -1,9 +1,6 @@
-"""The end of a file's life: filing it, deleting it when its time is up, and fetching it back for a retry."""
+"""The end of a file's life: filing it, and deleting it when its time is up."""
 
-import errno
-import os
 from collections.abc import Mapping
-from contextlib import suppress
 
 from jobflow.core.data import storable
 from jobflow.core.filesystem import Entry
@@ -11,7 +8,7 @@ from jobflow.core.history import read_history
 from jobflow.core.parcel import Parcel, Piece, Shelf
 from jobflow.core.store import Record
 from jobflow.core.times import format_instant
-from jobflow.files.listing import make_folders, read_text, write_text
+from jobflow.files.listing import read_text, write_text
 from jobflow.files.names import OURS, fitted, join, leaf, parent
 from jobflow.files.queue import QueueFolder, piece_of, users_files
 from jobflow.files.shelves import Delivery, Shelves, is_same
@@ -52,91 +49,52 @@ class Filer:
             self._queue.clear_if_empty(parcel.unique, None if explained else _without(entries, present))
         return parcel._replace(pieces=tuple(piece for piece, _ in outcomes), shelf=shelf), lingers
 
-    def _delivery(self, parcel: Parcel, source: str, name: str) -> Delivery:
-        return Delivery(self._queue.filesystem, self._queue.path_of(parcel.unique), source, name, parcel.tag)
-
     def _file_piece(
         self, parcel: Parcel, shelf: Shelf, piece: Piece, entry: Entry | None
     ) -> tuple[Piece, bool]:
-        delivery = self._delivery(parcel, piece.name, piece.name)
+        delivery = delivery_of(self._queue, parcel, piece.name, piece.name)
         if entry is not None:
             filed, noted = self.shelves[shelf].put(delivery, entry)
-            return _as_filed(piece, filed), noted
-        return _as_filed(piece, self.shelves[shelf].find(delivery, lambda e: is_same(e, piece))), False
+            return as_filed(piece, filed), noted
+        return as_filed(piece, self.shelves[shelf].find(delivery, lambda e: is_same(e, piece))), False
 
     def _file_reason(self, record: Record, parcel: Parcel, index: int, beside: Piece) -> tuple[Piece, bool]:
-        shelves, near = self.shelves["failed"], beside.filed_as or beside.name
-        piece = Piece(join(parent(near), fitted(leaf(near), append=REASON_SUFFIX)), 0, "", "", "reason")
-        delivery = self._delivery(parcel, _reason_draft(index), piece.name)
+        shelves, (piece, draft_name) = self.shelves["failed"], reason_for(index, beside)
+        delivery = delivery_of(self._queue, parcel, draft_name, piece.name)
         if (draft := delivery.filesystem.stat(delivery.path)) is not None:
             filed, noted = shelves.put(delivery, draft)
-            return _as_filed(piece, filed), noted
+            return as_filed(piece, filed), noted
 
         def is_ours(entry: Entry) -> bool:
             text = _reason(record, beside)
             same_size = entry.size == len(text.encode())
             return same_size and read_text(shelves.filesystem, shelves.path_of(entry.name)) == text
 
-        return _as_filed(piece, shelves.find(delivery, is_ours)), False
+        return as_filed(piece, shelves.find(delivery, is_ours)), False
 
     def purge(self, parcel: Parcel) -> Parcel:
         assert parcel.shelf is not None
         for piece in parcel.pieces:
-            self._delete(self.shelves[parcel.shelf], piece, parcel.tag)
+            self.shelves[parcel.shelf].delete(piece, parcel.tag)
         return parcel._replace(pieces=tuple(piece._replace(filed_as=None) for piece in parcel.pieces))
 
-    def _delete(self, shelves: Shelves, piece: Piece, tag: str) -> None:
-        if (private := shelves.withdraw(piece, tag)) is not None:
-            shelves.filesystem.remove(private)
 
-    def recall(self, parcel: Parcel) -> Parcel:
-        """Bring a retried item's files into its new folder, from wherever their filing had got to."""
-        assert parcel.recall_from is not None
-        earlier = parcel._replace(unique=parcel.recall_from)
-        self._queue.make(parcel.unique)
-        pieces = []
-        for piece in parcel.pieces:
-            if piece.role == "reason":
-                self._delete(self.shelves["failed"], piece, earlier.tag)
-                continue
-            target = self._queue.path_of(parcel.unique, piece.name)
-            make_folders(self._queue.filesystem, self._queue.path_of(parcel.unique), parent(piece.name))
-            self._fetch(earlier, piece, target)
-            entry = self._queue.filesystem.stat(target)
-            piece = piece._replace(filed_as=None)
-            pieces.append(piece if entry is None else piece_of(entry._replace(name=piece.name), piece.role))
-        self._queue.clear_if_empty(earlier.unique)
-        return parcel._replace(pieces=tuple(pieces), shelf=None, recall_from=None)
+def delivery_of(queue: QueueFolder, parcel: Parcel, source: str, name: str) -> Delivery:
+    return Delivery(queue.filesystem, queue.path_of(parcel.unique), source, name, parcel.tag)
 
-    def _fetch(self, earlier: Parcel, piece: Piece, target: str) -> None:
-        filesystem, shelves = self._queue.filesystem, self.shelves["failed"]
-        if earlier.shelf is None:
-            with suppress(FileNotFoundError):
-                return filesystem.move(self._queue.path_of(earlier.unique, piece.name), target)
-            delivery = self._delivery(earlier, piece.name, piece.name)
-            filed = shelves.find(delivery, lambda entry: is_same(entry, piece))
-            piece = _as_filed(piece, filed) if filed else piece._replace(filed_as=piece.name)
-        if (private := shelves.withdraw(piece, earlier.tag)) is None:
-            return None
-        if shelves.filesystem is filesystem:
-            try:
-                return filesystem.move(private, target)
-            except OSError as error:
-                if error.errno != errno.EXDEV:
-                    raise
-        draft = self._queue.path_of(earlier.unique, f"{OURS}-{os.urandom(12).hex()}")
-        self._queue.make(earlier.unique)
-        with shelves.filesystem.open(private) as content:
-            filesystem.write(draft, content)
-        filesystem.move(draft, target)
-        return shelves.filesystem.remove(private)
+
+def reason_for(index: int, beside: Piece) -> tuple[Piece, str]:
+    """The reason file for the input at `index`, and the name of its draft in the queue."""
+    near = beside.filed_as or beside.name
+    name = join(parent(near), fitted(leaf(near), append=REASON_SUFFIX))
+    return Piece(name, 0, "", "", "reason"), _reason_draft(index)
 
 
 def _without(entries: list[Entry], moved: Mapping[str, Entry]) -> list[Entry]:
     return [entry for entry in entries if entry.name not in moved]
 
 
-def _as_filed(piece: Piece, filed: Entry | None) -> Piece:
+def as_filed(piece: Piece, filed: Entry | None) -> Piece:
     if filed is None:
         return piece
     return Piece(piece.name, filed.size, filed.fingerprint, filed.identity, piece.role, filed.name)

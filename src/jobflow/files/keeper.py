@@ -15,11 +15,13 @@ from jobflow.core.parcel import Parcel, Piece
 from jobflow.core.poller import Found
 from jobflow.core.store import Record
 from jobflow.core.times import Forever, format_duration
+from jobflow.files.duplicates import Duplicates
 from jobflow.files.filing import Filer
 from jobflow.files.handles import Candidate, StoredFile
 from jobflow.files.marker import FolderMarker
 from jobflow.files.queue import QueueFolder, owner_of, piece_of, users_files
 from jobflow.files.readiness import Readiness, ask
+from jobflow.files.recall import Recall
 from jobflow.files.recovery import sweep
 from jobflow.files.shelves import Shelves
 from jobflow.files.systems import Place
@@ -44,6 +46,7 @@ class Custody:
     keep: timedelta | Forever
     priority: int
     tags: Mapping[str, Tag] | None
+    deduplicate: bool = False
 
 
 class QueueKeeper:
@@ -54,6 +57,9 @@ class QueueKeeper:
         self.marker = FolderMarker(custody.root, context)
         self._filer = Filer(self.queue, {"done": Shelves(custody.done), "failed": Shelves(custody.failed)})
         self._settling = max(custody.ready.quiet_seconds, LEAST_SETTLING)
+        self._duplicates = (
+            Duplicates(context, self.queue.filesystem, self._path_of) if custody.deduplicate else None
+        )
         self._next_sweep = 0.0
         self.stranded = 0
 
@@ -80,6 +86,8 @@ class QueueKeeper:
         if custody.priority or custody.tags:
             found = [attrs.evolve(each, priority=custody.priority, tags=custody.tags) for each in found]
         try:
+            if self._duplicates is not None:
+                found = await self._duplicates.mark(found)
             ids = await self._context.record(found)
             for ours, recorded in zip(found, ids, strict=True):
                 if ours.parcel and recorded != ours.id:
@@ -97,15 +105,21 @@ class QueueKeeper:
             return StoredFile(
                 shelves.filesystem, shelves.path_of(piece.filed_as), piece.name, piece.size, cleanup
             )
-        path = self.queue.path_of(parcel.unique, piece.name)
-        return StoredFile(self.queue.filesystem, path, piece.name, piece.size, cleanup)
+        return StoredFile(
+            self.queue.filesystem, self._path_of(parcel, piece), piece.name, piece.size, cleanup
+        )
+
+    def _path_of(self, parcel: Parcel, piece: Piece) -> str:
+        return self.queue.path_of(parcel.unique, piece.name)
 
     def before_step(self, record: Record, now: float) -> Finding:
-        parcel = _parcel(record)
+        parcel = parcel_of(record)
+        if not parcel.unique:
+            return Finding("superseded", parcel, "it was found with done=None, and its file is taken anew")
         recalled = parcel.recall_from is not None
         if recalled:
             self.marker.require()
-            parcel = self._filer.recall(parcel)
+            parcel = Recall(self.queue, self._filer.shelves["failed"], parcel).run(now)
         entries = self._look_at(parcel)
         for piece in parcel.inputs:
             if piece.name in entries:
@@ -123,7 +137,7 @@ class QueueKeeper:
         return Finding("intact", parcel) if parcel.unsettled_since is None else self._settle(parcel, now)
 
     def before_commit(self, record: Record, now: float) -> Finding:
-        parcel = _parcel(record)
+        parcel = parcel_of(record)
         # A file that is gone was moved on by its handler, which is the handler's right.
         finding = self._change(parcel, self._look_at(parcel), now)
         if finding is None or record.failed_in is not None:
@@ -170,6 +184,8 @@ class QueueKeeper:
             path = self.queue.path_of(parcel.unique, piece.name)
             file = Candidate(self.queue.filesystem, path, piece.name, piece.size)
             if objection := ask(self._custody.ready, file, unchanged_for):
+                if objection.is_error:
+                    self.marker.require()  # an outage is not held against the file
                 if unchanged_for >= limit:
                     return Finding("unusable", parcel, given_up(piece.name, objection.reason, limit))
                 return Finding(
@@ -179,7 +195,9 @@ class QueueKeeper:
 
     def do_chore(self, record: Record, now: float, keep_failed: float | None) -> Record:
         assert record.ended is not None
-        parcel = _parcel(record)
+        parcel = parcel_of(record)
+        if not parcel.unique:
+            return record._replace(chore_at=None)
         keep = keep_failed
         if record.state == "done":
             keep = None if self._custody.keep == "forever" else self._custody.keep.total_seconds()
@@ -187,7 +205,7 @@ class QueueKeeper:
 
         if parcel.recall_from is not None:
             self.marker.require()
-            parcel = self._filer.recall(parcel)
+            parcel = Recall(self.queue, self._filer.shelves["failed"], parcel).run(now)
         if parcel.shelf is not None:
             self.marker.require()
             self.queue.clear_if_empty(parcel.unique)
@@ -203,6 +221,8 @@ class QueueKeeper:
             # It changed between the last look and the commit, which a stalled store can keep far apart.
             record = record._replace(parcel=finding.parcel.encode())
             return rules.started_over(record, finding.reason, now, finding.wait)
+        if record.state != "done" and self._change(parcel, present, now):
+            parcel = parcel._replace(unsettled_since=now)  # so that a retry cannot complete it as it is
         parcel, lingers = self._filer.file(record, parcel, entries)
         return record._replace(parcel=parcel.encode(), chore_at=now if lingers else purge_at)
 
@@ -211,6 +231,6 @@ def given_up(name: str, objection: str, seconds: float) -> str:
     return f"{name!r} stayed unchanged for {format_duration(seconds)} and never became ready: {objection}."
 
 
-def _parcel(record: Record) -> Parcel:
+def parcel_of(record: Record) -> Parcel:
     assert record.parcel is not None
     return Parcel.decode(record.parcel)

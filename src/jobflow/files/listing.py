@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from jobflow.core.filesystem import Entry, FileSystem
 from jobflow.files.names import join, parent
+from jobflow.files.systems.local import CHUNK, sync_folder
 
 
 def walk(
@@ -48,6 +49,23 @@ def make_folder_and_parents(filesystem: FileSystem, folder: str) -> None:
             raise
         make_folder_and_parents(filesystem, parent(folder))
         filesystem.make_folder(folder)
+
+
+def make_durable(filesystem: FileSystem, folder: str, up_to: str | None = None) -> None:
+    """Make the names in a folder, and in those above it `up_to` another, survive a power cut here."""
+    while (path := filesystem.local_path(folder)) is not None:
+        sync_folder(str(path))
+        if up_to is None or len(folder) <= len(up_to):
+            return
+        folder = parent(folder)
+
+
+def same_content(filesystem: FileSystem, path: str, other_filesystem: FileSystem, other_path: str) -> bool:
+    with other_filesystem.open(other_path) as theirs, filesystem.open(path) as ours:
+        while (chunk := ours.read(CHUNK)) == theirs.read(CHUNK):
+            if not chunk:
+                return True
+    return False
 
 
 def write_text(filesystem: FileSystem, path: str, text: str) -> None:

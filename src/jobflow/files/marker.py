@@ -1,5 +1,6 @@
 """The marker file that tells a job's real folder from an empty mount point."""
 
+import hashlib
 import io
 import json
 import os
@@ -12,8 +13,8 @@ from jobflow.core.item import UNFINISHED
 from jobflow.core.notes import FOLDERS, PROFILES
 from jobflow.core.reports import Profile
 from jobflow.core.store import Note, NoteChange, Where
-from jobflow.files.listing import read_text, write_text
-from jobflow.files.names import OURS, join
+from jobflow.files.listing import make_durable, read_text, write_text
+from jobflow.files.names import OURS, join, leaf, parent
 from jobflow.files.systems import Place
 
 MARKER = f"{OURS}/folder-id"
@@ -64,6 +65,7 @@ class FolderMarker:
 
         value = to_json([folder_id, sorted({*places, address})])
         if value != note.value:
+            await context.run_sync(self._make_final)
             change = NoteChange(note._replace(value=value))
             if not any(await context.store.write_notes([change], context.clock.time())):
                 return await self.connect(create=create)
@@ -94,16 +96,26 @@ class FolderMarker:
         return text and text.strip()
 
     def _write(self, replace: bool) -> str:
-        filesystem, folder_id = self._root.filesystem, os.urandom(16).hex()
-        draft = f"{self._path}.{folder_id}"
+        filesystem, draft = self._root.filesystem, f"{self._path}.{os.urandom(8).hex()}"
+        # Two jobs may share the folder. They write one id, since not everywhere can the first marker win.
+        folder_id = hashlib.sha256(to_json([self._context.station, self._root.address]).encode()).hexdigest()
         filesystem.make_folder(join(self._root.path, OURS))
         write_text(filesystem, draft, folder_id)
-        try:
-            # Two jobs may share the folder, and the first marker must win.
-            with suppress(FileExistsError):
+        with suppress(FileExistsError, FileNotFoundError):  # another was first, and may have tidied up
+            try:
                 (filesystem.move if replace else filesystem.publish)(draft, self._path)
-        except io.UnsupportedOperation:
-            if filesystem.stat(self._path) is None:
-                filesystem.move(draft, self._path)
+            except io.UnsupportedOperation:
+                if filesystem.stat(self._path) is None:
+                    filesystem.move(draft, self._path)
         filesystem.remove(draft)
-        return self._read() or folder_id
+        if not (written := self._read()):
+            raise FolderUnavailableError(f"The folder {self._root.address!r} did not keep its {MARKER}.")
+        return written
+
+    def _make_final(self) -> None:
+        """Before the store hears of a marker, see that a power cut cannot undo it, and drop its drafts."""
+        filesystem, folder = self._root.filesystem, parent(self._path)
+        for entry in filesystem.list(folder):
+            if entry.kind == "file" and entry.name.startswith(f"{leaf(MARKER)}."):
+                filesystem.remove(join(folder, entry.name))
+        make_durable(filesystem, folder, self._root.path)

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from jobflow.core.data import to_json
@@ -34,6 +35,7 @@ class Manifest(NamedTuple):
     moves: Sequence[Move]
     together: bool = True  # if not, a file that cannot be moved is left for another item
     data: Any = None
+    generation: int = 0  # how many takes before it were cut off
 
     @classmethod
     def decode(cls, text: str) -> "Manifest":
@@ -64,6 +66,9 @@ class QueueFolder:
         self.owner = ""  # known once the store is open
         #: Whether files may lie in the queue without a record, so that it must be swept before the next take.
         self.untidy = True
+        #: The sources of takes that are begun and not finished. Taking them anew would split a batch.
+        self.claimed: set[str] = set()
+        self.obstacle: OSError | None = None  # what kept the last sweep from finishing one
         self._new_id: Callable[[], str] = new_ids()
 
     def path_of(self, unique: str, name: str = "") -> str:
@@ -78,10 +83,16 @@ class QueueFolder:
             make_folders(self.filesystem, join(self.root.path, OURS), f"{leaf(self.relative)}/{unique}")
         return unique
 
-    def take(self, manifest: Manifest) -> Found | None:
-        """Move files into a fresh folder. Gives the item to record, or None if they have all gone."""
+    def take(self, manifest: Manifest, *, verify: bool = False) -> Found | None:
+        """Move files into a fresh folder. Gives the item to record, or None if they have all gone.
+
+        With `verify`, it raises `FileChangedError` and takes none unless all are as they were seen.
+        """
         unique = self.make()
         try:
+            # After the folder is made: if we are paused here, the next poller's sweep takes it from under us.
+            if verify and not all(map(self.is_at_source, manifest.moves)):
+                raise FileChangedError("It changed just before it was taken.")
             if len(manifest.moves) == 1 and self.filesystem.renames and manifest.data is None:
                 moved = [move for move in manifest.moves if self._move(unique, move)]
                 found = self.found(unique, [piece_of(move.entry, move.role) for move in moved])
@@ -91,21 +102,38 @@ class QueueFolder:
                 found = self.gathered(unique, manifest)
         except OSError:
             was_untidy, self.untidy = self.untidy, True
-            self.untidy = not self.clear_if_empty(unique) or was_untidy
+            if self.clear_if_empty(unique):
+                self.untidy = was_untidy
+            else:
+                self.claimed.update(move.source for move in manifest.moves)
             raise
         if found is None and not self.clear_if_empty(unique):
             self.untidy = True
         return found
 
+    def is_at_source(self, move: Move) -> bool:
+        entry = self.filesystem.stat(join(self.root.path, move.source))
+        return entry is not None and (entry.fingerprint, entry.modified) == (
+            move.entry.fingerprint,
+            move.entry.modified,
+        )
+
     def _move_all(self, unique: str, manifest: Manifest) -> None:
-        refusals = []
-        for move in manifest.moves:
-            try:
-                self._move(unique, move)
-            except OSError as error:
-                refusals.append(error)
-                if manifest.together or len(refusals) == len(manifest.moves):
-                    raise
+        refusal, moved, announced = None, 0, False
+        for is_marker, moves in groupby(manifest.moves, lambda move: move.role == "marker"):
+            if is_marker and not announced:
+                continue  # a marker stays with the file before it
+            announced = False
+            for move in moves:
+                try:
+                    if self._move(unique, move):
+                        moved, announced = moved + 1, True
+                except OSError as error:
+                    if manifest.together or isinstance(error, TimeoutError | ConnectionError):
+                        raise
+                    refusal = error
+        if refusal is not None and not moved:
+            raise refusal
 
     def _move(self, unique: str, move: Move) -> bool:
         name = move.entry.name

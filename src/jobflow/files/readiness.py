@@ -21,6 +21,7 @@ DOUBT_SECONDS = 30
 class Objection(NamedTuple):
     reason: str
     stands_until: float = 0  # ask again once the file has been unchanged for this many seconds
+    is_error: bool = False  # it says nothing about the file
 
 
 class Readiness:
@@ -46,7 +47,7 @@ def ask(rule: Readiness, file: Candidate, unchanged_for: float) -> Objection | N
     try:
         return rule.objection(file)
     except Exception as error:
-        return Objection(f"it could not be checked ({describe_error(error)})")
+        return Objection(f"it could not be checked ({describe_error(error)})", is_error=True)
 
 
 def _quiet(value: Duration) -> timedelta:

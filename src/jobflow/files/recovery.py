@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 
 import attrs
@@ -39,9 +40,8 @@ async def sweep(queue: QueueFolder, context: Context, *, take_all: bool = False)
     """The items to record for what was left behind, and how many files are stranded there."""
     queue.untidy = False
     try:
-        # Newest first: a take that was finishing an older one has the better list of their files.
-        uniques = sorted(await context.run_sync(queue.uniques), key=lambda name: name[17:], reverse=True)
-        found, stranded = [], 0
+        uniques = sorted(await context.run_sync(queue.uniques), key=lambda name: name[17:])
+        orphans, stranded = {}, 0
         for start in range(0, len(uniques), _PAGE):
             ids = {unique: item_id_of(unique, queue.owner) for unique in uniques[start : start + _PAGE]}
             records = await context.store.get([item_id for item_id in ids.values() if item_id])
@@ -50,34 +50,46 @@ async def sweep(queue: QueueFolder, context: Context, *, take_all: bool = False)
                 if accounts_for(record, unique):
                     continue
                 if item_id or take_all or is_gone(unique, queue.owner):
-                    keep_id = record is None and item_id is not None and "." not in unique
-                    found += await context.run_sync(_adopt, queue, unique, keep_id, context.clock.time())
+                    orphans[unique] = record is None and item_id is not None and "." not in unique
                 else:
                     stranded += len(await context.run_sync(queue.contents, unique))
+        queue.claimed, queue.obstacle = set(), None
+        found = await context.run_sync(_adopt_all, queue, orphans, context.clock.time()) if orphans else []
     except BaseException:
         queue.untidy = True
         raise
     return found, stranded
 
 
-def _adopt(queue: QueueFolder, unique: str, keep_id: bool, now: float) -> list[Found]:
-    try:
-        found = _finish_take(queue, unique, keep_id)
-    except OSError as error:
-        logger.warning("Cannot adopt %r yet: %r", queue.path_of(unique), error)
-        queue.untidy = True
-        return []
-    if found is None or found.parcel is None:
-        return []
-    logger.info("Adopted %r", [piece.name for piece in found.parcel.pieces])
-    return [attrs.evolve(found, parcel=found.parcel._replace(adopted=True, unsettled_since=now))]
+def _adopt_all(queue: QueueFolder, orphans: Mapping[str, bool], now: float) -> list[Found]:
+    """`orphans` says of each folder whether its item may keep the id that the folder was made for."""
+    manifests = {unique: queue.manifest(unique) for unique in orphans}
+    found = []
+    # A take that was finishing an earlier one has the better list of their files.
+    for unique in sorted(orphans, key=lambda name: -(manifests[name] or Manifest(())).generation):
+        manifest, inside = manifests[unique], f"{queue.relative}/{unique}/"
+        if any(source.startswith(inside) for source in queue.claimed):
+            continue
+        try:
+            item = _finish_take(queue, unique, manifest, orphans[unique])
+        except OSError as error:
+            logger.debug("Cannot adopt %r yet: %r", queue.path_of(unique), error)
+            queue.obstacle = error
+            queue.untidy = True
+            queue.claimed.update(move.source for move in (manifest.moves if manifest else ()))
+            continue
+        if item is not None and item.parcel is not None:
+            logger.info("Adopted %r", [piece.name for piece in item.parcel.pieces])
+            found.append(attrs.evolve(item, parcel=item.parcel._replace(adopted=True, unsettled_since=now)))
+    return found
 
 
-def _finish_take(queue: QueueFolder, unique: str, keep_id: bool) -> Found | None:
+def _finish_take(queue: QueueFolder, unique: str, manifest: Manifest | None, keep_id: bool) -> Found | None:
     if queue.clear_if_empty(unique):
         return None
-    present, manifest = queue.contents(unique), queue.manifest(unique)
-    left_behind = [move for move in manifest.moves if _still_at_source(queue, move)] if manifest else []
+    # A paused engine may have written its manifest since we looked.
+    present, manifest = queue.contents(unique), manifest or queue.manifest(unique)
+    left_behind = list(filter(queue.is_at_source, manifest.moves)) if manifest else []
     for move in left_behind:
         if move.entry.name in present and not queue.filesystem.renames:
             # Copied but not deleted. If this fails too, the item's key refuses a second copy.
@@ -99,11 +111,7 @@ def _finish_take(queue: QueueFolder, unique: str, keep_id: bool) -> Found | None
         for name, entry in queue.contents(unique).items()
     ]
     moves = sorted(moves + missing, key=lambda move: order.get(move.entry.name, len(order)))
-    found = queue.take((manifest or Manifest(()))._replace(moves=moves))
+    earlier = manifest or Manifest(())
+    found = queue.take(earlier._replace(moves=moves, generation=earlier.generation + 1))
     queue.clear_if_empty(unique)
     return found
-
-
-def _still_at_source(queue: QueueFolder, move: Move) -> bool:
-    entry = queue.filesystem.stat(join(queue.root.path, move.source))
-    return entry is not None and entry._replace(name=move.entry.name) == move.entry

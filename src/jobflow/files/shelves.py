@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jobflow.core.data import to_json
 from jobflow.core.filesystem import Entry, FileChangedError, FileSystem
 from jobflow.core.parcel import Piece
-from jobflow.files.listing import make_folder_and_parents, read_text, write_text
+from jobflow.files.listing import make_durable, make_folder_and_parents, read_text, same_content, write_text
 from jobflow.files.names import OURS, digest, fitted, join, leaf, parent
 from jobflow.files.systems import Place
 
@@ -30,9 +30,13 @@ class Delivery(NamedTuple):
         return join(self.folder, self.source)
 
     @property
-    def intent(self) -> str:
-        """Where a delivery of several steps notes its target, so that a repeat makes no second copy."""
+    def intents(self) -> str:
+        """Where each engine that copies the file notes its plan, so that only one copy is filed."""
         return join(self.folder, f"{OURS}-filing-{digest(self.source)}")
+
+
+class _AlreadyFiledError(Exception):
+    """Another engine's copy got there first, under the name that is the argument."""
 
 
 class Shelves:
@@ -53,11 +57,11 @@ class Shelves:
             except OSError as error:
                 if error.errno != errno.EXDEV:
                     raise
-        name = self._finish_earlier_copy(delivery) or self._copy(delivery)
-        left = delivery.filesystem.stat(delivery.path)
-        if left is not None and left.fingerprint != entry.fingerprint:
-            raise FileChangedError(f"{delivery.name!r} changed while it was being filed.")
-        delivery.filesystem.remove(delivery.path)
+        name = self._earlier_copy(delivery) or self._copy(delivery, entry)
+        self.call_off(delivery)
+        make_durable(self.filesystem, parent(self.path_of(name)), parent(self.place.path))
+        if _is_there(delivery, entry):
+            delivery.filesystem.remove(delivery.path)
         return (self.filesystem.stat(self.path_of(name)) or entry)._replace(name=name), True
 
     def _publish(
@@ -94,49 +98,69 @@ class Shelves:
             make_folder_and_parents(self.filesystem, parent(target))
             self.filesystem.move(source, target)
 
-    def _copy(self, delivery: Delivery) -> str:
-        draft = None
-        if delivery.filesystem is not self.filesystem or self.filesystem.renames:
-            draft = self.path_of(f"{OURS}-{os.urandom(12).hex()}")
+    def _copy(self, delivery: Delivery, entry: Entry) -> str:
+        ours, announced = os.urandom(12).hex(), False
+        direct = delivery.filesystem is self.filesystem and not self.filesystem.renames
+        source = delivery.path if direct else self._draft(ours)
 
         def announce(target: str | None) -> None:
-            if delivery.filesystem.stat(delivery.path) is None:
+            nonlocal announced
+            announced = target is not None
+            # Write first and read second: of two engines that race, at least one then sees the other.
+            write_text(delivery.filesystem, join(delivery.intents, ours), to_json(target))
+            if target is not None and (name := self._earlier_copy(delivery, besides=ours)):
+                raise _AlreadyFiledError(name)
+            if not _is_there(delivery, entry):
                 raise FileNotFoundError(errno.ENOENT, "Another engine has filed it", delivery.path)
-            write_text(delivery.filesystem, delivery.intent, to_json([draft, target]))
 
-        if draft is None:
-            return self._publish(delivery.path, delivery.name, delivery.tag, announce)
-        announce(None)
-        make_folder_and_parents(self.filesystem, self.place.path)
+        delivery.filesystem.make_folder(delivery.intents)
         try:
-            with delivery.filesystem.open(delivery.path) as content:
-                self.filesystem.write(draft, content)
-            return self._publish(draft, delivery.name, delivery.tag, announce)
-        finally:
-            self.filesystem.remove(draft)
+            if not direct:
+                make_folder_and_parents(self.filesystem, self.place.path)
+                announce(None)
+                with delivery.filesystem.open(delivery.path) as content:
+                    self.filesystem.write(source, content)
+            return self._publish(source, delivery.name, delivery.tag, announce)
+        except _AlreadyFiledError as found:
+            return str(found)
+        except OSError:
+            if not direct:
+                self.filesystem.remove(source)
+            if not announced:  # or a shelf that stays full would cost a note for each try
+                delivery.filesystem.remove(join(delivery.intents, ours))
+            raise
 
-    def _finish_earlier_copy(self, delivery: Delivery) -> str | None:
-        draft, target = _intent(delivery)
-        if draft is not None:
-            self.filesystem.remove(draft)  # which also stops a paused engine from publishing it
-        if target is None or self.filesystem.stat(self.path_of(target)) is None:
-            return None
-        with (
-            delivery.filesystem.open(delivery.path) as ours,
-            self.filesystem.open(self.path_of(target)) as theirs,
-        ):
-            while (chunk := ours.read(1024 * 1024)) == theirs.read(1024 * 1024):
-                if not chunk:
-                    return target
+    def _earlier_copy(self, delivery: Delivery, besides: str = "") -> str | None:
+        """The name of a copy that was published already. One that was about to be no longer can.
+
+        A draft that is still being written is left alone, or two engines could undo each other for ever.
+        """
+        for author, target in _intents(delivery).items():
+            if author == besides or target is None:
+                continue
+            self.filesystem.remove(self._draft(author))
+            there = self.filesystem.stat(path := self.path_of(target))
+            if there and there.kind == "file":
+                with suppress(FileNotFoundError):
+                    if same_content(delivery.filesystem, delivery.path, self.filesystem, path):
+                        return target
         return None
+
+    def call_off(self, delivery: Delivery) -> None:
+        """Remove the drafts of all who began to copy a file, so that none of them can publish one."""
+        for author in _intents(delivery):
+            self.filesystem.remove(self._draft(author))
+
+    def _draft(self, author: str) -> str:
+        return self.path_of(f"{OURS}-{author}")
 
     def find(self, delivery: Delivery, is_ours: Callable[[Entry], bool]) -> Entry | None:
         """Where a file went, when whoever moved it did not live to record that."""
-        _, announced = _intent(delivery)
+        announced = set(_intents(delivery).values())
         for candidate in reversed(list(_candidates(delivery.name, delivery.tag))):
             if (entry := self.filesystem.stat(self.path_of(candidate))) is not None:
                 entry = entry._replace(name=candidate)
-                if candidate != delivery.name or candidate == announced or is_ours(entry):
+                if candidate != delivery.name or candidate in announced or is_ours(entry):
                     return entry
         return None
 
@@ -155,9 +179,16 @@ class Shelves:
             return None
         # A copy is conditional on the version. A rename takes whatever has the name by then.
         if self.filesystem.renames and not is_same(entry, piece):
-            self._publish(private, piece.filed_as, tag)
+            self.put_back(private, piece, tag)
             return None
         return private
+
+    def put_back(self, private: str, piece: Piece, tag: str) -> None:
+        self._publish(private, piece.filed_as or piece.name, tag)
+
+    def delete(self, piece: Piece, tag: str) -> None:
+        if (private := self.withdraw(piece, tag)) is not None:
+            self.filesystem.remove(private)
 
 
 def is_same(entry: Entry, piece: Piece) -> bool:
@@ -171,9 +202,21 @@ def _candidates(name: str, tag: str) -> Iterator[str]:
         yield fitted(leaf(name), f".{tag}-{digest(name)}")
 
 
-def _intent(delivery: Delivery) -> tuple[str | None, str | None]:
-    try:
-        draft, target = json.loads(read_text(delivery.filesystem, delivery.intent) or "")
-    except ValueError:  # absent, or cut off before the step that it announces
-        return None, None
-    return draft, target
+def _is_there(delivery: Delivery, entry: Entry) -> bool:
+    found = delivery.filesystem.stat(delivery.path)
+    if found is not None and found.fingerprint != entry.fingerprint:
+        raise FileChangedError(f"{delivery.name!r} changed while it was being filed.")
+    return found is not None
+
+
+def _intents(delivery: Delivery) -> dict[str, str | None]:
+    """Each copier's mark, with the name that it is about to publish, or None while it is still copying."""
+    intents: dict[str, str | None] = {}
+    with suppress(FileNotFoundError):
+        for entry in delivery.filesystem.list(delivery.intents):
+            text = read_text(delivery.filesystem, join(delivery.intents, entry.name))
+            try:
+                intents[entry.name] = json.loads(text or "")
+            except ValueError:  # cut off before the step that it announces
+                intents[entry.name] = None
+    return intents

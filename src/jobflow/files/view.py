@@ -19,7 +19,7 @@ class FolderView:
     patterns: Patterns
     recursive: bool
     ignore: Patterns
-    outputs: tuple[Place, ...]  # `done` and `failed`
+    outputs: tuple[Place, ...]  # `done` and `failed`; none if files are left in place
 
     def __attrs_post_init__(self) -> None:
         checks.flag(self.recursive, "recursive")
@@ -52,12 +52,19 @@ class FolderView:
         return self.recursive and folder not in excluded and not self.ignores(leaf(folder))
 
     def entries(
-        self, excluded: frozenset[str], on_error: Callable[[str, OSError], None] | None = None
+        self,
+        excluded: frozenset[str],
+        on_error: Callable[[str, OSError], None] | None = None,
+        on_enter: Callable[[str], None] = lambda _: None,
     ) -> Iterator[Entry]:
         """All but the folders, by relative path, whether it matches or not. It blocks."""
-        found = walk(
-            self.root.filesystem, self.root.path, lambda path: self._enters(path, excluded), on_error
-        )
+
+        def enter(folder: str) -> bool:
+            if entered := self._enters(folder, excluded):
+                on_enter(folder)
+            return entered
+
+        found = walk(self.root.filesystem, self.root.path, enter, on_error)
         return (entry for entry in found if entry.kind != "folder")
 
     def __str__(self) -> str:

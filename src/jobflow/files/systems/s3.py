@@ -307,7 +307,8 @@ def _prefix(folder: str) -> str:
 def _entry(name: str, size: int, facts: Answer) -> Entry:
     # In whole seconds, since a listing may be more exact than a HEAD request.
     modified = float(int(facts["LastModified"].timestamp()))
-    return Entry(name, "file", size, modified, facts["ETag"].strip('"'))
+    # The time tells our object from a later upload of the same content.
+    return Entry(name, "file", size, modified, facts["ETag"].strip('"'), f"{modified:.0f}")
 
 
 def _chunks(content: BinaryIO) -> Iterator[bytes]:

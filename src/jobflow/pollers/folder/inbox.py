@@ -12,17 +12,18 @@ import attrs
 
 from jobflow.core.context import Context
 from jobflow.core.data import describe_error
+from jobflow.core.filesystem import FileChangedError
 from jobflow.core.notes import SIGHTINGS
 from jobflow.core.poller import Found
 from jobflow.core.reports import Intake, Wait
 from jobflow.core.store import Note, NoteChange
 from jobflow.files.handles import Candidate
-from jobflow.files.keeper import QueueKeeper, given_up
-from jobflow.files.names import join, leaf, parent
-from jobflow.files.queue import Manifest, Move
+from jobflow.files.keeper import given_up
+from jobflow.files.names import join, leaf
 from jobflow.files.readiness import Objection, Readiness, ask
 from jobflow.files.view import FolderView, views_of
 from jobflow.pollers.folder.sightings import Sighting, Sightings
+from jobflow.pollers.folder.takers import Taker
 from jobflow.pollers.folder.units import Batch, Subfolders, Unit
 
 logger = logging.getLogger(__name__)
@@ -48,18 +49,17 @@ class Policy:
     order: str
     limit: int | None
     ready: Readiness
-    give_up_after: float
+    give_up_after: float  # infinite where there is no `failed` to put a file in
     batch: Batch | None
 
 
 class Inbox:
-    def __init__(self, view: FolderView, policy: Policy, context: Context) -> None:
-        assert isinstance(context.keeper, QueueKeeper)
+    def __init__(self, view: FolderView, policy: Policy, taker: Taker, context: Context) -> None:
         self._view = view
         self._policy = policy
         self._context = context
-        self._keeper = context.keeper
-        self._seen = Sightings(view, policy.batch, policy.ready.marker_suffix, context.job.name)
+        self._taker = taker
+        self._seen = Sightings(view, policy.batch, policy.ready.marker_suffix, context.job.name, taker.is_new)
         self._line: deque[Sighting] = deque()  # sorted, and not judged since the last listing
         self._young: list[Sighting] = []  # not yet quiet for long enough
         self._unready: list[Sighting] = []
@@ -67,25 +67,31 @@ class Inbox:
         self._fresh = False  # whether this look made the listing
         self._note: Note | None = None
 
-    async def look(self) -> None:
-        context, keeper = self._context, self._keeper
-        if self._note is None or keeper.needs_sweep():
-            await keeper.connect(create=True)
-            await keeper.recover()
-            await self._load_sightings()
+    @property
+    def subfolders(self) -> Sequence[str]:
+        return self._seen.subfolders
 
-        found = await context.run_sync(self._take_some)
-        if found is None:
-            await keeper.connect(create=True)
+    async def look(self) -> None:
+        context, taker = self._context, self._taker
+        await taker.prepare()
+        await self._load_sightings()
+        try:
+            found = await context.run_sync(self._take_some)
+            sound = found is not None and await taker.record(found, self._seen)
+        except BaseException:
+            taker.interrupted()
+            self._listed_at = -math.inf
+            raise
+        if not sound:
+            self._listed_at = -math.inf
             return context.look_again(0)
-        await keeper.record(found)
         await self._save_sightings()
         context.report(self._intake())
         return self._plan_next_look()
 
     def _take_some(self) -> list[Found] | None:
         """Take the next items, or give None if the folder's marker is not in its place. It blocks."""
-        if not self._keeper.marker.in_place():
+        if not self._taker.is_connected():
             return None
         self._fresh = self._listing_is_due()
         if self._fresh:
@@ -130,12 +136,12 @@ class Inbox:
                 self._young.append(seen)
             elif not self._fresh and not self._unchanged(seen.unit):
                 self._seen.forget([seen])
-            elif (objection := self._judge(seen, now - seen.since)) is None:
+            elif (objection := self._judge(seen, now)) is None:
                 group.append(seen)
                 if len(group) == size:
                     yield group, None
                     group = []
-            elif now - seen.since >= self._policy.give_up_after and not group:
+            elif self._is_hopeless(seen, objection, now) and not group:
                 yield [seen], given_up(seen.unit.name, objection.reason, self._policy.give_up_after)
             else:
                 self._unready.append(seen)
@@ -151,17 +157,27 @@ class Inbox:
             )
         return False
 
-    def _judge(self, seen: Sighting, unchanged_for: float) -> Objection | None:
+    def _is_hopeless(self, seen: Sighting, objection: Objection, now: float) -> bool:
+        # One error in reading a file that has waited its turn for an hour is no reason to fail it.
+        since = seen.objected_since if objection.is_error else seen.since
+        return now - since >= self._policy.give_up_after and not self._taker.objection(seen.unit, {})
+
+    def _judge(self, seen: Sighting, now: float) -> Objection | None:
+        unchanged_for = now - seen.since
         if seen.objection is None or unchanged_for >= seen.objection.stands_until:
             seen.objection = next(filter(None, self._objections(seen.unit, unchanged_for)), None)
+            seen.objected_since = min(seen.objected_since, now) if seen.objection else math.inf
+            if seen.objection and seen.objection.is_error:
+                self._taker.require()  # in an outage, each further file would cost a timeout
         return seen.objection
 
     def _objections(self, unit: Unit, unchanged_for: float) -> Iterator[Objection | None]:
         rule, root = self._policy.ready, self._view.root
+        yield self._taker.objection(unit, self._seen.markers)
         if unit.awaits:
             yield Objection(f"it waits for {unit.awaits}")
         if rule.marker_suffix:
-            for name in _marked_names(unit):
+            for name in unit.marked_names:
                 if name not in self._seen.markers:
                     yield Objection(f"it waits for its marker {leaf(name) + rule.marker_suffix!r}")
         for file in unit.files:
@@ -172,40 +188,25 @@ class Inbox:
             )
 
     def _take(self, group: Sequence[Sighting], failure: str | None) -> list[Found]:
-        units = [seen.unit for seen in group]
-        moves = [Move(file.name, file) for unit in units for file in unit.files]
-        markers = (self._seen.markers.get(name) for unit in units for name in _marked_names(unit))
-        moves += [Move(marker.name, marker, "marker") for marker in markers if marker]
         try:
-            found = self._keeper.queue.take(Manifest(moves, together=len(units) == 1))
+            found = self._taker.take([seen.unit for seen in group], self._seen.markers, failure)
         except OSError as error:
+            if isinstance(error, FileChangedError):
+                intact = [seen for seen in group if self._unchanged(seen.unit)]
+                if len(intact) < len(group):  # the others need not wait for the next listing
+                    self._seen.forget(seen for seen in group if seen not in intact)
+                    self._line.extendleft(reversed(intact))
+                    return []
+            self._taker.require()
             objection = Objection(f"it could not be taken ({describe_error(error)})")
-            logger.debug(
-                "Job %r leaves %r for now: %s", self._context.job.name, units[0].name, objection.reason
-            )
+            name = group[0].unit.name
+            logger.debug("Job %r leaves %r for now: %s", self._context.job.name, name, objection.reason)
             for seen in group:
                 seen.objection = objection
             self._unready += group
             return []
         self._seen.forget(group)
-        if units[0].is_folder:
-            self._remove_emptied(units[0])
-        if found is None or found.parcel is None:
-            return []
-        if failure is not None:  # so that an operator's retry cannot complete it as it is
-            parcel = found.parcel._replace(unsettled_since=self._context.clock.time())
-            found = attrs.evolve(found, failure=failure, parcel=parcel)
-        return [found]
-
-    def _remove_emptied(self, unit: Unit) -> None:
-        root, folders = self._view.root, set()
-        for file in unit.files:
-            folder = file.name
-            while folder := parent(folder):
-                folders.add(folder)
-        with suppress(OSError):
-            for folder in sorted(folders, reverse=True):
-                root.filesystem.remove_folder(join(root.path, folder))
+        return [] if found is None else [found]
 
     def _plan_next_look(self) -> None:
         """A slot lasts until all that its first listing showed is taken or judged unready."""
@@ -253,7 +254,7 @@ class Inbox:
             queued=len(self._line),
             other_case=reasons["other_case"],
             blocked=reasons["blocked"],
-            stranded=self._keeper.stranded,
+            stranded=self._taker.stranded,
             left=dict(islice(left, MAX_NAMED)),
         )
 
@@ -276,7 +277,3 @@ class Inbox:
         if value != self._note.value:
             change = NoteChange(self._note._replace(value=value))
             [self._note] = await self._context.store.write_notes([change], self._context.clock.time())
-
-
-def _marked_names(unit: Unit) -> list[str]:
-    return [unit.name] if unit.is_folder else [file.name for file in unit.files]

@@ -1,26 +1,36 @@
 """The `Folder` value: its settings, checked."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import attrs
 
 from jobflow.core import checks
+from jobflow.core.clock import SystemClock
 from jobflow.core.context import Context
 from jobflow.core.data import Tag, check_priority, encode_tags
-from jobflow.core.errors import ConfigError
+from jobflow.core.errors import ConfigError, missing_extra
 from jobflow.core.poller import Found, Poller
 from jobflow.core.times import Duration, Forever, duration, retention
 from jobflow.files.destination import Destination, Location, resolve
+from jobflow.files.in_place import InPlaceKeeper
 from jobflow.files.keeper import Custody, QueueKeeper
 from jobflow.files.patterns import TEMPORARY, Patterns, PatternText, split_patterns
 from jobflow.files.readiness import Quiet, Readiness, readiness
+from jobflow.files.systems import Place
 from jobflow.files.view import FolderView
 from jobflow.pollers.folder.inbox import ORDERS, Inbox, Policy
+from jobflow.pollers.folder.takers import InPlaceTaker, QueueTaker, Taker
 from jobflow.pollers.folder.units import Batch, Companions, Subfolders
+from jobflow.pollers.folder.watching import Listener, listen
 
 REMOTE_INTERVAL = 5
+#: The most subfolders of one job that give events. The system limits watches, and the host needs some too.
+MAX_WATCHED = 100
 
 
 def _pattern(value: PatternText) -> tuple[str, ...]:
@@ -57,10 +67,12 @@ class Folder(Poller):
     max_per_poll: int | None = attrs.field(default=None, kw_only=True)
     ready: Readiness = attrs.field(default=Quiet(), kw_only=True, converter=readiness)
     give_up_after: timedelta = attrs.field(default=timedelta(hours=1), kw_only=True, converter=_give_up_after)
-    done: Location | Destination = attrs.field(default="done", kw_only=True)
-    failed: Location | Destination = attrs.field(default="failed", kw_only=True)
+    done: Location | Destination | None = attrs.field(default="done", kw_only=True)
+    failed: Location | Destination | None = attrs.field(default="failed", kw_only=True)
     keep: timedelta | Forever = attrs.field(default="forever", kw_only=True, converter=_keep)
     batch: Batch | None = attrs.field(default=None, kw_only=True)
+    deduplicate: bool = attrs.field(default=False, kw_only=True)
+    events: bool | None = attrs.field(default=None, kw_only=True, alias="watch")  # `watch` is the method
     priority: int = attrs.field(default=0, kw_only=True)
     tags: Mapping[str, Tag] | None = attrs.field(default=None, kw_only=True)
     filesystem: object = attrs.field(default=None, kw_only=True)
@@ -77,8 +89,17 @@ class Folder(Poller):
             patterns=Patterns(self.pattern, self.ignore_case),
             recursive=isinstance(self.batch, Subfolders) or self.recursive,
             ignore=Patterns(self.ignore, ignore_case=True),
-            outputs=(resolve(self.done, "done", source, root), resolve(self.failed, "failed", source, root)),
+            outputs=self._outputs(source, root),
         )
+
+    def _outputs(self, source: Destination, root: Place) -> tuple[Place, ...]:
+        if self.done is None:
+            if self.failed not in (None, "failed") or self.keep != "forever":
+                raise ConfigError("With done=None no file is moved or deleted. Leave out failed= and keep=.")
+            return ()
+        if self.failed is None:
+            raise ConfigError("failed=None is not a folder. To leave all files in place, use done=None.")
+        return resolve(self.done, "done", source, root), resolve(self.failed, "failed", source, root)
 
     def __attrs_post_init__(self) -> None:
         checks.optional_count(self.max_per_poll, "max_per_poll")
@@ -86,6 +107,18 @@ class Folder(Poller):
         encode_tags(self.tags)
         if not isinstance(self.batch, Companions | Subfolders):
             checks.optional_count(self.batch, "batch")
+        if checks.flag(self.deduplicate, "deduplicate") and isinstance(self.batch, int) and self.batch > 1:
+            raise ConfigError(
+                f"deduplicate=True compares whole items, and batch={self.batch} groups files by chance. "
+                "Leave out one of the two."
+            )
+        if self.events is not None and checks.flag(self.events, "watch"):
+            if self._local_root is None:
+                raise ConfigError(
+                    f"watch=True needs a local folder, and {self.view.root} is none. Leave it out."
+                )
+            if find_spec("watchfiles") is None:
+                raise missing_extra("watch", "watch=True")
         for glob in self.pattern:
             if self.view.ignores(glob):
                 raise ConfigError(
@@ -102,7 +135,14 @@ class Folder(Poller):
     def default_interval(self) -> float | None:
         return REMOTE_INTERVAL if self.view.root.filesystem.remote else None
 
-    def keeper(self, context: Context) -> QueueKeeper:
+    @property
+    def _local_root(self) -> Path | None:
+        return self.view.root.filesystem.local_path(self.view.root.path)
+
+    def keeper(self, context: Context) -> QueueKeeper | InPlaceKeeper:
+        if self.done is None:
+            patience, independent = self.give_up_after.total_seconds(), isinstance(self.batch, int)
+            return InPlaceKeeper(self.view.root, context, patience=patience, independent=independent)
         done, failed = self.view.outputs
         custody = Custody(
             root=self.view.root,
@@ -113,6 +153,7 @@ class Folder(Poller):
             keep=self.keep,
             priority=self.priority,
             tags=self.tags,
+            deduplicate=self.deduplicate,
         )
         return QueueKeeper(custody, context)
 
@@ -122,12 +163,44 @@ class Folder(Poller):
                 order=self.order,
                 limit=context.job.max_per_poll or self.max_per_poll,
                 ready=self.ready,
-                give_up_after=self.give_up_after.total_seconds(),
+                give_up_after=math.inf if self.done is None else self.give_up_after.total_seconds(),
                 batch=self.batch,
             )
-            context.memory[Inbox] = Inbox(self.view, policy, context)
+            context.memory[Inbox] = Inbox(self.view, policy, self._taker(context), context)
         await context.memory[Inbox].look()
         return ()
+
+    def _taker(self, context: Context) -> Taker:
+        if isinstance(context.keeper, QueueKeeper):
+            return QueueTaker(context.keeper, context)
+        assert isinstance(context.keeper, InPlaceKeeper)
+        return InPlaceTaker(
+            context.keeper,
+            self.view.root,
+            context,
+            priority=self.priority,
+            tags=self.tags,
+            deduplicate=self.deduplicate,
+        )
+
+    async def watch(self, context: Context, changed: Callable[[], None]) -> None:
+        root, suffix = self._local_root, self.ready.marker_suffix
+        # Events come in real time, and would make a test on another clock depend on luck.
+        if root is None or self.events is False or not isinstance(context.clock, SystemClock):
+            return
+        if find_spec("watchfiles") is None:
+            return
+
+        def folders() -> list[str]:
+            inbox = context.memory.get(Inbox)
+            return [str(root / name) for name in ["", *(inbox.subfolders[:MAX_WATCHED] if inbox else ())]]
+
+        def wants(name: str) -> bool:
+            if suffix and name.endswith(suffix):
+                return True
+            return not self.view.ignores(name) and (self.view.recursive or self.view.patterns.matches(name))
+
+        await listen(Listener(folders, wants, changed))
 
     def __str__(self) -> str:
         return str(self.view)

@@ -11,6 +11,7 @@ import attrs
 from jobflow.core.data import describe_error, to_json
 from jobflow.core.filesystem import Entry
 from jobflow.core.reports import Wait
+from jobflow.files.in_place import missing_folder
 from jobflow.files.names import OURS, digest, leaf
 from jobflow.files.readiness import Objection
 from jobflow.files.view import FolderView
@@ -28,15 +29,24 @@ _NOT_PLAIN = {
 }
 
 
-@attrs.define
+@attrs.define(eq=False)
 class Sighting:
     unit: Unit
     since: float  # on our monotonic clock: a file's own times may be a year old, or another host's
     objection: Objection | None = None
+    objected_since: float = math.inf
 
 
 class Sightings:
-    def __init__(self, view: FolderView, batch: Batch | None, marker_suffix: str | None, job: str) -> None:
+    def __init__(
+        self,
+        view: FolderView,
+        batch: Batch | None,
+        marker_suffix: str | None,
+        job: str,
+        is_new: Callable[[Unit], bool],
+    ) -> None:
+        self._is_new = is_new
         self._view = view
         self._batch = batch
         self._marker_suffix = marker_suffix
@@ -46,6 +56,9 @@ class Sightings:
         self.markers: dict[str, Entry] = {}
         self.passed_over: dict[str, Wait] = {}
         self.listed = 0
+        self.names: list[str] = []  # of all units, new or not
+        self.subfolders: list[str] = []
+        self.is_complete = False  # whether the listing can be trusted to show what is missing
 
     def refresh(self, excluded: frozenset[str], monotonic: Callable[[], float]) -> None:
         """List the folder. It blocks. A listing that fails changes nothing."""
@@ -54,7 +67,12 @@ class Sightings:
         def unreadable(folder: str, error: OSError) -> None:
             passed_over[f"{folder}/"] = Wait("blocked", f"it cannot be listed ({describe_error(error)})")
 
-        entries = list(self._view.entries(excluded, unreadable))
+        subfolders: list[str] = []
+        try:
+            entries = list(self._view.entries(excluded, unreadable, subfolders.append))
+        except (FileNotFoundError, NotADirectoryError):
+            raise missing_folder(self._view.root) from None
+        self.subfolders, self.is_complete = subfolders, bool(entries) and not passed_over
         now = monotonic()  # after the listing, which may have been slow
         files, markers, unfinished = [], {}, list(passed_over)
         for entry in entries:
@@ -79,10 +97,12 @@ class Sightings:
                 logger.warning(
                     "Job %r leaves %r in %r: %s", self._job, name, self._view.root.address, wait.detail
                 )
-        units: Iterable[Unit] = map(Unit.single, files)
         if isinstance(self._batch, Companions | Subfolders):
-            units = self._batch.units(files, unfinished)
-        self.by_name = {unit.name: self._sighting(unit, now) for unit in units}
+            units = list(self._batch.units(files, unfinished))
+        else:
+            units = list(map(Unit.single, files))
+        self.names = [unit.name for unit in units]
+        self.by_name = {unit.name: self._sighting(unit, now) for unit in filter(self._is_new, units)}
         self.markers, self.passed_over, self.listed, self._earlier = markers, passed_over, len(entries), {}
 
     def _sighting(self, unit: Unit, now: float) -> Sighting:
@@ -93,7 +113,9 @@ class Sightings:
             known.unit = unit
             return known
         mark, since = self._earlier.get(unit.name, (None, now))
-        return Sighting(unit, min(since, now) if mark and mark == digest(unit.fingerprint) else now)
+        if mark and mark == digest(unit.fingerprint):
+            return Sighting(unit, min(since, now), objected_since=min(since, now))
+        return Sighting(unit, now)
 
     # A host that runs `drain` from cron must still, one day, give up on a file that never becomes ready.
 

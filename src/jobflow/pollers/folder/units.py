@@ -1,7 +1,7 @@
 """Sorting a listing into units: the files that become ready together and are taken together."""
 
 import posixpath
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 import attrs
@@ -30,6 +30,14 @@ class Unit(NamedTuple):
     @classmethod
     def single(cls, file: Entry) -> "Unit":
         return cls(file.name, (file,), file.fingerprint, file.modified)
+
+    @property
+    def marked_names(self) -> list[str]:
+        """The names that need a marker, where markers are the rule."""
+        return [self.name] if self.is_folder else [file.name for file in self.files]
+
+    def markers_in(self, markers: Mapping[str, Entry]) -> list[Entry]:
+        return [markers[name] for name in self.marked_names if name in markers] if markers else []
 
 
 @attrs.frozen(init=False)

@@ -1,0 +1,109 @@
+"""Which version of each file a job has had, for folders whose files are left in place.
+
+Each name has a note. New versions go first into one more note, the head, in the transaction that adds their
+items, so a crash can neither lose nor repeat one, and of two engines that race only one gets through. The
+head is folded into the names' notes before it is next replaced.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from jobflow.core.context import Context
+from jobflow.core.data import to_json
+from jobflow.core.store import Note, NoteChange, Record
+
+#: A name is forgotten once it has been missing for this many seconds.
+FORGET_AFTER = 30 * 86_400
+_REVIEW_INTERVAL = 3600
+_HEAD = "head"
+_PAGE = 500
+
+
+class Version(NamedTuple):
+    files: str
+    markers: str = ""
+    missing_since: float | None = None
+
+
+def key_of(text: str) -> str:
+    """Of one length, since a path may be longer than a store can index."""
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+
+
+class Ledger:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._scope = f"seen:{context.job.name}"
+        self._head: Note | None = None  # None while what we hold may be out of date
+        self._versions: dict[str, Version] = {}
+        self._revisions: dict[str, int] = {}
+        self._next_review = -math.inf
+
+    def version_of(self, name: str) -> Version | None:
+        return self._versions.get(key_of(name))
+
+    async def open(self, *, doubt: bool) -> None:
+        """Catch up with the store. With `doubt`, another engine may have polled since we did."""
+        store = self._context.store
+        if doubt and any(note != self._head for note in await store.notes(self._scope, [_HEAD])):
+            self._head = None
+        while self._head is None:
+            notes = {note.name: note for note in await store.notes(self._scope)}
+            head = notes.pop(_HEAD, Note(self._scope, _HEAD, "{}"))
+            self._versions = {key: Version(*json.loads(note.value)) for key, note in notes.items()}
+            self._revisions = {key: note.revision for key, note in notes.items()}
+            latest = {key: Version(*version) for key, version in json.loads(head.value).items()}
+            if await self._write(
+                {k: v for k, v in latest.items() if self._revisions.get(k, 0) < head.revision}
+            ):
+                self._head = head
+
+    async def add(self, versions: Mapping[str, Version], records: Sequence[Record]) -> bool:
+        """Store items together with the versions that they are for, unless another engine came between."""
+        assert self._head is not None
+        keyed = {key_of(name): version for name, version in versions.items()}
+        change = NoteChange(self._head._replace(value=to_json(keyed)), records)
+        self._head = None
+        [head] = await self._context.store.write_notes([change], self._context.clock.time())
+        if head is not None and await self._write(keyed):
+            self._head = head
+        return head is not None
+
+    async def _write(self, versions: Mapping[str, Version]) -> bool:
+        changes = [
+            NoteChange(Note(self._scope, key, to_json(version), self._revisions.get(key, 0)))
+            for key, version in versions.items()
+        ]
+        written = (
+            await self._context.store.write_notes(changes, self._context.clock.time()) if changes else ()
+        )
+        for note in filter(None, written):
+            self._versions[note.name], self._revisions[note.name] = versions[note.name], note.revision
+        return all(written)
+
+    async def review(self, present: Callable[[], Collection[str]]) -> None:
+        """Now and then, forget the names that have long been missing from complete listings."""
+        context, head = self._context, self._head
+        if head is None or context.clock.monotonic() < self._next_review:
+            return
+        keys, now = await context.run_sync(lambda: set(map(key_of, present()))), context.clock.time()
+        changes, forgotten, latest = {}, [], json.loads(head.value)
+        for key, version in self._versions.items():
+            if (key in keys) != (version.missing_since is None):
+                changes[key] = version._replace(missing_since=None if key in keys else now)
+            elif version.missing_since and now - version.missing_since >= FORGET_AFTER and key not in latest:
+                forgotten.append(key)
+        self._head, pending, sound = None, list(changes.items()), True
+        for start in range(0, len(pending), _PAGE):
+            sound &= await self._write(dict(pending[start : start + _PAGE]))
+        if forgotten:
+            await context.store.delete_notes(
+                [Note(self._scope, k, "", self._revisions[k]) for k in forgotten]
+            )
+        for key in forgotten:
+            del self._versions[key], self._revisions[key]
+        self._head = head if sound else None
+        self._next_review = context.clock.monotonic() + _REVIEW_INTERVAL
