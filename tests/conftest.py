@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["support.flows", "support.postgres", "support.servers"]
+pytest_plugins = ["support.flows", "support.kills", "support.postgres", "support.servers", "support.dovecot"]
 
 settings.register_profile("jobflow", derandomize=True, deadline=None, database=None)
 settings.load_profile("jobflow")

@@ -1,7 +1,5 @@
 import os
 import shutil
-import tempfile
-from pathlib import Path
 
 import fsspec
 import pytest
@@ -23,14 +21,6 @@ def fails_once():
         return item.file.read_bytes().decode()
 
     return handler, calls
-
-
-@pytest.fixture
-def other_device(tmp_path):
-    if not os.path.isdir("/dev/shm") or os.stat("/dev/shm").st_dev == os.stat(tmp_path).st_dev:
-        pytest.skip("needs a second filesystem at /dev/shm")
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        yield Path(folder)
 
 
 async def test_an_error_in_filing_repeats_the_move_and_not_the_handler(inbox, clock):
