@@ -1,0 +1,66 @@
+"""All checks: `nox`. The sessions `everywhere`, `benchmarks` and `soak` run only when named."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.download_python = "never"
+
+ROOT = Path(__file__).parent
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+EXTRAS = list(PROJECT["project"]["optional-dependencies"])
+PYTHONS = nox.project.python_versions(PROJECT)
+OTHER_PYTHONS = [version for version in PYTHONS if version != "{}.{}".format(*sys.version_info)]
+
+
+def install(session: nox.Session, group: str, extras: list[str] = EXTRAS, *more: str) -> None:
+    session.install("-e", f".[{','.join(extras)}]", *nox.project.dependency_groups(PROJECT, group), *more)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    install(session, "lint")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """A wheel, and an install from a git URL, each run the main example outside the checkout."""
+    outside = Path(session.create_tmp()).resolve()
+    shutil.copy(ROOT / "examples" / "invoice_intake.py", outside)
+    session.install("pip")
+    session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", outside, ROOT)
+    with session.chdir(outside):
+        for source in (*outside.glob("*.whl"), f"git+{ROOT.as_uri()}"):
+            session.run("python", "-m", "pip", "uninstall", "--quiet", "--yes", "jobflow-engine")
+            session.run("python", "-m", "pip", "install", "--quiet", source)
+            printed = session.run("python", "invoice_intake.py", silent=True, env={"TMPDIR": str(outside)})
+            if "Total: 2,559.00 EUR" not in printed:
+                session.error(printed)
+
+
+@nox.session(python=OTHER_PYTHONS)
+def core(session: nox.Session) -> None:
+    """The engine, folders and schedules on the other Pythons, with dateutil 4."""
+    session.install("-e", ".", "python-dateutil>=4", *nox.project.dependency_groups(PROJECT, "test-core"))
+    parts = ("tests/engine", "tests/folders", "tests/schedules")
+    session.run("pytest", "-q", "-n", "auto", "-k", "not postgres and not trio", *parts)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Every test, with every extra. The `s3` extra holds dateutil at 2.9."""
+    install(session, "test")
+    session.run("pytest", "-q", "-n", "auto", *session.posargs)
+
+
+@nox.session(python=OTHER_PYTHONS, default=False)
+def everywhere(session: nox.Session) -> None:
+    """Every test on the other Pythons too."""
+    tests(session)
