@@ -3,6 +3,7 @@
 from jobflow.files.patterns import TEMPORARY
 from jobflow.files.readiness import Immediately, Marker, Quiet
 from jobflow.pollers.folder import Companions, Destination, Folder, Subfolders
+from jobflow.pollers.mail import Mailbox
 from jobflow.pollers.query import Query
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "Destination",
     "Folder",
     "Immediately",
+    "Mailbox",
     "Marker",
     "Query",
     "Quiet",

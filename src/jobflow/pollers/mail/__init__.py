@@ -1,0 +1,5 @@
+"""The IMAP poller."""
+
+from jobflow.pollers.mail.poller import Mailbox
+
+__all__ = ["Mailbox"]

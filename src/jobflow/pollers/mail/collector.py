@@ -1,0 +1,173 @@
+"""One engine's looks at a mailbox. Each look has a connection of its own, so none goes stale or leaks."""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+from itertools import islice
+
+from jobflow.core.context import Context
+from jobflow.core.data import describe_error, to_json
+from jobflow.core.errors import JobflowError
+from jobflow.core.reports import Intake, Wait
+from jobflow.core.store import Note, NoteChange
+from jobflow.pollers.mail.bookmark import BOOKMARKS, Bookmark
+from jobflow.pollers.mail.keeper import MailKeeper
+from jobflow.pollers.mail.letter import read_letter
+from jobflow.pollers.mail.link import Link
+from jobflow.pollers.mail.poller import Mailbox
+from jobflow.pollers.mail.session import Envelope, MailError, Numbering
+
+logger = logging.getLogger(__name__)
+
+#: A look starts no download after this many seconds, so that its progress is saved.
+LOOK_SECONDS = 10
+#: How often, in seconds, the messages that were left are looked at again.
+REVIEW_INTERVAL = 300
+MAX_NAMED = 200
+
+
+class Collector:
+    def __init__(self, settings: Mailbox, context: Context) -> None:
+        assert isinstance(context.keeper, MailKeeper)
+        self._settings = settings
+        self._patterns = settings.patterns
+        self._context = context
+        self._keeper = context.keeper
+        self._next_review = -math.inf
+
+    async def look(self) -> None:
+        context, keeper = self._context, self._keeper
+        await keeper.connect(create=True)
+        if keeper.needs_sweep():
+            await keeper.recover()
+        link = Link(self._settings, context)
+        try:
+            await link.open()
+            await self._collect(link)
+            await link.call("logging out", link.session.log_out)
+        finally:
+            link.close()
+        if obstacle := keeper.queue.obstacle:
+            raise JobflowError(
+                f"Mail in its queue folder cannot be recovered yet: {describe_error(obstacle)}"
+            )
+
+    async def _collect(self, link: Link) -> None:
+        context, settings, name = self._context, self._settings, self._context.job.name
+        [note] = await context.store.notes(BOOKMARKS, [name]) or [Note(BOOKMARKS, name, "")]
+        bookmark = Bookmark.resume(note, self._source(link.numbering), link.numbering.next_uid)
+        line = await self._line(link, bookmark)
+        pace = context.job.max_per_poll or settings.max_per_poll
+        uids = list(islice(line, pace or context.max_per_poll))
+
+        dealt_with = await self._work_through(link, uids, bookmark)
+        bookmark = bookmark._replace(through=max([bookmark.through, *uids[:dealt_with]]))
+        if bookmark.encode() != note.value:
+            # If another engine got there first, its bookmark is as good.
+            change = NoteChange(note._replace(value=bookmark.encode()))
+            await context.store.write_notes([change], context.clock.time())
+        for _ in range(dealt_with):
+            line.popleft()
+        context.report(self._intake(bookmark, len(line)))
+        if line:
+            context.look_again(None if pace and not context.slot.draining else 0)
+
+    def _source(self, numbering: Numbering) -> str:
+        settings = self._settings
+        wanted = [settings.pattern, settings.ignore_case] if settings.require_attachment else None
+        return to_json([settings.address, numbering.validity, settings.since and str(settings.since), wanted])
+
+    async def _line(self, link: Link, bookmark: Bookmark) -> deque[int]:
+        """What this slot has yet to deal with. It is searched for once, however many looks it takes."""
+        context = self._context
+        source, line = context.slot.memory.get("mail", (None, None))
+        if source != bookmark.source or not bookmark.through:
+            search = link.session.uids_after
+            line = deque(await link.call("searching", search, bookmark.through, self._settings.since))
+            if context.slot.requested or context.clock.monotonic() >= self._next_review:
+                self._next_review = context.clock.monotonic() + REVIEW_INTERVAL
+                line += sorted(bookmark.left)
+            context.slot.memory["mail"] = bookmark.source, line
+        assert isinstance(line, deque)
+        return line
+
+    async def _work_through(self, link: Link, uids: Sequence[int], bookmark: Bookmark) -> int:
+        """Take messages and then tell the server. Gives how many of them were dealt with."""
+        if not uids:
+            return 0
+        settings, clock = self._settings, self._context.clock
+        envelopes = {each.uid: each for each in await link.call("listing", link.session.envelopes, uids)}
+        stop_at, dealt_with, safe = clock.monotonic() + LOOK_SECONDS, 0, []
+        for uid in uids:
+            earlier = bookmark.left.pop(uid, None)
+            if uid in envelopes:
+                envelope = envelopes[uid]
+                content = await self._fetch(link, envelope)
+                if isinstance(content, Wait):
+                    self._leave(envelope, content, earlier, bookmark)
+                elif await self._take(envelope, content):
+                    safe.append(uid)
+            dealt_with += 1
+            if clock.monotonic() >= stop_at:
+                break
+        if safe and settings.mark:
+            await link.call("marking mail", link.session.mark, safe, settings.mark)
+        if safe and settings.move_to:
+            await link.call(f"moving mail to {settings.move_to!r}", link.session.move, safe, settings.move_to)
+        return dealt_with
+
+    async def _fetch(self, link: Link, envelope: Envelope) -> bytes | Wait:
+        """The message, or why it stays on the server."""
+        limit = self._settings.max_size
+        too_large = Wait("too_large", f"it is larger than max_size={limit:_} bytes")
+        if envelope.deleted:
+            return Wait("deleted", "someone has flagged it as deleted")
+        if envelope.size > limit:
+            return too_large
+        for _ in range(2):
+            try:
+                # Bounded, because some servers only estimate sizes.
+                raw = await link.call("sending it", link.session.download, envelope.uid, limit + 1)
+            except MailError as error:
+                trouble = str(error)
+            else:
+                return too_large if len(raw) > limit else raw
+            await link.reopen()  # which raises if the trouble is the server's, and not this message's
+        return Wait("unavailable", trouble)
+
+    async def _take(self, envelope: Envelope, raw: bytes) -> bool:
+        """Whether the message has an item, from now or from before."""
+        context, settings = self._context, self._settings
+        read = partial(read_letter, raw, envelope.received, self._patterns, original=settings.original)
+        data, files = await context.run_sync(read)
+        if settings.require_attachment and not data["attachments"] and not data["damage"]:
+            return False
+        if await self._keeper.has_taken(data["sha256"]):
+            logger.info("Job %r has taken message %d before.", context.job.name, envelope.uid)
+        else:
+            await self._keeper.take(data, files)
+        return True
+
+    def _leave(
+        self, envelope: Envelope, why: Wait, earlier: tuple[str, str] | None, bookmark: Bookmark
+    ) -> None:
+        facts = f"{envelope.size:_} bytes"
+        if envelope.received:
+            facts += f", received {envelope.received:%Y-%m-%d %H:%M} UTC"
+        detail = f"{why.detail.rstrip('.')} ({facts})"
+        bookmark.left[envelope.uid] = why.reason, detail
+        if why.reason != "deleted" and (earlier is None or earlier[0] != why.reason):
+            job, address = self._context.job.name, self._settings.address
+            logger.warning("Job %r leaves message %d in %s: %s.", job, envelope.uid, address, detail)
+
+    def _intake(self, bookmark: Bookmark, queued: int) -> Intake:
+        blocked = {uid: left for uid, left in bookmark.left.items() if left[0] != "deleted"}
+        named = islice((blocked | bookmark.left).items(), MAX_NAMED)
+        return Intake(
+            queued=queued,
+            blocked=len(blocked),
+            stranded=self._keeper.stranded,
+            left={f"message {uid}": Wait(*why) for uid, why in named},
+        )

@@ -1,0 +1,59 @@
+"""A connection to the mail server, as the event loop uses it."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar, TypeVarTuple
+
+from jobflow.core import checks
+from jobflow.core.context import Context
+from jobflow.pollers.mail.poller import Mailbox
+from jobflow.pollers.mail.session import MailError, Numbering, Session
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+class Link:
+    session: Session
+    numbering: Numbering
+
+    def __init__(self, settings: Mailbox, context: Context) -> None:
+        self._settings = settings
+        self._context = context
+
+    async def open(self) -> None:
+        session = self.session = Session(self._settings, await self._secret())
+        await self.call("connecting", session.connect)
+        await self.call("logging in", session.log_in)
+        self.numbering = await self.call("opening the mailbox", session.select)
+
+    async def reopen(self) -> None:
+        validity = self.numbering.validity
+        self.close()
+        await self.open()
+        if self.numbering.validity != validity:
+            raise MailError(f"{self._settings.address} has renumbered its messages, and will be read again.")
+
+    def close(self) -> None:
+        if hasattr(self, "session"):
+            self.session.close()
+
+    async def call(self, doing: str, command: Callable[[*Args], T], *args: *Args) -> T:
+        return await self._context.run_sync(partial(self.session.call, doing, command, *args))
+
+    async def _secret(self) -> str:
+        source = self._settings.password or self._settings.token
+        if not callable(source):
+            return str(source)
+        try:
+            token = source() if checks.is_async(source) else await self._context.run_sync(source)
+            token = await token if inspect.isawaitable(token) else token
+        except Exception as error:
+            # Its message may quote a client secret or a refresh token, which we could not recognise.
+            trouble = f"raised {type(error).__name__}"
+        else:
+            if isinstance(token, str) and token.strip() and token.strip().isprintable():
+                return token.strip()
+            trouble = f"gave a {type(token).__name__} that is not a token. Return the access token alone"
+        raise MailError(f"The token function {checks.function_name(source)} {trouble}.")

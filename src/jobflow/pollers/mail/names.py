@@ -1,0 +1,33 @@
+"""From what a sender called an attachment to a file name that any filesystem takes as plain text."""
+
+import re
+from collections import Counter
+from unicodedata import normalize
+
+from jobflow.files.names import fitted
+
+# Separators, what Windows and its shares refuse, controls, and the marks that disguise an extension.
+_UNSAFE = re.compile(r'[/\\:*?"<>|\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]')
+_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|$)", re.IGNORECASE)
+
+
+def safe_name(name: str) -> str:
+    """One path segment that is not hidden, and so not one of ours. Empty if nothing is left of the name."""
+    name = _UNSAFE.sub("_", normalize("NFC", name).strip()).rstrip(". ")
+    return f"_{name}" if name.startswith(".") or _DEVICE.match(name) else name
+
+
+class Namer:
+    """Numbers the repeats among one message's names, even those that differ only in letter case."""
+
+    def __init__(self, *reserved: str) -> None:
+        self._given = {name.casefold() for name in reserved}
+        self._repeats: Counter[str] = Counter()
+
+    def unique(self, name: str) -> str:
+        candidate = fitted(name)
+        while candidate.casefold() in self._given:
+            self._repeats[name] += 1
+            candidate = fitted(name, insert=f" ({self._repeats[name] + 1})")
+        self._given.add(candidate.casefold())
+        return candidate
