@@ -1,0 +1,157 @@
+import itertools
+import json
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import anyio
+import pytest
+from support.dovecot import message
+from support.flows import eventually, files_in, nothing, queued
+from support.mail import contents
+
+from jobflow import Client, Engine, Job
+from jobflow.files.systems.local import LocalFileSystem
+
+FILES = {"a.pdf": b"%PDF with no end " * 100, "b.xml": b"<b/>"}
+DAMAGED = b"Subject: damaged\r\nContent-Type: multipart/mixed; boundary=x\r\n\r\nno parts"
+WRITING = ["amid .jobflow-manifest", "before the rename", "after the rename"]
+TELLING = ["after mail_receipt", "after STORE", "after MOVE", "after mail_bookmark"]
+#: Each message, with the files of its item and the steps that taking it has.
+CASES = {
+    "attachments": (message(*FILES.items()), FILES, ["amid a.pdf", "amid b.xml", *WRITING, *TELLING]),
+    "none": (message(), {}, TELLING),
+    "damaged": (
+        DAMAGED,
+        {"message.eml": DAMAGED},
+        ["amid message.eml", *WRITING, "after the record", *TELLING],
+    ),
+}
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="module")
+def kill():
+    command = [sys.executable, Path(__file__).with_name("killed_engine.py")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def kill(store, settings, step):
+            """Gives the name of the step, or nothing if there are fewer."""
+            print(json.dumps([store, settings, step]), file=process.stdin, flush=True)
+            name, _, code = process.stdout.readline().partition("|")
+            assert int(code) == (-signal.SIGKILL if name else 0)
+            return name
+
+        yield kill
+
+
+@pytest.mark.parametrize("case", CASES)
+async def test_a_kill_at_any_step_neither_loses_a_message_nor_makes_it_two_items(
+    make_mail_server, kill, tmp_path, case
+):
+    raw, files, expected_steps = CASES[case]
+    wrecks = {}
+    for step in itertools.count():
+        server, store, folder = make_mail_server(), str(tmp_path / f"{step}.db"), tmp_path / str(step)
+        server.deliver(raw)
+        settings = {"folder": str(folder), "mark": "seen", "move_to": "Imported"}
+        if not (name := kill(store, server.settings(**settings), step)):
+            break
+        wrecks[name] = server, store, folder, server.mailbox(**settings)
+    assert list(wrecks) == expected_steps
+
+    for name, (server, store, folder, poller) in wrecks.items():
+        if server.messages() != {raw: ""}:
+            async with Client(store) as client:
+                assert len(await client.items()) == 1, f"the server was told too soon, {name}"
+        async with Engine([Job("mail", nothing, poller=poller)], store=store) as engine:
+            await engine.drain()
+            items = await engine.items()
+            state = "failed" if case == "damaged" else "done"
+            assert [(item.state, contents(item)) for item in items] == [(state, files)], name
+            assert items[0].data["subject"] == ("damaged" if case == "damaged" else "Invoice"), name
+        assert (server.messages(), server.messages("Imported"), queued(folder)) == ({}, {raw: "S"}, {}), name
+
+
+async def test_a_stored_message_is_recovered_even_if_someone_deletes_it_meanwhile(
+    mail_server, kill, tmp_path
+):
+    raw, files, steps = CASES["attachments"]
+    store = str(tmp_path / "jobflow.db")
+    mail_server.deliver(raw)
+    assert kill(store, mail_server.settings(), steps.index("after the rename")) == "after the rename"
+    with mail_server.person() as person:
+        person.store("1", "+FLAGS", r"(\Deleted)")
+        person.expunge()
+    await Engine([Job("mail", nothing, poller=mail_server.mailbox())], store=store).drain()
+    assert files_in(mail_server.folder / "done") == files
+
+
+@pytest.mark.parametrize("paused", ["before", "after"])
+async def test_a_writer_that_was_only_paused_makes_no_second_item(mail_server, tmp_path, monkeypatch, paused):
+    reached, resume, finished = threading.Event(), threading.Event(), threading.Event()
+    move = LocalFileSystem.move
+
+    def pause_once(self, source, target, *rest):
+        if reached.is_set():
+            return move(self, source, target, *rest)
+        try:
+            if paused == "after":
+                move(self, source, target)
+            reached.set()
+            resume.wait(30)
+            return move(self, source, target) if paused == "before" else None
+        finally:
+            finished.set()
+
+    monkeypatch.setattr(LocalFileSystem, "move", pause_once)
+    mail_server.deliver(CASES["attachments"][0])
+    job, store = Job("mail", nothing, poller=mail_server.mailbox()), str(tmp_path / "jobflow.db")
+    async with Engine([job], store=store, grace=0):
+        await eventually(lambda: anyio.to_thread.run_sync(reached.is_set))
+    async with Engine([job], store=store) as engine:
+        await engine.drain()
+        resume.set()
+        await anyio.to_thread.run_sync(finished.wait)
+        await engine.drain()
+        assert len(await engine.items()) == 1
+    assert (files_in(mail_server.folder / "done"), queued(mail_server.folder)) == (FILES, {})
+
+
+async def test_a_second_copy_in_the_queue_is_dropped(mail_server, tmp_path):
+    mail_server.deliver(CASES["attachments"][0])
+    job = Job("mail", nothing, poller=mail_server.mailbox())
+    await Engine([job], store=str(tmp_path / "other.db"), run=[]).drain()
+    async with Engine([job], store=str(tmp_path / "jobflow.db")) as engine:
+        await engine.drain()
+        assert (await engine.status()).jobs["mail"].intake.stranded == 2
+        await engine.adopt(job)
+        await engine.drain()
+        assert len(await engine.items()) == 1
+    assert (files_in(mail_server.folder / "done"), queued(mail_server.folder)) == (FILES, {})
+
+
+async def test_a_full_disk_leaves_the_message_on_the_server(mail_server, monkeypatch):
+    write = LocalFileSystem.write
+
+    def fill_up(self, path, content):
+        if path.endswith("b.xml"):
+            raise OSError(28, "No space left on device")
+        write(self, path, content)
+
+    raw = CASES["attachments"][0]
+    mail_server.deliver(raw)
+    monkeypatch.setattr(LocalFileSystem, "write", fill_up)
+    job = Job("mail", nothing, poller=mail_server.mailbox(move_to="Imported"))
+    async with Engine([job], store=":memory:") as engine:
+        await engine.drain()
+        assert (len(await engine.items()), mail_server.messages()) == (0, {raw: ""})
+        monkeypatch.undo()
+        await engine.drain()
+    assert (files_in(mail_server.folder / "done"), queued(mail_server.folder)) == (FILES, {})

@@ -1,0 +1,179 @@
+import base64
+import os
+from email import message_from_bytes, policy
+
+import pytest
+from support.dovecot import message
+from support.flows import files_in, nothing, queued
+from support.mail import collect
+
+from jobflow import Engine, Job
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def read(mail_server):
+    async def read(raw, **settings):
+        mail_server.deliver(raw)
+        [(data, files)] = await collect(mail_server.mailbox(**settings))
+        return data, files
+
+    return read
+
+
+def part(parameters=b"filename=a.pdf", content=b"JVBERg==", kind=b"application/pdf", encoding=b"base64"):
+    headers = b"Content-Type: %s\r\nContent-Disposition: attachment; %s\r\nContent-Transfer-Encoding: %s"
+    return headers % (kind, parameters, encoding) + b"\r\n\r\n" + content
+
+
+def multipart(*parts, boundary=b"edge", end=True):
+    body = b"".join(b"--%s\r\n%s\r\n" % (boundary, each) for each in parts)
+    head = b"Subject: made up\r\nContent-Type: multipart/mixed; boundary=%s\r\n\r\n" % boundary
+    return head + body + (b"--%s--\r\n" % boundary if end else b"")
+
+
+NAMES = {
+    b'filename="=?utf-8?B?TcOkcnoucGRm?="': "März.pdf",
+    b'filename="=?iso-8859-1?Q?Gr=FC?=\r\n =?iso-8859-1?Q?=DFe.pdf?="': "Grüße.pdf",
+    b'filename="=?utf-8?Q?split=C3?= =?utf-8?Q?=A4.pdf?="': "splitä.pdf",
+    b"filename*=utf-8''%E8%AB%8B%E6%B1%82.pdf": "請求.pdf",
+    b"filename*0*=utf-8''caf%C3; filename*1*=%A9.pdf": "café.pdf",
+    b"filename*=utf-8''mac-e%CC%81.pdf": "mac-é.pdf",
+    b"filename*=nonsense''plain.pdf": "plain.pdf",
+    'filename="roh-ü.pdf"'.encode(): "roh-ü.pdf",
+    b'filename="scan[1] #2; 100%.pdf"': "scan[1] #2; 100%.pdf",
+    b'filename="Invoice 12/2026.pdf"': "Invoice 12_2026.pdf",
+    b'filename="../x"': "_.._x",
+    b"filename*=utf-8''..%2F..%2F..%2F..%2Fy": "_.._.._.._.._y",
+    b'filename="/tmp/absolute.pdf"': "_tmp_absolute.pdf",
+    b'filename="C:\\\\scans\\\\b.pdf"': "C__scans_b.pdf",
+    b"filename*=utf-8''nul%00%0A.pdf": "nul__.pdf",
+    b"filename*=utf-8''x%E2%80%AEfdp.exe": "x_fdp.exe",
+    b'filename=".jobflow-manifest"': "_.jobflow-manifest",
+    b'filename="CON.pdf"': "_CON.pdf",
+    b'filename=""': "attachment.pdf",
+    b'filename=".."': "attachment (2).pdf",
+    b"filename=a.pdf": "a.pdf",
+    b'filename="a.pdf"': "a (2).pdf",
+    b"filename=A.PDF": "A (3).PDF",
+    b'filename="a (2).pdf"': "a (2) (2).pdf",
+}
+
+
+async def test_any_attachment_name_becomes_a_plain_name_of_its_own(read, mail_server, tmp_path):
+    data, files = await read(multipart(*(part(name, base64.b64encode(name)) for name in NAMES)))
+    assert files == {name: given for given, name in NAMES.items()}
+    assert {each["name"]: each["sent_as"] for each in data["attachments"]}["_.._x"] == "../x"
+    assert files_in(tmp_path).keys() == {"mail/.jobflow/folder-id", *(f"mail/done/{name}" for name in files)}
+
+
+async def test_overlong_names_are_shortened_and_stay_apart(read):
+    names = ["ü" * 400 + end for end in ("1.pdf", "2.pdf", "2.pdf")]
+    _, files = await read(message(*((name, b"%d" % n) for n, name in enumerate(names))), pattern="*.pdf")
+    assert list(files.values()) == [b"0", b"1", b"2"]
+    assert all(name.endswith(".pdf") and len(os.fsencode(name)) <= 255 for name in files)
+
+
+async def test_attachments_keep_their_bytes_in_every_encoding(read):
+    text = b"a;\xe4\r\nb;\xc3\xa4"
+    raw = multipart(
+        part(b"filename=8bit.csv", text, b"text/csv; charset=latin-1", b"8bit"),
+        part(b"filename=quoted.txt", b"a;=E4\r\nb;=C3=\r\n=A4", b"text/plain", b"Quoted-Printable"),
+        part(b"filename=spaced.bin", base64.b64encode(text), encoding=b"BASE64 "),
+        b"Content-Type: application/xml\r\n\r\n" + text,
+        b"Content-Type: image/png; name=inline.png\r\nContent-Disposition: inline\r\n\r\n" + text,
+    )
+    _, files = await read(raw)
+    assert files == dict.fromkeys(
+        ["8bit.csv", "quoted.txt", "spaced.bin", "attachment.xml", "inline.png"], text
+    )
+
+
+async def test_a_message_that_is_nothing_but_its_attachment_has_that_file(read):
+    assert (await read(part()))[1] == {"a.pdf": b"%PDF"}
+
+
+async def test_attachments_are_found_inside_forwarded_messages(read):
+    innermost = message(("invoice.pdf", b"inner"), body="Inner text")
+    encoded = part(b"filename=fwd.eml", base64.encodebytes(innermost), b"message/rfc822")
+    outer = message_from_bytes(
+        message(("invoice.pdf", b"outer"), subject="Fwd", body="FYI"), policy=policy.SMTP
+    )
+    outer.add_attachment(message_from_bytes(multipart(encoded, part()), policy=policy.SMTP), filename="m.eml")
+    data, files = await read(outer.as_bytes())
+    assert files == {"invoice.pdf": b"outer", "invoice (2).pdf": b"inner", "a.pdf": b"%PDF"}
+    assert (data["subject"], data["text"]) == ("Fwd", "FYI\n")
+
+
+async def test_a_long_body_is_cut_and_the_original_can_be_a_file(read):
+    raw = message(("message.eml", b"theirs"), body="word\n" * 5000)
+    data, files = await read(raw, original=True)
+    assert (data["text"], data["truncated"]) == ("word\n" * 4000, True)
+    assert files == {"message (2).eml": b"theirs", "message.eml": raw}
+
+
+@pytest.mark.parametrize(
+    ("raw", "expected"),
+    [
+        (b"not mail at all \xff", {"sender": "", "subject": "", "date": None, "message_id": None}),
+        (b"From: Doe, Jo <jo@example.com>\r\n\r\n", {"sender": "jo@example.com"}),
+        (b"From: boss@example.org <other@example.com>\r\n\r\n", {"sender": "other@example.com"}),
+        (b'From: "\r\nTo: undisclosed:;\r\nDate: 31 Feb 2027 10:00\r\n\r\n', {"to": [], "date": None}),
+        (b"Date: 5 Jan 2027 10:00 -0000\r\n\r\n", {"date": "2027-01-05T10:00:00+00:00"}),
+        (b"Subject: =?x?Q?a=00?= and =?utf-8?B?A?=\r\n\r\n", {"subject": "a\0 and =?utf-8?B?A?="}),
+        (b"Subject: \xc3\xbc =?utf-8?q?=C3=A4?=\r\n folded\r\n\r\n", {"subject": "ü ä folded"}),
+        (b"Content-Type: text/html; charset=cp1252\r\n\r\n<p>\x80", {"text": "", "html": "<p>€"}),
+        (b"Content-Type: text/plain; charset=punycode\r\n\r\nmnchen-3ya", {"text": "mnchen-3ya"}),
+        (b"Content-Type: text/plain; charset=nonsense\r\n\r\nhello", {"text": "hello"}),
+    ],
+)
+async def test_sloppy_headers_and_bodies_are_read_as_far_as_they_go(read, raw, expected):
+    data, files = await read(raw)
+    assert ({field: data[field] for field in expected}, files) == (expected, {})
+
+
+def nested(depth):
+    raw = part()
+    for level in range(depth):
+        raw = multipart(raw, boundary=b"level%dx" % level)
+    return raw
+
+
+UNREADABLE = {
+    "boundary between its parts is missing": multipart(part()).replace(b"boundary=edge", b"boundary=other"),
+    "base64 of 'a.pdf' is broken": multipart(part(content=b"JVBER")),
+    "base64 of 'b.pdf' is broken": multipart(part(b"filename=b.pdf", b"JVBERg==\r\nJVBERg==")),
+    "nested over 40 deep": nested(45),
+    "over 200 parameters": multipart(part(b";" * 201)),
+    "very short lines": multipart(part(content=b"\r\n" * 1_100_000)),
+    "over 1000 parts": multipart(*[part()] * 1001),
+}
+
+
+@pytest.mark.parametrize("cause", UNREADABLE)
+async def test_an_unreadable_message_fails_whole_with_the_reason_and_stops_no_other(mail_server, cause):
+    mail_server.deliver(UNREADABLE[cause], message(("good.pdf", b"good")))
+    job = Job("mail", nothing, poller=mail_server.mailbox(move_to="Imported"))
+    async with Engine([job], store=":memory:") as engine:
+        await engine.drain()
+        bad, good = await engine.items()
+    assert (bad.state, bad.data["subject"], good.state) == ("failed", "made up", "done")
+    assert cause in bad.error
+    assert files_in(mail_server.folder / "failed")["message.eml"] == UNREADABLE[cause]
+    assert (mail_server.messages(), queued(mail_server.folder)) == ({}, {})
+
+
+async def test_an_attachment_that_may_be_cut_short_runs_only_on_an_operators_word(mail_server):
+    mail_server.deliver(multipart(part(), end=False), multipart(part(), b"\r\nOnly a footer is c", end=False))
+    async with Engine([Job("mail", nothing, poller=mail_server.mailbox())], store=":memory:") as engine:
+        await engine.drain()
+        cut, whole = await engine.items()
+        assert (cut.state, whole.state) == ("failed", "done")
+        assert "'a.pdf' may be cut short" in cut.error
+        await engine.retry(cut.id)
+        await engine.drain()
+        assert (await engine.item(cut.id)).state == "done"
