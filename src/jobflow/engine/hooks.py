@@ -2,8 +2,11 @@
 
 import inspect
 import logging
+import weakref
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, Self, TypeAlias
 
 import anyio.lowlevel
@@ -11,6 +14,7 @@ import anyio.lowlevel
 from jobflow.core import checks, events
 from jobflow.core.clock import Bell, Clock
 from jobflow.core.events import Event
+from jobflow.core.history import read_history
 from jobflow.core.item import Item
 from jobflow.core.store import Record
 from jobflow.core.threads import Threads
@@ -23,19 +27,32 @@ Middleware: TypeAlias = Callable[[Item, CallNext], Awaitable[Any]]
 Subscriber: TypeAlias = Callable[[Event], object]
 
 BUFFER = 10_000
+#: The most events that a subscriber is given in one go. The engine makes them in batches too.
+_BATCH = 1000
 
 _ENDINGS = {"done": events.ItemDone, "failed": events.ItemFailed, "cancelled": events.ItemCancelled}
 
 
+class Monitor(ABC):
+    """A subscriber that also has work of its own."""
+
+    @abstractmethod
+    async def __call__(self, event: Event) -> None: ...
+
+    @abstractmethod
+    async def run(self) -> None:
+        """Called when the engine starts, and cancelled when it is left."""
+
+
 class EventStream:
-    """An engine's events from now until it is left. A slow reader loses the oldest, and is told."""
+    """An engine's events until it is left, for one reader. A slow one loses the oldest, and is told."""
 
     def __init__(self, hooks: "Hooks", buffer: int) -> None:
         self._hooks = hooks
         self._events: deque[Event] = deque(maxlen=checks.count(buffer, "buffer"))
         self._bell = Bell()
         self._dropped = 0
-        hooks.streams.append(self)
+        hooks.streams.add(self)
 
     def put(self, event: Event) -> None:
         self._dropped += len(self._events) == self._events.maxlen
@@ -44,8 +61,7 @@ class EventStream:
 
     def close(self) -> None:
         """Take no more events. Those that are buffered can still be read."""
-        if self in self._hooks.streams:
-            self._hooks.streams.remove(self)
+        self._hooks.streams.discard(self)
         self._bell.ring()
 
     def __aiter__(self) -> Self:
@@ -77,7 +93,7 @@ class Hooks:
         self._item = make_item
         self.middleware: list[Middleware] = []
         self.subscribers: list[Subscriber] = []
-        self.streams: list[EventStream] = []
+        self.streams: weakref.WeakSet[EventStream] = weakref.WeakSet()  # a dropped one stops filling
 
     def emit(self, event: Event) -> None:
         for stream in self.streams:
@@ -92,7 +108,7 @@ class Hooks:
             kind = _ENDINGS[after.state]
         elif after.state == "held":
             kind = events.ItemHeld
-        elif after.job != before.job:
+        elif _began_a_step(before, after):
             kind = events.ItemMoved
         else:
             kind = events.ItemRetrying if after.attempt == before.attempt else events.ItemReturned
@@ -102,24 +118,50 @@ class Hooks:
     async def feed(self, subscriber: Subscriber, stream: EventStream) -> None:
         """Each subscriber has a task, and a plain one a thread, so that none can hold up a job."""
         threads = Threads(1, self._clock, patience=0.5)
+        async with anyio.create_task_group() as tasks:
+            if isinstance(subscriber, Monitor):
+                tasks.start_soon(_contained, subscriber, subscriber.run)
+            async for first in stream:
+                batch = [first, *stream.take_buffered(_BATCH)]
+                if checks.is_async(subscriber):
+                    calls: list[Callable[[], Any]] = [partial(subscriber, event) for event in batch]
+                else:
+                    calls = await threads.run(_tell, subscriber, batch)
+                for call in calls:
+                    await _contained(subscriber, call)
+                await anyio.lowlevel.checkpoint()
+            tasks.cancel_scope.cancel()
 
-        def tell(batch: list[Event]) -> list[Awaitable[object]]:
-            results = []
-            for event in batch:
-                try:
-                    results.append(subscriber(event))
-                except (Exception, SystemExit):
-                    logger.exception("The subscriber %s raised", checks.function_name(subscriber))
-            return [result for result in results if inspect.isawaitable(result)]
 
-        async for event in stream:
-            if checks.is_async(subscriber):
-                pending = tell([event])
-            else:
-                pending = await threads.run(tell, [event, *stream.take_buffered(100)])
-            for awaitable in pending:
-                try:
-                    await awaitable
-                except (Exception, SystemExit):
-                    logger.exception("The subscriber %s raised", checks.function_name(subscriber))
-            await anyio.lowlevel.checkpoint()
+def _began_a_step(before: Record, after: Record) -> bool:
+    """In another job, or by a `Goto` to its own."""
+    if after.job != before.job:
+        return True
+    recorded = after.attempt == 0 and after.history != before.history
+    return recorded and read_history(after.history)[-1].what == "done"
+
+
+def _tell(subscriber: Subscriber, batch: list[Event]) -> list[Callable[[], Any]]:
+    """Returns what is left to await, as from `lambda event: send(event, channel)`."""
+    results = []
+    for event in batch:
+        try:
+            results.append(subscriber(event))
+        except BaseException:
+            logger.exception("The subscriber %s raised", checks.function_name(subscriber))
+    return [partial(_awaited, result) for result in results if inspect.isawaitable(result)]
+
+
+async def _awaited(awaitable: Awaitable[object]) -> None:
+    await awaitable
+
+
+async def _contained(subscriber: Subscriber, call: Callable[[], Awaitable[object]]) -> None:
+    try:
+        await call()
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException:
+        # A cancellation that is not ours escaped from something that it awaited, and would end the engine.
+        await anyio.lowlevel.checkpoint()
+        logger.exception("The subscriber %s raised", checks.function_name(subscriber))
