@@ -4,7 +4,7 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias, TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -26,6 +26,8 @@ from jobflow.core.job import Job
 from jobflow.core.notes import JobState, Signal
 from jobflow.core.store import Record, Store, Where
 from jobflow.core.times import Duration, duration
+
+T = TypeVar("T")
 
 StoreLocation: TypeAlias = Store | str | os.PathLike[str]
 
@@ -146,7 +148,7 @@ class Client:
             except ConfigError as error:
                 raise ConfigError(f"many_data[{len(records)}]: {error} Nothing was submitted.") from None
             if connection is None and not len(records) % PAGE:
-                await anyio.lowlevel.checkpoint()
+                await self._on_loop(anyio.lowlevel.checkpoint)
         return Items(await self._add(template.job, records, connection), self._session.item)
 
     async def _add(self, job: str, records: Sequence[Record], connection: object) -> Sequence[Record]:
@@ -157,10 +159,14 @@ class Client:
             return await session.store.add(admitted, session.clock.time(), connection=connection)
 
         if connection is None:
-            return await session.do(add)
+            return await self._on_loop(partial(session.do, add))
         # Only the host can repeat a write in its own transaction.
-        await session.do(anyio.lowlevel.checkpoint)
+        await self._on_loop(partial(session.do, session.store.open))
         return await add()
+
+    async def _on_loop(self, part: Callable[[], Awaitable[T]]) -> T:
+        """All that a submit may suspend for. `jobflow.blocking` runs the rest on its caller's thread."""
+        return await part()
 
     def _admit(self, job: str, records: Sequence[Record]) -> Sequence[Record]:
         """A job that no engine has registered yet may be about to start, so its items are accepted."""

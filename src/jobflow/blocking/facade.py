@@ -1,0 +1,209 @@
+"""The async classes, one line for each method. Signatures and docstrings come from there."""
+
+import atexit
+import copy
+import inspect
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial, wraps
+from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeAlias, TypeVar
+
+import anyio
+
+from jobflow.blocking.loop_thread import LoopThread, Task
+from jobflow.client.client import Client as AsyncClient
+from jobflow.core.errors import ConfigError, StateError
+from jobflow.core.events import Event
+from jobflow.engine import hooks
+from jobflow.engine.engine import Engine as AsyncEngine
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+Method: TypeAlias = Callable[Concatenate[Any, P], T]
+
+
+def _blocking(method: Method[P, Coroutine[Any, Any, T]]) -> Method[P, T]:
+    @wraps(method)
+    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = self._loop.run(partial(getattr(self.asynchronous, method.__name__), *args, **kwargs))
+        return result
+
+    return call
+
+
+def _on_the_loop(method: Method[P, T]) -> Method[P, T]:
+    """For a method that does not wait, but is not safe from other threads."""
+
+    @wraps(method)
+    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        async def there() -> T:
+            return method(self.asynchronous, *args, **kwargs)
+
+        return self._loop.run(there)
+
+    return call
+
+
+def _on_this_thread(method: Method[P, Coroutine[Any, Any, T]]) -> Method[P, T]:
+    """For a submit. Connections, cursors and Django's querysets belong to the thread that made them."""
+
+    @wraps(method)
+    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if inspect.iscoroutinefunction(getattr(kwargs.get("connection"), "commit", None)):
+            raise ConfigError("connection= is async. Use a blocking connection, or jobflow.Client.")
+
+        async def send_to_the_loop(part: Callable[[], Awaitable[Any]]) -> Any:
+            return self._loop.run(part)
+
+        here: Any = copy.copy(self.asynchronous)
+        here._on_loop = send_to_the_loop
+        coroutine = method(here, *args, **kwargs)
+        try:
+            coroutine.send(None)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        coroutine.close()
+        raise StateError("The store's add() waited for an event loop, which it must not with connection=.")
+
+    return call
+
+
+def _takes_the_arguments_of(model: Method[P, None]) -> Callable[[Callable[..., None]], Method[P, None]]:
+    return wraps(model, assigned=())
+
+
+class Client:
+    """A `jobflow.Client` for any number of threads. It needs no `start()`, and may be used after a fork."""
+
+    #: The library of the background event loop, on which async handlers run. A subclass may say "trio".
+    backend: ClassVar[str] = "asyncio"
+    #: The object behind this one, for the async handlers, middleware and subscribers that run on its loop.
+    asynchronous: AsyncClient
+
+    @_takes_the_arguments_of(AsyncClient.__init__)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._wrap(AsyncClient(*args, **kwargs), lambda: False)
+
+    def _wrap(self, target: AsyncClient, working: Callable[[], bool]) -> None:
+        self.asynchronous = target
+        self._loop = LoopThread(self.backend, target.aclose, working)
+        weakref.finalize(self, self._loop.dismiss).atexit = False
+
+    def start(self) -> Self:
+        """Connect now, to learn at once if the store is out of reach."""
+        self._loop.run(self.asynchronous.__aenter__)
+        return self
+
+    def stop(self) -> None:
+        """Close the store's connections and end the background threads. A later call opens them again."""
+        self._loop.check_caller()
+        self._loop.rest()
+
+    def __enter__(self) -> Self:
+        try:
+            return self.start()
+        except BaseException:
+            self._loop.rest()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    submit = _on_this_thread(AsyncClient.submit)
+    submit_many = _on_this_thread(AsyncClient.submit_many)
+    item = _blocking(AsyncClient.item)
+    items = _blocking(AsyncClient.items)
+    release = _blocking(AsyncClient.release)
+    retry = _blocking(AsyncClient.retry)
+    cancel = _blocking(AsyncClient.cancel)
+    run_now = _blocking(AsyncClient.run_now)
+    signal = _blocking(AsyncClient.signal)
+    adopt = _blocking(AsyncClient.adopt)
+    set_state = _blocking(AsyncClient.set_state)
+    define = _blocking(AsyncClient.define)  # type: ignore[arg-type]  # a setting might be named `self`
+    remove = _blocking(AsyncClient.remove)
+    unlock = _blocking(AsyncClient.unlock)
+    status = _blocking(AsyncClient.status)
+    explain = _blocking(AsyncClient.explain)
+    trace_with = _on_the_loop(AsyncClient.trace_with)
+
+
+class Engine(Client):
+    """A `jobflow.Engine` that works in the background from `start()` to `stop()`, or in a `with` block."""
+
+    asynchronous: AsyncEngine
+
+    @_takes_the_arguments_of(AsyncEngine.__init__)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        engine = AsyncEngine(*args, **kwargs)
+        self._wrap(engine, lambda: engine._owner is not None)
+        self._host: Task[None] | None = None
+
+    def start(self) -> Self:
+        """Return once the engine is working. It goes on until `stop()`, or until the interpreter exits."""
+        entered: Future[None] = Future()
+
+        async def host() -> None:
+            async with self.asynchronous:
+                self._host = task
+                entered.set_result(None)
+                await anyio.sleep_forever()
+
+        task = Task(host)
+        try:
+            self._loop.spawn(task)
+            wait([entered, task.outcome], return_when=FIRST_COMPLETED)
+            if task.outcome.done():
+                task.outcome.result()
+        except BaseException:
+            task.cancel()
+            raise
+        atexit.register(self.stop)
+        return self
+
+    def stop(self) -> None:
+        """Leave as `async with` does: running items get their grace period, and the rest are returned."""
+        if self._loop.inherited:
+            return  # it is the parent's to stop
+        self._loop.check_caller()
+        if self._host is not None:
+            self._host.cancel()
+        atexit.unregister(self.stop)
+        super().stop()
+
+    def events(self, buffer: int = hooks.BUFFER) -> "EventStream":
+        """This engine's events from now on, for a `for` loop."""
+        return EventStream(self, _on_the_loop(AsyncEngine.events)(self, buffer))
+
+    drain = _blocking(AsyncEngine.drain)
+    add_middleware = _on_the_loop(AsyncEngine.add_middleware)
+    subscribe = _on_the_loop(AsyncEngine.subscribe)
+
+
+class EventStream:
+    """It ends when the engine is stopped, or at `close()`."""
+
+    def __init__(self, engine: Engine, stream: hooks.EventStream) -> None:
+        self._engine = engine
+        self._stream = stream
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        try:
+            return self._engine._loop.run(self._stream.__anext__)
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+    def close(self) -> None:
+        self._engine._loop.run(self._stream.__aexit__)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
