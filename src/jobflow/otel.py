@@ -1,0 +1,160 @@
+"""OpenTelemetry traces and metrics, with the extra `otel`."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Any, Protocol
+
+from jobflow.core.errors import ConfigError, StoreUnavailableError, missing_extra
+
+try:
+    from opentelemetry import metrics, trace
+except ImportError:
+    raise missing_extra("otel", "jobflow.otel") from None
+
+from opentelemetry.context import Context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from jobflow.client.client import Client
+from jobflow.core import checks, events
+from jobflow.core.data import describe_error
+from jobflow.core.item import Item
+from jobflow.core.outcomes import Snooze
+from jobflow.core.store import Tally
+from jobflow.engine import Engine
+from jobflow.engine.hooks import CallNext, Monitor
+
+__all__ = ["instrument"]
+
+#: The seconds between counts of the backlog.
+BACKLOG_INTERVAL = 15
+
+_SECONDS = (0.01, 0.05, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600, 4 * 3600, 24 * 3600)
+_PROPAGATOR = TraceContextTextMapPropagator()
+# A meter keeps only the first callback that it is given for a gauge, so each engine needs its own meter.
+_engine_numbers = count(1)
+
+
+class _Blocking(Protocol):
+    @property
+    def asynchronous(self) -> Client: ...
+
+
+def instrument(
+    engine_or_client: Client | _Blocking,
+    *,
+    tracer_provider: trace.TracerProvider | None = None,
+    meter_provider: metrics.MeterProvider | None = None,
+) -> None:
+    """Have submits remember their trace. An engine also makes a span for each attempt, and keeps metrics.
+
+    The providers default to the global ones.
+    """
+    given: Any = engine_or_client  # a blocking one has the same methods
+    target = getattr(given, "asynchronous", given)
+    checks.instance(target, "engine_or_client", Client, "Engine(jobs, store='jobflow.db')")
+    given.trace_with(_current_trace)
+    if isinstance(target, Engine):
+        if any(isinstance(subscriber, _Metrics) for subscriber in target._hooks.subscribers):
+            raise ConfigError("This engine is already instrumented. A second time would count all twice.")
+        number = {"jobflow.engine": next(_engine_numbers)}
+        meter = (meter_provider or metrics.get_meter_provider()).get_meter("jobflow", attributes=number)
+        given.add_middleware(_Spans(trace.get_tracer("jobflow", tracer_provider=tracer_provider)))
+        given.subscribe(_Metrics(meter, target))
+
+
+def _current_trace() -> str | None:
+    headers: dict[str, str] = {}
+    _PROPAGATOR.inject(headers)
+    return headers.get("traceparent")
+
+
+class _Spans:
+    def __init__(self, tracer: trace.Tracer) -> None:
+        self._tracer = tracer
+
+    async def __call__(self, item: Item, call_next: CallNext) -> Any:
+        stored = _PROPAGATOR.extract({"traceparent": item.trace or ""}, Context())
+        submitter = trace.get_current_span(stored).get_span_context()
+        with self._tracer.start_as_current_span(
+            f"process {item.job}",
+            Context(),  # a trace of its own, whatever span was current when the engine started
+            trace.SpanKind.CONSUMER,
+            {"jobflow.job": item.job, "jobflow.item.id": item.id, "jobflow.attempt": item.attempt},
+            [trace.Link(submitter)] if submitter.is_valid else [],
+            record_exception=False,
+            set_status_on_exception=False,
+        ) as span:
+            try:
+                return await call_next(item)
+            except Snooze:
+                raise
+            except BaseException as error:
+                if not item.should_stop:
+                    span.record_exception(error)
+                    span.set_attribute("error.type", type(error).__name__)
+                    span.set_status(trace.StatusCode.ERROR, describe_error(error))
+                raise
+            finally:
+                if item.should_stop:
+                    span.set_attribute("error.type", "stopped")
+                    span.set_status(trace.StatusCode.ERROR, "It timed out or was told to stop.")
+
+
+class _Metrics(Monitor):
+    def __init__(self, meter: metrics.Meter, engine: Engine) -> None:
+        self._session = engine._session
+        self._waiting: Sequence[Tally] = ()
+        self._counted_at = 0.0
+        self._outcomes = meter.create_counter("jobflow.attempts", "{attempt}", "Attempts that ended")
+        self._dropped = meter.create_counter("jobflow.events.dropped", "{event}", "Events missing from these")
+        self._waits = meter.create_histogram(
+            "jobflow.wait", "s", "From being due to starting", explicit_bucket_boundaries_advisory=_SECONDS
+        )
+        self._durations = meter.create_histogram(
+            "jobflow.duration",
+            "s",
+            "From starting to being recorded",
+            explicit_bucket_boundaries_advisory=_SECONDS,
+        )
+        meter.create_observable_gauge("jobflow.backlog", [self._backlog], "{item}", "Items waiting and due")
+        meter.create_observable_gauge("jobflow.backlog.age", [self._age], "s", "The longest of those waits")
+
+    async def __call__(self, event: events.Event) -> None:
+        match event:
+            case events.AttemptStarted(item=item):
+                self._waits.record(
+                    max(0, (event.at - item.due_at).total_seconds()), {"jobflow.job": item.job}
+                )
+            case events.AttemptEnded():
+                outcome = type(event).__name__.removeprefix("Item").lower()
+                labels = {"jobflow.job": event.job, "jobflow.outcome": outcome}
+                self._outcomes.add(1, labels)
+                self._durations.record(max(0, (event.at - event.started_at).total_seconds()), labels)
+            case events.EventsDropped():
+                self._dropped.add(event.count)
+
+    async def run(self) -> None:
+        """The count is kept ready, since a collector may ask from the loop's own thread."""
+        session = self._session
+        try:
+            while True:
+                now, waiting = session.clock.time(), list[Tally]()
+                with suppress(StoreUnavailableError):
+                    tallies = await session.store.tally(now)
+                    idle = {job: Tally(job, "waiting", 0, 0, None) for job in session.catalog.entries}
+                    waiting += (idle | {t.job: t for t in tallies if t.state == "waiting"}).values()
+                self._waiting, self._counted_at = waiting, now
+                await session.clock.wait(BACKLOG_INTERVAL, pace="routine")
+        finally:
+            self._waiting = ()
+
+    def _backlog(self, _: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
+        return [metrics.Observation(tally.due, {"jobflow.job": tally.job}) for tally in self._waiting]
+
+    def _age(self, _: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
+        now = self._counted_at
+        return [
+            metrics.Observation(max(0, now - (tally.oldest_due or now)), {"jobflow.job": tally.job})
+            for tally in self._waiting
+        ]
