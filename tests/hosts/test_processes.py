@@ -144,12 +144,14 @@ async def test_what_a_worker_prints_is_seen_even_if_it_crashes(capfd):
 
 
 @pytest.mark.parametrize("how", ["timeout", "cancel", "leave"])
-async def test_stopping_an_attempt_kills_its_worker_and_all_that_it_started(how, tmp_path):
-    job = in_process(heavy.hang, timeout=3 if how == "timeout" else None)
-    async with Engine([job], store=":memory:", grace=0) as engine:
+async def test_stopping_an_attempt_kills_its_worker_and_all_that_it_started(how, tmp_path, clock):
+    job = in_process(heavy.hang, timeout=5)
+    async with Engine([job], store=":memory:", grace=0, clock=clock) as engine:
         item = await engine.submit(job, str(tmp_path / "pids"))
         pids = await pids_in(tmp_path / "pids")
         assert all(map(heavy.is_running, pids))
+        if how == "timeout":
+            await clock.advance(5)
         if how == "cancel":
             await engine.cancel(item)
         if how != "leave":
