@@ -82,11 +82,12 @@ class PostgresSession(Session):
         return "jobflow_records"
 
     def first_of_each_group(self, index: str, conditions: str, order: str) -> str:
-        # A range keeps `job` in the ordering, so that the primary key cannot serve it.
+        # A range keeps `job` in the ordering, so that the primary key cannot serve an order by seq.
+        same_job = "job BETWEEN head_job AND head_job" if order == "seq" else "job = head_job"
         return f"""
             SELECT member.seq FROM heads, LATERAL (
                 SELECT seq FROM jobflow_records WHERE {INDEXES[index]}
-                AND phase = head_phase AND job BETWEEN head_job AND head_job AND {conditions}
+                AND phase = head_phase AND {same_job} AND {conditions}
                 ORDER BY job, {order} LIMIT ?
             ) AS member
         """
