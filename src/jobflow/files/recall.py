@@ -76,6 +76,7 @@ class Recall:
             with self._failed.filesystem.open(self._failed.path_of(entry.name)) as text:
                 return signature in text.read(64 * 1024)
 
+        self._filesystem.remove(delivery.path)  # or a filing that is under way would still deliver it
         self._failed.call_off(delivery)
         filed = as_filed(reason, self._failed.find(delivery, is_ours))
         self._failed.delete(filed, self._earlier.tag)

@@ -1,0 +1,197 @@
+"""Errors from the filesystem. They are injected, since permissions do not bind root."""
+
+import errno
+import os
+import tracemalloc
+
+import pytest
+from support.flows import drop, files_in, nothing, problems, queued, states
+
+from jobflow import Engine, Fail, Hold, Job
+from jobflow.files.systems import LocalFileSystem
+from jobflow.pollers import Companions, Folder, Immediately, Marker, Subfolders
+
+
+class Faulty:
+    """The local disk, with a function to run before a call on a name."""
+
+    remote, renames = False, True
+    list = stat = open = write = make_folder = move = publish = remove = remove_folder = local_path = None
+
+    def __init__(self):
+        self.before = {}
+        for name in [name for name, value in vars(Faulty).items() if value is None and name[0] != "_"]:
+            setattr(self, name, self._guarded(name, getattr(LocalFileSystem(), name)))
+
+    def _guarded(self, name, call):
+        def guarded(path, *args):
+            self.before.get((name, os.path.basename(path)), lambda _: None)(path)
+            return call(path, *args)
+
+        return guarded
+
+    def refuse(self, call, name, code=errno.EBUSY, times=-1):
+        def refusal(path):
+            nonlocal times
+            if times:
+                times -= 1
+                raise OSError(code, os.strerror(code), path)
+
+        self.before[call, name] = refusal
+
+
+@pytest.fixture
+def disk():
+    return Faulty()
+
+
+@pytest.fixture
+def engine_for(inbox, disk, clock):
+    def names(item):
+        return [file.relative_path for file in item.files]
+
+    def make(handler=names, **options):
+        job = Job("read", handler, poller=Folder(inbox, filesystem=disk, order="name", **options))
+        return Engine([job], store=inbox.parent / "jobflow.db", clock=clock)
+
+    return make
+
+
+async def data(engine):
+    return [item.data for item in await engine.items()]
+
+
+@pytest.mark.parametrize("batch", [None, 3])
+async def test_a_vanished_busy_or_unreadable_file_or_subfolder_stops_nothing_else(
+    inbox, disk, engine_for, batch
+):
+    for name in ("busy", "locked/a", "unreadable", "vanishing", "well"):
+        drop(inbox, name)
+    disk.refuse("move", "busy")
+    disk.refuse("list", "locked", errno.EACCES)
+    disk.refuse("open", "unreadable", errno.EACCES)
+    disk.before["move", "vanishing"] = os.unlink
+    async with engine_for(recursive=True, batch=batch) as engine:
+        await engine.drain()
+        assert await data(engine) == [["well"]]
+        assert "Permission denied" in str(await engine.explain("unreadable"))
+        disk.before.clear()
+        await engine.drain()
+    assert (set(files_in(inbox / "done")), queued(inbox)) == ({"busy", "locked/a", "unreadable", "well"}, {})
+
+
+@pytest.mark.parametrize("refusals", [1, 2, 3, 4, 9])
+async def test_a_busy_file_does_not_split_its_batch(inbox, disk, engine_for, clock, refusals):
+    for name in ("box/1", "box/2", "box/3"):
+        drop(inbox, name)
+    disk.refuse("move", "2", times=refusals)
+    async with engine_for(batch=Subfolders(), ready=Immediately()) as engine:
+        await clock.advance("10s")
+        assert await data(engine) == [["box/1", "box/2", "box/3"]]
+    assert queued(inbox) == {}
+
+
+async def test_a_busy_file_keeps_its_marker(inbox, disk, engine_for):
+    for name in ("a", "a.done", "b", "b.done"):
+        drop(inbox, name)
+    disk.refuse("move", "a", times=1)
+    async with engine_for(batch=2, ready=Marker()) as engine:
+        await engine.drain()
+        await engine.drain()
+        assert await data(engine) == [["b"], ["a"]]
+
+
+async def test_a_companion_that_vanishes_at_the_last_moment_leaves_the_other_waiting(inbox, engine_for):
+    def ready(file):
+        if file.name == "a.txt":
+            (inbox / "a.txt").unlink()
+        return True
+
+    drop(inbox, "a.tif")
+    drop(inbox, "a.txt")
+    async with engine_for(batch=Companions(".tif", ".txt"), ready=ready) as engine:
+        await engine.drain()
+        assert await data(engine) == []
+    assert (inbox / "a.tif").exists()
+
+
+async def test_one_read_error_does_not_fail_a_file_that_has_long_waited_its_turn(
+    inbox, disk, engine_for, clock
+):
+    for name in "abcdefgh":
+        drop(inbox, name)
+    disk.refuse("open", "h", errno.EIO, times=1)
+    async with engine_for(max_per_poll=1, give_up_after="3s") as engine:
+        await clock.advance("10s")
+        assert await states(engine) == ["done"] * 8
+
+
+async def test_a_file_that_stays_unreadable_is_given_up_on(inbox, disk, engine_for, clock):
+    drop(inbox, "a")
+    disk.refuse("open", "a", errno.EACCES)
+    async with engine_for(give_up_after="3s"):
+        await clock.advance("10s")
+    assert b"Permission denied" in files_in(inbox / "failed")["a.reason.txt"]
+
+
+async def test_a_retry_before_the_filing_takes_along_what_the_handler_wrote(inbox, disk, engine_for):
+    def convert(item):
+        if not (output := item.file.local_path().with_name("output")).exists():
+            output.write_text("text")
+            raise Fail("not yet")
+
+    drop(inbox, "a")
+    disk.refuse("publish", "a", times=1)
+    async with engine_for(convert) as engine:
+        await engine.drain()
+        assert "cannot be filed" in await problems(engine)
+        await engine.retry((await engine.items())[0].id)
+        await engine.drain()
+        await engine.drain()
+        assert await states(engine) == ["done"]
+    assert (set(files_in(inbox / "done")), files_in(inbox / "failed")) == ({"a", "output"}, {})
+
+
+async def test_a_retry_cannot_complete_a_file_that_changed_before_it_was_filed(inbox, engine_for):
+    calls = []
+    drop(inbox, "a.xml", "<a/>")
+    async with engine_for(lambda: calls.append(1) or Hold("look at it")) as engine:
+        await engine.drain()
+        [item] = await engine.items()
+        next((inbox / ".jobflow").rglob("a.xml")).write_text("<a><cut>")
+        await engine.cancel(item.id)
+        await engine.drain()
+        await engine.retry(item.id)
+        await engine.drain()
+        assert (calls, await states(engine)) == ([1], ["waiting"])
+
+
+async def test_a_copy_has_its_name_on_disk_before_the_original_is_deleted(
+    inbox, disk, engine_for, other_device, monkeypatch
+):
+    durable, when_deleted, fsync = set(), [], os.fsync
+
+    def spy(descriptor):
+        if os.path.isdir(folder := os.readlink(f"/proc/self/fd/{descriptor}")):
+            durable.update(os.path.join(folder, name) for name in os.listdir(folder))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", spy)
+    disk.before["remove", "a"] = lambda _: when_deleted.extend(durable)
+    drop(inbox, "sub/a")
+    await engine_for(recursive=True, done=str(other_device / "done")).drain()
+    assert {str(other_device / name) for name in ("done", "done/sub", "done/sub/a")} <= set(when_deleted)
+
+
+async def test_a_large_file_is_never_held_in_memory(inbox, other_device, clock):
+    size = 64 << 20
+    os.truncate(drop(inbox, "large"), size)
+    job = Job("read", nothing, poller=Folder(inbox, done=other_device, deduplicate=True))
+    tracemalloc.start()
+    try:
+        await Engine([job], store=":memory:", clock=clock).drain()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (other_device / "large").stat().st_size == size
+    assert peak < size / 4
