@@ -2,6 +2,16 @@
 
 from jobflow.testing.clock import VirtualClock
 from jobflow.testing.filesystem_contract import FileSystemContract
+from jobflow.testing.simulation import Arrivals, Simulation, Station, Varying, simulate
 from jobflow.testing.store_contract import StoreContract
 
-__all__ = ["FileSystemContract", "StoreContract", "VirtualClock"]
+__all__ = [
+    "Arrivals",
+    "FileSystemContract",
+    "Simulation",
+    "Station",
+    "StoreContract",
+    "Varying",
+    "VirtualClock",
+    "simulate",
+]

@@ -76,9 +76,10 @@ class Verbatim(NamedTuple):
 
 
 class Picture(NamedTuple):
-    """Only notebooks show it, so the blocks around it must tell a terminal the same."""
+    """A picture for a notebook, and what a terminal shows instead."""
 
     svg: Callable[[], str]
+    instead: Table
 
 
 Block: TypeAlias = str | Marked | Table | Facts | Verbatim | Picture

@@ -129,6 +129,10 @@ class Drawing(Printable):
     def to_svg(self) -> str:
         return self._draw(inline=False)
 
+    def inline_svg(self) -> str:
+        """For use inside HTML, where it takes the page's text colour."""
+        return self._draw(inline=True)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the picture as an SVG file."""
         Path(path).write_text(self.to_svg(), encoding="utf-8")
@@ -137,5 +141,4 @@ class Drawing(Printable):
         return self.to_svg()
 
     def _repr_html_(self) -> str:
-        # As part of the page it takes the theme's text colour, and its tooltips work.
-        return unprocessed(self._draw(inline=True))
+        return unprocessed(self.inline_svg())

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from jobflow.core.display.characters import fitted, visible, width
-from jobflow.core.display.model import Block, Facts, Marked, Table, Verbatim
+from jobflow.core.display.model import Block, Facts, Marked, Picture, Table, Verbatim
 
 #: The most columns for a cell with others to its right, and for the last in its line.
 CELL_WIDTH, LAST_CELL_WIDTH = 60, 2000
@@ -22,6 +22,8 @@ def _lines(block: Block, rows: int | None) -> Iterator[str]:
         case Verbatim():
             yield visible(block.title)
             yield from (f"  {visible(line)}" for line in block.text.rstrip().split("\n"))
+        case Picture():
+            yield from _lines(block.instead, rows)
         case Table() if block.subjects:
             grid = block.grid(rows)
             if block.title:
