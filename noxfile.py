@@ -64,3 +64,10 @@ def tests(session: nox.Session) -> None:
 def everywhere(session: nox.Session) -> None:
     """Every test on the other Pythons too."""
     tests(session)
+
+
+@nox.session(default=False)
+def benchmarks(session: nox.Session) -> None:
+    """jobflow beside its peers: `nox -s benchmarks -- [CASE ...] [--runs N] [--quick]`."""
+    install(session, "bench", ["postgres", "watch"])
+    session.run("python", "-m", "benchmarks", *session.posargs)

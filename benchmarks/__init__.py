@@ -1,0 +1,1 @@
+"""jobflow measured beside its peers. docs/performance.md gives the method."""
