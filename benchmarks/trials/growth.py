@@ -169,7 +169,8 @@ async def idle_jobs(n: int, seconds: float, condition: str, due: bool) -> Figure
         figures = await _idle_cpu(seconds)
         for number, name in enumerate(working):  # it must have been idle, not deaf
             opened.add(number)
-            await engine.submit("gate", tags={"opens": number})
+            if condition == "ItemAvailable":
+                await engine.submit("gate", tags={"opens": number})
             if not due:
                 await engine.submit(name)
         await until(lambda: tally.complete)
