@@ -7,6 +7,7 @@ clock, so its predecessor's lease has lapsed and nobody waits.
 With JOBFLOW_TEST_THOROUGH=1, tests that try a sample of the steps try them all.
 """
 
+import gc
 import io
 import itertools
 import os
@@ -15,7 +16,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -24,6 +25,7 @@ import attrs
 import pytest
 
 from jobflow import Engine, Fail, Job
+from jobflow.core.errors import StateError
 from jobflow.files.systems import local, locate
 from jobflow.pollers import Destination, Folder
 from jobflow.stores import SQLiteStore
@@ -34,11 +36,32 @@ THOROUGH = os.environ.get("JOBFLOW_TEST_THOROUGH") == "1"
 
 
 @pytest.fixture
+def in_memory():
+    """A folder whose syncs cost nothing. They make no difference to a kill."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
 def other_device(tmp_path):
     if not os.path.isdir("/dev/shm") or os.stat("/dev/shm").st_dev == os.stat(tmp_path).st_dev:
         pytest.skip("needs a second filesystem at /dev/shm")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         yield Path(folder)
+
+
+class SleepersClock(VirtualClock):
+    """After a pause, it is later than the clock of the process that took over."""
+
+    def __init__(self, hour, wire):
+        super().__init__(datetime(2030, 1, 1, tzinfo=UTC) + timedelta(hours=hour))
+        self._wire = wire
+
+    def time(self):
+        return super().time() + self._wire.slept
+
+    def now(self):
+        return super().now() + timedelta(seconds=self._wire.slept)
 
 
 class Tripwire:
@@ -47,12 +70,13 @@ class Tripwire:
     def __init__(self, at, signal_number):
         self._at, self._signal, self._steps = at, signal_number, 0
         self._gate = threading.RLock()
-        self._transactions = 0
+        self._transactions = self.slept = 0
 
     def step(self):
         self._steps += 1
         if self._steps == self._at:
             os.kill(os.getpid(), self._signal)
+            self.slept = 5400
 
     @contextmanager
     def change(self):
@@ -97,14 +121,20 @@ class TrippingFileSystem:
             inner.local_path,
         )
         self._inner, self._wire = inner, wire
-        for name in ("make_folder", "move", "publish", "remove", "remove_folder"):
-            setattr(self, name, self._counted(getattr(inner, name)))
+        self.move, self.publish = self._counted(inner.move), self._counted(inner.publish)
+        self.remove = self._counted(inner.remove, inner.stat)
+        self.remove_folder = self._counted(
+            inner.remove_folder, lambda path: inner.renames and inner.stat(path)
+        )
+        self.make_folder = self._counted(
+            inner.make_folder, lambda path: inner.renames and not inner.stat(path)
+        )
         if not inner.renames:  # S3's move has a step inside it, between the copy and the delete
             inner._remove_version = self._counted(inner._remove_version)
 
-    def _counted(self, call):
+    def _counted(self, call, has_effect=lambda path: True):
         def counted(*args):
-            with self._wire.change():
+            with self._wire.change() if has_effect(args[0]) else nullcontext():
                 return call(*args)
 
         return counted
@@ -206,6 +236,7 @@ class World:
             return pid
         status = 1
         try:
+            gc.disable()  # a collection would copy every page of the parent
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(100)
             anyio.run(self._live, Tripwire(at, signal_number), hour)
@@ -256,7 +287,7 @@ class World:
             if self.scenario.fails and not any(entry.what == "retried" for entry in item.history):
                 raise Fail("not yet")
 
-        clock = VirtualClock(datetime(2030, 1, 1, tzinfo=UTC) + timedelta(hours=hour))
+        clock = SleepersClock(hour, wire)
         store = _as_store(SQLiteStore(self.home / "jobflow.db"), wire)
         async with Engine(
             [Job("read", handle, poller=self._folder(wire))], store=store, clock=clock
@@ -266,7 +297,8 @@ class World:
             # A later process retries at once, so that the retry may meet a filing that was cut off.
             while self.scenario.retried:
                 for item in await engine.items(state="failed"):
-                    await engine.retry(item.id)
+                    with suppress(StateError):  # another process was first
+                        await engine.retry(item.id)
                 await engine.drain()
                 if not await engine.items(state="failed"):
                     break
@@ -297,42 +329,39 @@ class World:
             assert os.listdir(self.inbox.root / ".jobflow/read") == []
 
 
-def kill_at_each_step(make_world, again=(), steps=None):
-    """Kill a first process at each step, and its successors at the steps `again`. Gives the kills."""
+def kill_at_each_step(make_world, steps=None, again=None):
+    """Kill a process at each step, and its successor at the step `again(step)`. Gives how many were tried."""
     for kills, step in enumerate(steps or itertools.count(1)):
         world = make_world()
-        finished = world.run(killed_at=step)
-        for later in () if finished else again:
-            world.run(killed_at=later)
-        assert world.run()
-        with _noting(f"killed at step {step}, then at {again}"):
+        with _noting(f"killed at step {step}, then at {again and again(step)}"):
+            finished = world.run(killed_at=step)
+            assert finished or (again and world.run(killed_at=again(step))) or world.run()
             world.check()
         if finished:
             return kills
     raise AssertionError("the steps ran out before the work did")
 
 
-def pause_at_each_step(make_world, steps=None):
+def pause_at_each_step(make_world, steps, successor_killed_at=lambda step: None):
     """Stop a process at each step, let another take over, and continue the first. Gives the pauses."""
-    for pauses, step in enumerate(steps or itertools.count(1)):
+    for pauses, step in enumerate(steps):
         world = make_world()
         sleeper = world.start(step, signal.SIGSTOP)
         if world.wait(sleeper):
             return pauses
-        try:
-            # Now and then the successor is killed part-way, so that the sleeper wakes to unfinished work.
-            world.run(killed_at=None if step % 3 else step // 3)
-        finally:
-            os.kill(sleeper, signal.SIGCONT)
-            assert world.wait(sleeper)
-        assert world.run()
-        with _noting(f"paused at step {step}"):
+        with _noting(f"paused at step {step}, with its successor killed at {successor_killed_at(step)}"):
+            try:
+                world.run(killed_at=successor_killed_at(step))
+            finally:
+                os.kill(sleeper, signal.SIGCONT)
+                assert world.wait(sleeper)
+            assert world.run()
             world.check()
     raise AssertionError("the steps ran out before the work did")
 
 
 def sample(every):
-    return itertools.count(1, 1 if THOROUGH else every)
+    return itertools.count(min(every, 4), every) if not THOROUGH else itertools.count(1)
 
 
 @contextmanager

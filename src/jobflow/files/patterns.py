@@ -26,6 +26,8 @@ TEMPORARY = (
 
 def split_patterns(text: PatternText, name: str = "pattern") -> tuple[str, ...]:
     """Read comma-separated patterns, or a list, whose entries may hold commas."""
+    if "://" in str(text):  # not quoted, since it may hold a password
+        raise ConfigError(f"{name}= holds a URL. Give the folder as the location, and only names here.")
     if isinstance(text, str):
         globs = tuple(filter(None, (part.strip() for part in text.split(","))))
     else:

@@ -161,7 +161,10 @@ class S3FileSystem:
         if expected and expected.fingerprint != _entry("", head["ContentLength"], head).fingerprint:
             raise changed(source)
         self._copy(source, target, head, marks={}, condition={})
-        self._remove_version(source, head)
+        newer = self._remove_version(source, head)
+        if newer and newer["ETag"] != head["ETag"] and newer["ETag"] == self._existing(target)["ETag"]:
+            self.remove(target)  # some look-alikes ignore the condition, and copy what is there by then
+            raise changed(source)
 
     def publish(self, source: str, target: str) -> None:
         head = self._existing(source)
@@ -225,11 +228,12 @@ class S3FileSystem:
                 self._request("abort_multipart_upload", path, UploadId=upload)
             raise
 
-    def _remove_version(self, path: str, head: Answer) -> None:
+    def _remove_version(self, path: str, head: Answer) -> Answer | None:
+        """Delete an object, or else give the newer version that was found in its place."""
         # The ETag alone would miss a second upload of the same content, and some look-alikes ignore If-Match.
         now = self._head(path)
         if not now or any(now.get(name) != head.get(name) for name in ("ETag", "LastModified", "VersionId")):
-            return
+            return now
         try:
             with suppress(FileChangedError, FileNotFoundError):
                 self._request("delete_object", path, IfMatch=head["ETag"])
@@ -238,6 +242,7 @@ class S3FileSystem:
                 f"s3://{path} was copied but not deleted: the server has no conditional delete, so a newer "
                 "upload could be lost. Use done=None to leave files in place."
             ) from None
+        return None
 
     def _existing(self, path: str) -> Answer:
         head = self._head(path)

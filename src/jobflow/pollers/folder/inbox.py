@@ -96,6 +96,8 @@ class Inbox:
         self._fresh = self._listing_is_due()
         if self._fresh:
             self._list()
+        if not self._line:
+            return []
         limit = self._policy.limit or (REMOTE_CHUNK if self._view.root.filesystem.remote else CHUNK)
         groups = self._groups(self._context.clock.monotonic())
         found: list[Found] = []
@@ -221,6 +223,8 @@ class Inbox:
             context.look_again(max(ready_at, rested_at) - context.clock.monotonic())
 
     def _intake(self) -> Intake:
+        if self._seen.is_idle:
+            return Intake(stranded=self._taker.stranded)
         offset, quiet = self._wall_offset(), self._policy.ready.quiet_seconds
         left = chain(
             (

@@ -56,6 +56,7 @@ class Sightings:
         self.markers: dict[str, Entry] = {}
         self.passed_over: dict[str, Wait] = {}
         self.listed = 0
+        self._settled: list[Entry] | None = None  # the last listing, if it held nothing to take
         self.names: list[str] = []  # of all units, new or not
         self.subfolders: list[str] = []
         self.is_complete = False  # whether the listing can be trusted to show what is missing
@@ -72,6 +73,8 @@ class Sightings:
             entries = list(self._view.entries(excluded, unreadable, subfolders.append))
         except (FileNotFoundError, NotADirectoryError):
             raise missing_folder(self._view.root) from None
+        if entries == self._settled and not passed_over and subfolders == self.subfolders:
+            return
         self.subfolders, self.is_complete = subfolders, bool(entries) and not passed_over
         now = monotonic()  # after the listing, which may have been slow
         files, markers, unfinished = [], {}, list(passed_over)
@@ -104,6 +107,11 @@ class Sightings:
         self.names = [unit.name for unit in units]
         self.by_name = {unit.name: self._sighting(unit, now) for unit in filter(self._is_new, units)}
         self.markers, self.passed_over, self.listed, self._earlier = markers, passed_over, len(entries), {}
+        self._settled = entries if self.is_idle else None
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.by_name and not self.passed_over
 
     def _sighting(self, unit: Unit, now: float) -> Sighting:
         known = self.by_name.get(unit.name)
