@@ -10,7 +10,8 @@ from IPython.lib.pretty import pretty
 from support.flows import drop, forever, nothing
 from wcwidth import wcswidth
 
-from jobflow import Client, ConfigError, Engine, Fail, Hold, Job, Retry, RetryPolicy
+from jobflow import Client, ConfigError, Engine, Fail, Hold, Job, Lane, Retry, RetryPolicy, check
+from jobflow.client.printing import Faults
 from jobflow.pollers import Folder, Immediately
 from jobflow.schedules import Daily, Every, Once
 
@@ -146,11 +147,11 @@ async def test_many_items_are_cut_with_a_count_of_the_rest():
 
 
 async def test_an_item_shows_its_history_and_its_last_traceback(clock):
-    async def check(item):
+    async def review(item):
         await clock.sleep("3s")
         return Hold("too large") if item.attempt > 1 else 1 / 0
 
-    async with Engine([Job("a", check)], store=":memory:", clock=clock) as engine:
+    async with Engine([Job("a", review)], store=":memory:", clock=clock) as engine:
         item = await engine.submit("a", {"amount": 9})
         assert str(item.history) == "Nothing has happened yet."
         assert str(await engine.drain(retries=True)).startswith("Drained: 0 done, 0 failed, 1 remaining")
@@ -234,3 +235,11 @@ async def test_a_timeline_of_many_attempts_stays_small_and_keeps_its_one_failure
     picture = ElementTree.parse(tmp_path / "timeline.svg").getroot()
     assert len(picture) < 40
     assert "failed attempt" in picture.itertext()
+
+
+def test_faults_print_as_a_table_and_are_a_list():
+    found = check([Job("a", nothing, then="missing"), Lane([Job("b", nothing), Job("c", nothing)])])
+
+    assert [row[0] for row in rows(Faults(found))[2:]] == ["certain", "possible"]
+    assert Faults(found) == found
+    assert str(Faults()) == "No faults found."

@@ -329,7 +329,7 @@ result = simulate(
     handling={name: Varying(6) if name in "dk" else 5 for name in "abcdefghijk"},
     failures={name: 0.2 for name in "adf"},
     stations=[Station("x", slots=2, count=2), Station("y", slots=1, run=list("defgh"))],
-    duration="15m",
+    duration="25m",
     starved_after="2m",
     seed=SEED,
 )
@@ -345,8 +345,8 @@ def test_the_same_seed_gives_the_same_result_in_any_process():
             [sys.executable, "-c", script], env=environment, capture_output=True, check=True
         ).stdout
 
-    assert len({output(1, hash_seed) for hash_seed in range(3)}) == 1
-    assert output(2, 0) != output(1, 0)
+    [only] = {output(3, hash_seed) for hash_seed in range(3)}
+    assert output(4, 0) != only
 
 
 def test_other_stations_meet_the_same_items():

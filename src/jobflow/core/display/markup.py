@@ -7,8 +7,8 @@ from jobflow.core.display.characters import fitted, visible
 from jobflow.core.display.model import TONES, Block, Facts, Marked, Picture, Table, Verbatim
 
 _CELL_WIDTH = 2000
-#: Shorter cells, such as times and ids, are not worth breaking over lines.
-_UNBROKEN = 30
+#: Longer cells may break anywhere, so that they fit the page. Shorter ones, such as ids, only at a space.
+_LONG = 30
 _TABLE = '<table style="margin:0 0 1em;table-layout:auto;border-collapse:collapse">'
 
 
@@ -52,8 +52,11 @@ def _table(table: Table, limit: int | None) -> str:
 
 
 def _cell(tag: str, cell: str | Marked, *, right: bool = False) -> str:
-    is_long = len(cell.text if isinstance(cell, Marked) else cell) > _UNBROKEN
-    wrapping = "pre-wrap;overflow-wrap:anywhere;min-width:16em" if is_long else "pre"
+    is_long = len(cell.text if isinstance(cell, Marked) else cell) > _LONG
+    if is_long:
+        wrapping = "pre-wrap;overflow-wrap:anywhere;min-width:12em"
+    else:
+        wrapping = "pre" if isinstance(cell, Marked) or right else "pre-wrap"
     style = f"text-align:{'right' if right else 'left'};vertical-align:top;padding:.3em .6em"
     return f'<{tag} style="{style};white-space:{wrapping}">{_inline(cell)}</{tag}>'
 

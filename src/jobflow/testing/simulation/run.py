@@ -21,7 +21,6 @@ from jobflow.core.job import Job
 from jobflow.core.outcomes import Goto
 from jobflow.core.store import Record, Where
 from jobflow.engine import Engine
-from jobflow.engine.lanes import LaneKeeper
 from jobflow.testing.simulation.arrivals import Arrival, all_arrivals
 from jobflow.testing.simulation.conditions import STREAM_TAG, Conditions
 from jobflow.testing.simulation.loop import LoopClock, VirtualLoop, run_virtually
@@ -235,16 +234,18 @@ class Run:
         return seen
 
 
-class _ByName(dict[LaneKeeper, None]):
-    def __iter__(self) -> Iterator[LaneKeeper]:
-        return iter(sorted(super().__iter__(), key=lambda lane: next(iter(lane.turns))))
-
-
 def _decide_in_order(engine: Engine) -> None:
     """Lanes decide in an order that comes from sets, and that can settle a race between stations."""
     assert engine._session.crew is not None
     lanes = engine._session.crew.lanes
-    lanes._stale = _ByName(lanes._stale)
+    decide = lanes.decide
+
+    def in_order() -> None:
+        if len(lanes._stale) > 1:
+            lanes._stale = dict.fromkeys(sorted(lanes._stale, key=lambda lane: next(iter(lane.turns))))
+        decide()
+
+    lanes.decide = in_order  # type: ignore[method-assign]
 
 
 def _name(item: Item) -> str:

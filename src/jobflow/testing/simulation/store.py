@@ -5,13 +5,16 @@ store answers a repeated survey from memory, and does not wake an engine that co
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, TypeVarTuple
 
 import anyio
 
 from jobflow.core.store import Claim, Exchange, Note, NoteChange, Record, Survey
 from jobflow.engine.dispatching import WATCHED_SCOPES
 from jobflow.stores import SQLiteStore
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
 class Audience:
@@ -49,9 +52,17 @@ def host_of(station: str) -> str:
     return station.rsplit(":", 2)[0]
 
 
+class _AtOnce:
+    """Virtual time stands still during a transaction, so a turn of the event loop would gain nothing."""
+
+    async def run(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        return function(*args)
+
+
 class SimulatedStore(SQLiteStore):
     def __init__(self, audiences: Mapping[str, Audience]) -> None:
         super().__init__(":memory:", threads=False)
+        self._readers = self._writers = _AtOnce()
         self._audiences = audiences
         self._survey: Survey | None = None
 
