@@ -92,6 +92,9 @@ FAULTS = {
         job("c", poller=Folder("x"), stop=ItemAvailable("a")),
     ],
     "'a' can never begin": [job("a", start=LICENSED & ItemAvailable("b"), stop=When(licensed)), job("b")],
+    "'c' can never begin": [
+        job("c", start=During("9am", "5pm", tz="CET"), stop=During("8am", "6pm", tz="CET"))
+    ],
     "'b' can never begin": [job("b", stop=ItemAvailable())],
     "then of 'a' names the unknown job 'exprot'. Did you mean 'export'": [
         job("a", then="exprot"),
@@ -142,6 +145,7 @@ async def test_a_doubt_is_logged_once(message, caplog):
         [Lane([job("a", max_per_turn=5), job("b", max_per_turn=5)], order="rotate")],
         [job("a", stop=ItemAvailable("b") & LICENSED), job("b", stop=ItemAvailable("a"))],
         [job("a", poller=Folder("x")), job("b", poller=Folder("x/done"))],
+        [job("a", start=During("9am", "5pm", tz="CET"), stop=During("12pm", "1pm", tz="CET"))],
         [job("a", start=ItemAvailable("a"), stop=~LICENSED)],
     ],
 )

@@ -1,5 +1,6 @@
 import sqlite3
 from datetime import timedelta
+from itertools import count
 
 import anyio
 import pytest
@@ -302,3 +303,65 @@ async def test_a_poller_of_ones_own(clock):
     )
     await engine.drain()
     assert [item.data for item in await engine.items()] == [True, False]
+
+
+async def test_a_bad_task_does_not_upset_the_schedule(clock):
+    calls = []
+
+    def rows():
+        calls.append(clock.now().hour)
+        return [{"id": 1}, {"id": 2, "blob": b""}]
+
+    job = Job("sync", nothing, poller=Query(rows, key="id"), schedule=Daily("2am", tz="UTC"))
+    async with Engine([job], store=":memory:", clock=clock) as engine:
+        await clock.advance("2d")
+        assert (calls, await states(engine)) == ([2, 2, 2, 2], ["done", "done"])
+
+
+async def test_a_task_that_comes_back_runs_again_while_others_keep_arriving(clock):
+    open_rows, numbers = {"mine"}, count()
+
+    def rows():
+        return [*open_rows, next(numbers)]
+
+    job = Job("sync", lambda item: open_rows.discard(item.data), poller=Query(rows, key=str))
+    async with Engine([job], store=":memory:", clock=clock) as engine:
+        await clock.advance("2s")
+        open_rows.add("mine")
+        await clock.advance("2s")
+        assert [item.data for item in await engine.items()].count("mine") == 2
+
+
+async def test_a_signal_outlives_a_broken_source_which_holds_up_no_engines_drain(store, clock):
+    source = []
+    job = Job("sync", nothing, poller=Query(lambda: source[0], key=str), schedule=OnEvent("go"))
+    async with Engine([job], store=store, clock=clock) as holder:
+        await holder.signal("go")
+        await holder.drain()
+        async with Engine([job], store=store, clock=clock) as other:
+            assert not (await other.drain(timeout="10m")).timed_out
+    source.append(["row"])
+    async with Engine([job], store=store, clock=clock) as engine:
+        await clock.advance("1s")
+        assert await states(engine) == ["done"]
+
+
+async def test_a_pending_signal_survives_an_edit_to_the_rest_of_the_schedule(store, clock):
+    def jobs(at):
+        return [
+            Job("a", nothing, schedule=OnEvent("go")),
+            Job("b", nothing, schedule=OnEvent("go") | Daily(at, tz="UTC")),
+        ]
+
+    await Engine(jobs("2am"), store=store, clock=clock).signal("go")
+    await clock.advance("1m")
+    assert (await Engine(jobs("3am"), store=store, clock=clock).drain()).done == 2
+
+
+async def test_a_schedule_that_a_held_item_stalls_says_so(clock):
+    jobs = [Job("nightly", nothing, schedule=Daily("2am", tz="UTC"), then="check"), Job.manual("check")]
+    async with Engine(jobs, store=":memory:", clock=clock) as engine:
+        await clock.advance("3d")
+        [item] = await engine.items()
+        assert (await engine.explain("nightly")).blocker == item.id
+        assert f"missing slots, because item {item.id} is held" in await problems(engine)

@@ -249,3 +249,19 @@ async def test_the_library_configures_no_logging():
     ]
     assert loggers
     assert all(not logger.handlers and logger.level == logging.NOTSET for logger in loggers)
+
+
+async def test_plain_handlers_really_run_side_by_side_and_can_reach_the_loop():
+    barrier = threading.Barrier(20, timeout=20)
+
+    def work():
+        barrier.wait()
+        anyio.from_thread.run(engine.submit, "next")
+        return anyio.run(anyio.sleep, 0)
+
+    engine = Engine(
+        [Job("work", work, concurrency=20, retry=RetryPolicy(retries=0)), Job("next", nothing)],
+        store=":memory:",
+    )
+    await engine.submit_many("work", range(20))
+    assert (await engine.drain()).done == 40

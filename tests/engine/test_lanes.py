@@ -1,5 +1,5 @@
 import threading
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 
 import anyio
 import pytest
@@ -180,3 +180,48 @@ async def test_skipped_jobs_cost_no_thread_task_or_store_write(clock):
     few, many = await cost(1), await cost(300)
     assert many == few
     assert many[0] == 0
+
+
+async def test_a_slow_condition_of_a_lower_job_does_not_slow_the_higher(clock):
+    async def slow():
+        await clock.sleep("2s")
+
+    async def urgent():
+        await clock.sleep("0.1s")
+
+    lane = Lane([Job("urgent", urgent), Job("bulk", nothing, start=When(slow))], slots=2)
+    engine = Engine([lane], store=":memory:", clock=clock)
+    await engine.submit_many("urgent", range(30))
+    await engine.submit("bulk")
+    async with engine:
+        await clock.advance("3s")
+        assert (await states(engine, "urgent"), await problems(engine)) == (["done"] * 30, "")
+
+
+async def test_a_turn_that_hangs_is_shown_and_passed_over(clock):
+    @asynccontextmanager
+    async def model():
+        yield await forever()
+
+    jobs = [Job("urgent", nothing), Job("ocr", nothing, turn=model), Job("bulk", nothing)]
+    async with Engine([Lane(jobs)], store=":memory:", clock=clock) as engine:
+        for name in ("ocr", "bulk", "urgent"):
+            await engine.submit(name)
+            await clock.advance("1s")
+        assert await states(engine) == ["waiting", "waiting", "done"]
+        await clock.advance("1m")
+        assert await states(engine) == ["waiting", "done", "done"]
+        assert "'ocr' hangs entering" in await problems(engine)
+
+
+async def test_a_host_without_a_seat_does_not_begin_a_turn(tmp_path, clock):
+    loaded = []
+
+    def engine(host):
+        job = Job("ocr", forever, concurrency=None, turn=lambda: nullcontext(loaded.append(host)))
+        return Engine([job], store=tmp_path / "db", clock=clock, seats=1, host=host, slots=1)
+
+    async with engine("a") as first, engine("b"):
+        await first.submit_many("ocr", range(3))
+        await clock.advance("5s")
+        assert loaded == ["a"]

@@ -1,14 +1,18 @@
+import asyncio
 import os
 import resource
 import signal
 import sqlite3
 import threading
+from contextlib import asynccontextmanager
 
 import anyio
 import pytest
 from support.flows import eventually, forever, nothing, problems, states
 
 from jobflow import Client, ConfigError, Engine, Job, StateError, StoreUnavailableError
+from jobflow.conditions import When
+from jobflow.pollers import Query
 
 
 async def test_an_exception_from_the_body_comes_out_as_itself():
@@ -156,3 +160,30 @@ async def test_a_full_disk_delays_work_fails_nothing_and_shows_in_status(tmp_pat
             signal.signal(signal.SIGXFSZ, handler)
         await engine.drain()
         assert [(item.state, item.attempt) for item in await engine.items()] == [("done", 1)] * 8
+
+
+@pytest.mark.parametrize("error", [asyncio.CancelledError, SystemExit])
+async def test_nothing_that_a_condition_poller_or_turn_raises_stops_the_engine(clock, error):
+    async def stray():
+        raise error
+
+    @asynccontextmanager
+    async def turn():
+        yield await stray()
+
+    jobs = [
+        Job("condition", nothing, start=When(stray)),
+        Job("poller", nothing, poller=Query(stray, key=str)),
+        Job("turn", nothing, turn=turn),
+        Job("fine", nothing),
+    ]
+    async with Engine(jobs, store=":memory:", clock=clock) as engine:
+        for name in ("condition", "turn", "fine"):
+            await engine.submit(name)
+            await clock.advance("1s")
+        assert await states(engine) == ["waiting", "waiting", "done"]
+        assert {problem.job for problem in (await engine.status()).problems} == {
+            "condition",
+            "poller",
+            "turn",
+        }

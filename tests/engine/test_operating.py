@@ -6,8 +6,9 @@ import pytest
 from support.flows import drop, files_in, forever, nothing, problems, states
 
 from jobflow import Client, ConfigError, Engine, Job, Kind, NotFoundError, StateError
+from jobflow.conditions import ItemAvailable
 from jobflow.pollers import Folder
-from jobflow.schedules import Every
+from jobflow.schedules import Every, Once
 
 
 @attrs.frozen
@@ -60,7 +61,7 @@ async def test_a_job_is_defined_reconfigured_and_removed_while_an_engine_runs(st
         assert ((await client.status()).jobs["hello"].state, await states(client)) == ("new", [])
 
         await client.set_state("hello", "active")
-        await clock.advance("31m")
+        await clock.advance("61m")
         await client.define("hello", "greet", config={"text": "ho"}, schedule=[Every("1h")])
         await clock.advance("1h")
         await client.remove("hello")
@@ -75,6 +76,7 @@ async def test_a_bad_definition_is_refused():
             ("os:system", {}, "not registered"),
             ("gret", {}, "Did you mean 'greet'"),
             ("greet", {"config": {"text": 7}}, "text"),
+            ("nothing", {"stop": ItemAvailable("typo")}, "unknown job 'typo'"),
             ("nothing", {"then": "nowhere"}, "no job named 'nowhere'"),
         ]:
             with pytest.raises(ConfigError, match=cause):
@@ -177,3 +179,34 @@ async def test_status_lists_locks_and_unlock_voids_the_token(store, inbox, clock
             release.set()
             await first.drain()
         assert [(item.data, item.attempt) for item in await client.items()] == [("fresh", 1)]
+
+
+async def test_an_engine_takes_items_for_a_job_that_was_just_defined(store, clock):
+    async with Engine(store=store, kinds=KINDS, clock=clock) as engine, Client(store, clock=clock) as client:
+        await client.define("late", "nothing", schedule=Once(clock.now()))
+        await client.define("work", "nothing", state="active")
+        await engine.submit("work")
+        await clock.advance("1m")
+        await client.set_state("late", "active")
+        await engine.drain()
+        assert await states(engine) == ["done", "done"]
+
+
+async def test_a_job_that_was_deleted_from_the_code_can_be_forgotten(store):
+    async with Engine([Job("old", nothing)], store=store) as engine:
+        with pytest.raises(StateError, match="still in the code"):
+            await engine.remove("old", retired=True)
+    async with Engine(store=store) as engine:
+        await engine.remove("old", retired=True)
+        assert "old" not in (await engine.status()).jobs
+
+
+async def test_an_engine_that_cannot_build_a_job_any_more_lets_another_poll_it(store, inbox, clock):
+    async with Engine(store=store, clock=clock, kinds={"old": nothing}) as first:
+        await first.define("read", "old", poller=Folder(inbox), state="active")
+        await first.drain()
+        async with Engine(store=store, clock=clock, kinds={"old": nothing, "new": nothing}) as second:
+            await second.define("read", "new", poller=Folder(inbox))
+            drop(inbox, "a")
+            await clock.advance("5s")
+            assert await states(second) == ["done"]

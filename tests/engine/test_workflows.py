@@ -144,3 +144,21 @@ async def test_a_failed_item_that_is_retried_goes_on_from_the_step_that_failed(s
         assert await states(engine) == ["done"]
     assert [job for job, _ in calls] == ["ocr", "export", "notify", "export"]
     assert (list(files_in(inbox / "done")), files_in(inbox / "failed")) == (["a"], {})
+
+
+async def test_an_item_that_arrived_before_its_step_was_known_to_be_manual_is_held(store):
+    async with Client(store) as client:
+        item = await client.submit("approval")
+        await Engine([Job.manual("approval", then="pay"), Job("pay", nothing)], store=store).drain()
+        assert [(item.job, item.state) for item in await client.items()] == [("approval", "held")]
+        assert (await client.release(item.id)).job == "pay"
+
+
+async def test_the_item_in_an_event_can_be_released():
+    async with (
+        Engine([Job("review", lambda: Hold("odd"))], store=":memory:") as engine,
+        engine.events() as events,
+    ):
+        await engine.submit("review")
+        _, held = await anext(events), await anext(events)
+        assert (await engine.release(held.item)).state == "done"

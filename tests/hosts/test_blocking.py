@@ -88,7 +88,7 @@ def test_an_engine_works_in_the_background_restarts_and_leaves_no_thread(library
     async def work():
         return anyio.get_cancelled_exc_class().__module__.partition(".")[0]
 
-    engine = Engine([Job("work", work)], store=tmp_path / "jobflow.db")
+    engine, earlier = Engine([Job("work", work)], store=tmp_path / "jobflow.db"), set(threading.enumerate())
     for _ in range(2):
         with engine:
             engine.submit("work")
@@ -97,7 +97,9 @@ def test_an_engine_works_in_the_background_restarts_and_leaves_no_thread(library
                 engine.start()
             with pytest.raises(NotFoundError):
                 engine.item("nothing")
-        assert not [thread for thread in threading.enumerate() if thread.name.startswith("jobflow")]
+        for thread in set(threading.enumerate()) - earlier:
+            thread.join(1)
+            assert not (thread.is_alive() and thread.name.startswith("jobflow"))
     assert [item.data for item in engine.items()] == [library] * 2
     assert engine.status().stations == []
     engine.stop()

@@ -92,6 +92,10 @@ class Client:
         self._loop = LoopThread(self.backend, target.aclose, working)
         weakref.finalize(self, self._loop.dismiss).atexit = False
 
+    @property
+    def running(self) -> bool:
+        return self.asynchronous.running
+
     def start(self) -> Self:
         """Connect now, to learn at once if the store is out of reach."""
         self._loop.run(self.asynchronous.__aenter__)
@@ -139,8 +143,12 @@ class Engine(Client):
     @_takes_the_arguments_of(AsyncEngine.__init__)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         engine = AsyncEngine(*args, **kwargs)
-        self._wrap(engine, lambda: engine._owner is not None)
+        self._wrap(engine, lambda: engine.running)
         self._host: Task[None] | None = None
+
+    @property
+    def running(self) -> bool:
+        return self.asynchronous.running
 
     def start(self) -> Self:
         """Return once the engine is working. It goes on until `stop()`, or until the interpreter exits."""

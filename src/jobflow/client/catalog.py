@@ -36,14 +36,16 @@ def entry_for(
         unchanged = earlier.schedule == schedule
         state = earlier.state if unchanged or earlier.state != "finished" else "active"
         since, active_since = earlier.since if unchanged else now, earlier.active_since
-    view = view_of(job)
+    view, listened = view_of(job), earlier.events if earlier else {}
     return JobEntry(
         source=source,
         state=state,
         since=since,
         active_since=active_since,
         schedule=schedule,
-        events=tuple(sorted(job.schedule.events)) if job.schedule else (),
+        events={
+            event: listened.get(event, now) for event in sorted(job.schedule.events if job.schedule else ())
+        },
         poller=None if job.poller is None else str(job.poller),
         patterns=view.patterns.globs if view else (),
         ignore_case=view.patterns.ignore_case if view else False,

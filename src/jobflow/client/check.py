@@ -1,13 +1,14 @@
 """Finding faults in a set of jobs without running anything."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, product
 
 import attrs
 
-from jobflow.conditions import FileAvailable, ItemAvailable
-from jobflow.core.condition import AllOf, AnyOf, Condition, Not
+from jobflow.client.printing import Faults
+from jobflow.conditions import During, FileAvailable, ItemAvailable
+from jobflow.core.condition import Condition, judge
 from jobflow.core.errors import did_you_mean
 from jobflow.core.job import Job, refusal_of_items
 from jobflow.core.lane import Lane, flatten
@@ -42,7 +43,7 @@ def check(jobs_and_lanes: Iterable[Job | Lane], *, elsewhere: Collection[str] = 
         *_Conditions(jobs, views).faults(),
         *_starvation(jobs, lanes),
     ]
-    return sorted(faults, key=lambda fault: not fault.certain)
+    return Faults(sorted(faults, key=lambda fault: not fault.certain))
 
 
 def _repeats(jobs: Sequence[Job], lanes: Sequence[Lane]) -> Iterator[Fault]:
@@ -128,15 +129,6 @@ def _cycles(edges: Mapping[str, Sequence[str]]) -> Iterator[tuple[str, ...]]:
                     paths.append((*path, node))
 
 
-def _evaluate(condition: Condition, value: Callable[[Condition], bool]) -> bool:
-    if isinstance(condition, Not):
-        return not _evaluate(condition.part, value)
-    if isinstance(condition, AllOf | AnyOf):
-        combine = all if isinstance(condition, AllOf) else any
-        return combine(_evaluate(part, value) for part in condition.parts)
-    return value(condition)
-
-
 class _Conditions:
     """Asks whether a job could begin a turn, for any answers of the parts that cannot be known here."""
 
@@ -162,13 +154,17 @@ class _Conditions:
                 unknown.append(leaf)
         if len(unknown) > _MAX_UNKNOWNS:
             return True
+        hours = [leaf for leaf in unknown if isinstance(leaf, During)]
+        possible = During.joint_answers(hours)
         for answers in product((False, True), repeat=len(unknown)):
+            if possible and tuple(answers[unknown.index(leaf)] for leaf in hours) not in possible:
+                continue
 
             def value(leaf: Condition, answers: tuple[bool, ...] = answers) -> bool:
                 return answers[unknown.index(leaf)] if leaf in unknown else True
 
-            starts = job.start is None or _evaluate(job.start, value)
-            if starts and (job.stop is None or not _evaluate(job.stop, value)):
+            starts = job.start is None or judge(job.start, value)[0]
+            if starts and (job.stop is None or not judge(job.stop, value)[0]):
                 return True
         return False
 

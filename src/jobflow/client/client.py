@@ -159,9 +159,9 @@ class Client:
             return await session.store.add(admitted, session.clock.time(), connection=connection)
 
         if connection is None:
-            return await self._on_loop(partial(session.do, add))
+            return await self._on_loop(partial(session.do, add, job))
         # Only the host can repeat a write in its own transaction.
-        await self._on_loop(partial(session.do, session.store.open))
+        await self._on_loop(partial(session.do, session.store.open, job))
         return await add()
 
     async def _on_loop(self, part: Callable[[], Awaitable[T]]) -> T:
@@ -250,10 +250,12 @@ class Client:
         """Create or reconfigure a stored job, with `Job`'s settings. Without a `state` it starts `new`."""
         await operating.define(self._session, name, kind, state, settings)
 
-    async def remove(self, job: Job | str, *, items: Literal["refuse", "cancel"] = "refuse") -> None:
-        """Delete a stored job. `items` says what to do if it has unfinished ones."""
+    async def remove(
+        self, job: Job | str, *, items: Literal["refuse", "cancel"] = "refuse", retired: bool = False
+    ) -> None:
+        """Delete a stored job, or a `retired` one from code. `items` says what to do with unfinished ones."""
         await operating.remove(
-            self._session, job_name(job), checks.choice(items, "items", ("refuse", "cancel"))
+            self._session, job_name(job), checks.choice(items, "items", ("refuse", "cancel")), retired=retired
         )
 
     async def unlock(self, job: Job | str, item_id: str | Item | None = None) -> int:

@@ -1,5 +1,6 @@
 """Why a job, an item or a file waits, and until when."""
 
+import math
 import os
 from collections.abc import Iterator
 from datetime import datetime
@@ -18,6 +19,7 @@ from jobflow.core.item import UNFINISHED, Item
 from jobflow.core.job import Job
 from jobflow.core.parcel import Parcel
 from jobflow.core.reports import Wait
+from jobflow.core.rules import awaits_retry
 from jobflow.core.store import Record, Where
 from jobflow.core.times import format_instant, from_timestamp
 from jobflow.files.names import leaf
@@ -105,6 +107,11 @@ def job_wait(overview: Overview, job: str) -> Wait:
         return obstacle._replace(detail=f"waits because {obstacle.detail}")
     if running or overview.due(job):
         return Wait("running", f"is running {running} item(s), with {overview.due(job)} more due")
+    position = overview.positions.get(job)
+    late = job in overview.lookers and position and (position.next_slot or math.inf) < overview.now
+    if late and position and position.last_item:
+        detail = f"is late for a slot, because item {position.last_item} of the last one has not ended"
+        return Wait("last_slot", detail, blocker=position.last_item)
     if trouble := _trouble(overview, job):
         return Wait("problem", f"has a problem: {trouble}")
     if overview.count(job, "waiting"):
@@ -117,7 +124,6 @@ def job_wait(overview: Overview, job: str) -> Wait:
     if unready := overview.intake(job).unready:
         return Wait("not_ready", f"waits for {unready} file(s) to become ready")
     if entry.schedule:
-        position = overview.positions.get(job)
         return Wait(
             "schedule", f"waits for its schedule ({entry.schedule})", position.next_slot if position else None
         )
@@ -177,7 +183,7 @@ def _item_wait(overview: Overview, record: Record) -> Wait:
                 return Wait(
                     "not_ready", f"is not ready: {record.reason or 'it was just adopted'}", record.due
                 )
-            if record.failures and record.reason and record.reason.startswith("attempt"):
+            if awaits_retry(record):
                 return Wait("retry_delay", f"waits for a retry because {record.reason}", record.due)
             return Wait(
                 "delayed", f"is delayed{f' because {record.reason}' if record.reason else ''}", record.due

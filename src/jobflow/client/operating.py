@@ -5,7 +5,9 @@ from functools import partial
 from typing import Any
 
 from jobflow.client.catalog import entry_for
+from jobflow.client.check import check
 from jobflow.client.link import PAGE
+from jobflow.client.overview import read_overview
 from jobflow.client.session import Session
 from jobflow.config import build_job, make_definition
 from jobflow.core import checks, rules
@@ -40,7 +42,7 @@ async def run_now(session: Session, name: str) -> Item | None:
             raise StateError(f"{name!r} is a manual step, so it has nothing to run. Use release.")
         return None if entry.poller else session.item((await session.store.add([record], now))[0])
 
-    if (item := await session.do(add)) is None:
+    if (item := await session.do(add, name)) is None:
         await request_look(session, name)
     return item
 
@@ -53,7 +55,7 @@ async def request_look(session: Session, name: str, *, adopt: bool = False) -> N
             raise StateError(f"{name!r} has no poller.")
         await send()
 
-    await session.do(request)
+    await session.do(request, name)
 
 
 def _in_state(entry: JobEntry, name: str, state: str, now: float) -> JobEntry:
@@ -63,6 +65,8 @@ def _in_state(entry: JobEntry, name: str, state: str, now: float) -> JobEntry:
         raise StateError(f"{name!r} is {entry.state}, which is final. It cannot become {state!r}.")
     if state == "new":
         raise StateError(f"{name!r} cannot become 'new' again. To pause it, use 'hold'.")
+    if entry.state == "new":  # its schedule starts now
+        return entry._replace(state=state, since=now, active_since=now)
     return entry._replace(state=state, active_since=now if state == "active" else entry.active_since)
 
 
@@ -81,7 +85,10 @@ async def set_state(session: Session, name: str, state: str) -> None:
 
 def _require_stored(name: str, entry: JobEntry | None) -> None:
     if entry is not None and entry.source == "code":
-        raise StateError(f"{name!r} is defined in code. Change it there; set_state can put it on hold.")
+        raise StateError(
+            f"{name!r} is defined in code. Change it there, or put it on hold. "
+            "Once no code has it any more, remove(..., retired=True) forgets it."
+        )
 
 
 async def define(
@@ -99,6 +106,9 @@ async def define(
         for setting, target in (("then", job.then), ("on_error", job.on_error)):
             if target not in (None, name) and (refusal := session.routes.refusal(str(target))):
                 raise ConfigError(f"{setting}={target!r}: {refusal}")
+        for fault in check([job], elsewhere=session.catalog.entries.keys()):
+            if fault.certain:
+                raise ConfigError(fault.message)
         now = session.clock.time()
         entry = entry_for(job, earlier, now, source="stored", state="new", definition=definition)
         return _in_state(entry, name, wanted or entry.state, now)
@@ -113,7 +123,7 @@ async def define(
 
 async def _require_kind_elsewhere(session: Session, kind: str) -> None:
     profiles = [Profile.decode(note.value) for note in await session.store.notes(PROFILES)]
-    known = {*session.registry.handlers, *(name for profile in profiles for name in profile.kinds)}
+    known = {*session.registry.names("handlers"), *(name for profile in profiles for name in profile.kinds)}
     if kind not in known:
         raise ConfigError(
             f"kind={kind!r} is not registered here or in a running engine. Register it with kinds={{...}} "
@@ -121,12 +131,13 @@ async def _require_kind_elsewhere(session: Session, kind: str) -> None:
         )
 
 
-async def remove(session: Session, name: str, items: str) -> None:
+async def remove(session: Session, name: str, items: str, *, retired: bool) -> None:
     store = session.store
 
     def edit(_: JobEntry | None) -> JobEntry:
         entry = session.catalog.require(name)
-        _require_stored(name, entry)
+        if not retired:
+            _require_stored(name, entry)
         # Its definition stays, because engines need its folder to file what it took.
         return entry._replace(source="removed")
 
@@ -142,6 +153,10 @@ async def remove(session: Session, name: str, items: str) -> None:
 
     async def delete() -> None:
         edit(None)
+        if retired and session.catalog.entries[name].source == "code":
+            overview = await read_overview(session)
+            if stations := overview.runners.get(name) or overview.lookers.get(name):
+                raise StateError(f"{name!r} is still in the code of the engine {stations[0]}.")
         if feeders := [job for job, entry in session.catalog.entries.items() if entry.then == name != job]:
             raise StateError(f"{feeders[0]!r} sends its items to {name!r}. Change its then= first.")
         while records := await unfinished():
@@ -153,7 +168,7 @@ async def remove(session: Session, name: str, items: str) -> None:
         await session.catalog.edit({name: edit})
 
     _changeable(name)
-    await session.do(delete)
+    await session.do(delete, name)
 
 
 async def unlock(session: Session, name: str, item: str | Item | None) -> int:
@@ -179,4 +194,4 @@ async def unlock(session: Session, name: str, item: str | Item | None) -> int:
         session.operated()
         return freed + len(running) - len(stale)
 
-    return await session.do(free)
+    return await session.do(free, name)

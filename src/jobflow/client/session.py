@@ -29,15 +29,15 @@ class Session:
         self.routes = Routes(self.catalog.entries.get)
         self._patience = patience
 
-    async def prepare(self) -> None:
-        """Bring the catalog up to date."""
+    async def prepare(self, job: str | None = None) -> None:
+        """Bring the catalog up to date, for an operation that may be about one job."""
         await self.catalog.refresh()
 
-    async def do(self, operation: Callable[[], Awaitable[T]]) -> T:
+    async def do(self, operation: Callable[[], Awaitable[T]], job: str | None = None) -> T:
         """Run an operation, waiting a while for a store that is locked, full or restarting."""
 
         async def prepared() -> T:
-            await self.prepare()
+            await self.prepare(job)
             return await operation()
 
         return await patiently(prepared, self._patience)

@@ -1,7 +1,7 @@
 """Hours and days as a condition."""
 
-from collections.abc import Container, Iterable, Iterator
-from datetime import date, datetime, time, timedelta
+from collections.abc import Container, Iterable, Iterator, Sequence
+from datetime import UTC, date, datetime, time, timedelta
 
 import attrs
 
@@ -63,8 +63,20 @@ class During(Condition):
                 )
 
     async def holds(self, context: Context) -> bool:
-        now = context.now
+        return self._holds_at(context.now)
+
+    def _holds_at(self, now: datetime) -> bool:
         return any(begins <= now < ends for begins, ends in self._spans(now, 1))
+
+    @staticmethod
+    def joint_answers(spans: Sequence["During"]) -> set[tuple[bool, ...]] | None:
+        """The answers that these can give at one time, or None where one week does not show them all."""
+        if not spans or any(span.tz != spans[0].tz or span.skipping != frozenset() for span in spans):
+            return None
+        in_utc = [attrs.evolve(span, tz="UTC") for span in spans]
+        edges = {edge for span in spans for edge in (span.start, span.end)}
+        week = [datetime.combine(date(2030, 1, day), edge, UTC) for day in range(7, 14) for edge in edges]
+        return {tuple(span._holds_at(moment) for span in in_utc) for moment in week}
 
     def changes_at(self, now: datetime) -> datetime | None:
         holds_until = None

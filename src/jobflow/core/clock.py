@@ -10,6 +10,9 @@ import anyio.lowlevel
 
 Pace: TypeAlias = Literal["exact", "routine", "eager"]
 
+#: A time that was waited for must not look a hair later than now, as sums of floats can make it.
+ROUNDING = 1e-6
+
 
 class Bell:
     """Wakes the one task that listens to it. A ring that nobody heard is kept for the next wait."""

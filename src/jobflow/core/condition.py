@@ -1,7 +1,7 @@
 """Whether to work now: the base class and its combinators."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING, ClassVar, NoReturn
 
@@ -70,18 +70,17 @@ def _conditions(parts: Iterable[Condition]) -> tuple[Condition, ...]:
     return tuple(map(check_condition, parts))
 
 
-class _Combined(Condition):
-    __slots__ = ()
-
-    async def holds(self, context: "Context") -> bool:
-        answer, _ = await judge(self, lambda leaf: leaf.holds(context))
-        return answer
-
-
 @attrs.frozen
-class _Several(_Combined):
+class _Several(Condition):
     parts: tuple[Condition, ...] = attrs.field(converter=_conditions)
     word: ClassVar[str]
+
+    async def holds(self, context: "Context") -> bool:
+        decisive = isinstance(self, AnyOf)
+        for part in self.parts:
+            if bool(await part.holds(context)) == decisive:
+                return decisive
+        return not decisive
 
     def leaves(self) -> Iterator[Condition]:
         for part in self.parts:
@@ -102,8 +101,11 @@ class AnyOf(_Several):
 
 
 @attrs.frozen
-class Not(_Combined):
+class Not(Condition):
     part: Condition = attrs.field(converter=check_condition)
+
+    async def holds(self, context: "Context") -> bool:
+        return not await self.part.holds(context)
 
     def leaves(self) -> Iterator[Condition]:
         return self.part.leaves()
@@ -116,16 +118,16 @@ def _parts(condition: Condition, kind: type[_Several]) -> tuple[Condition, ...]:
     return condition.parts if isinstance(condition, kind) else (condition,)
 
 
-async def judge(condition: Condition, ask: Callable[[Condition], Awaitable[bool]]) -> tuple[bool, Condition]:
+def judge(condition: Condition, ask: Callable[[Condition], bool]) -> tuple[bool, Condition]:
     """The answer, and the smallest part that decides it. Asks about no more leaves than it must."""
     if isinstance(condition, Not):
-        answer, deciding = await judge(condition.part, ask)
+        answer, deciding = judge(condition.part, ask)
         return not answer, ~deciding
     if not isinstance(condition, _Several):
-        return bool(await ask(condition)), condition
+        return ask(condition), condition
     decisive = isinstance(condition, AnyOf)
     for part in condition.parts:
-        answer, deciding = await judge(part, ask)
+        answer, deciding = judge(part, ask)
         if answer == decisive:
             return answer, deciding
     return not decisive, condition

@@ -28,6 +28,7 @@ class Slot:
     began: float
     requested: bool = False  # by `drain`, an operator, an event or a change of engine: trust no cached view
     draining: bool = False
+    continuous: bool = False  # another slot follows after the poll interval
     data: Any = None  # what the event carried
     adopt: bool = False  # an operator asked to take over other stores' files
     memory: dict[str, Any] = attrs.Factory(dict)  # the poller's own, for this slot
@@ -85,6 +86,9 @@ class Context(Protocol):
 
     async def record(self, found: Iterable["Found"]) -> Sequence[str]:
         """Store items now, so as to acknowledge them at their source. Gives the id that each has there."""
+
+    def warn(self, message: str) -> None:
+        """Show a problem that does not fail the look, until a later look has none."""
 
     def report(self, intake: Intake) -> None:
         """Say what was seen and left, for `status` and `explain`."""

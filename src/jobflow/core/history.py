@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from datetime import datetime
+from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
 import attrs
@@ -47,19 +48,22 @@ class History(Printable, tuple[Happening, ...]):
 
 def with_attempt(record: Record, what: str, now: float, **details: object) -> str:
     """The record's history, plus the attempt that is ending."""
-    return with_entry(
-        record,
-        what,
-        now,
-        attempt=record.attempt or None,
-        started_at=record.started,
-        station=record.station,
-        **details,
+    if record.started is None or record.station is None or not record.attempt:
+        return with_entry(record, what, now, **details)
+    # Spelled out, since every item comes this way and the encoder would take three times as long.
+    entry = (
+        f'{{"what":"{what}","job":{quoted(record.job)},"at":{now!r},"attempt":{record.attempt},'
+        f'"started_at":{record.started!r},"station":{quoted(record.station)}'
     )
+    return _extended(record.history, f"{entry},{to_json(details)[1:]}" if details else entry + "}")
 
 
 def with_entry(record: Record, what: str, now: float, **details: object) -> str:
-    history = record.history + to_json({"what": what, "job": record.job, "at": now, **details}) + "\n"
+    return _extended(record.history, to_json({"what": what, "job": record.job, "at": now, **details}))
+
+
+def _extended(history: str, entry: str) -> str:
+    history = f"{history}{entry}\n"
     return history if len(history) <= MAX_HISTORY_BYTES else _thinned(history)
 
 

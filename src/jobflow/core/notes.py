@@ -1,6 +1,7 @@
 """The shared state that engines and clients keep in a store's notes."""
 
 import json
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple, Self
 
@@ -40,7 +41,7 @@ class JobEntry(NamedTuple):
     since: float  # when it got its schedule: intervals count from here
     active_since: float  # slots before this fell in a hold
     schedule: str | None = None
-    events: tuple[str, ...] = ()
+    events: Mapping[str, float] = {}  # since when it has listened to each
     poller: str | None = None
     patterns: tuple[str, ...] = ()
     ignore_case: bool = False
@@ -60,7 +61,7 @@ class JobEntry(NamedTuple):
     @classmethod
     def decode(cls, note: Note) -> Self:
         fields = json.loads(note.value)
-        return cls(**fields | {"events": tuple(fields["events"]), "patterns": tuple(fields["patterns"])})
+        return cls(**fields | {"patterns": tuple(fields["patterns"])})
 
 
 class Position(NamedTuple):
@@ -70,6 +71,7 @@ class Position(NamedTuple):
     heard: int = 0  # the revision of the last event dealt with
     last_item: str | None = None  # the item of the latest slot
     next_slot: float | None = None  # only to be shown
+    drained: int = 0  # the revision of the last drain that the job's poller has looked for
 
     def encode(self) -> str:
         return to_json(self)
@@ -87,6 +89,7 @@ class Signal(NamedTuple):
     data: str = "null"
     job: str | None = None
     adopt: bool = False
+    drain: bool = False  # answered by one try, even if the source is down
 
     def encode(self) -> str:
         return to_json(self)

@@ -19,6 +19,7 @@ from jobflow.core.times import instant
 #: How often a suspect may take down a process in which it ran alone, if its policy allows that many attempts.
 MAX_LONE_CRASHES = 3
 MANUAL_STEP = "it is a manual step"
+_RETRY_REASON = "its last attempt failed with "
 
 _NEW_STEP: Mapping[str, Any] = {"attempt": 0, "failures": 0, "crashes": 0, "ended": None, "chore_at": None}
 
@@ -60,17 +61,17 @@ def created(
 ) -> Record:
     stored_key = None if key is None else encode_key(key)
     due = now if at is None else instant(at, "at").timestamp()
+    if at is not None and not 1 < at.year < 9999:
+        raise ConfigError(f"at={at!r} is out of range. Use a year from 2 to 9998.")
     fixed = (item_id, job, now, check_priority(priority), stored_key, slot, trace)
     return Record(*fixed, job, "waiting", due, encode_data(data), encode_tags(tags))
 
 
 def like(template: Record, item_id: str, data: object, key: object) -> Record:
     """`created`, for one of many that differ only in data and key."""
-    _, origin, now, priority, _, slot, trace, job, state, due, _, tags = template[:12]
     stored_key = None if key is None else encode_key(key)
-    return Record(
-        item_id, origin, now, priority, stored_key, slot, trace, job, state, due, encode_data(data), tags
-    )
+    fixed = (item_id, template.origin, template.created, template.priority, stored_key, None, template.trace)
+    return Record(*fixed, template.job, template.state, template.due, encode_data(data), template.tags)
 
 
 def admitted(records: Sequence[Record], job: str, routes: Routes) -> Sequence[Record]:
@@ -121,9 +122,13 @@ def delayed_for_retry(record: Record, now: float, delay: float, error: str, trac
         crashes=0,
         # In an `on_error` job, the error stays the one that brought the item there.
         error=record.error if record.failed_in else error,
-        reason=f"attempt {record.attempt} failed with {error}",
+        reason=f"{_RETRY_REASON}{error}",
         history=with_attempt(record, "error", now, error=error, traceback=traceback),
     )
+
+
+def awaits_retry(record: Record) -> bool:
+    return (record.reason or "").startswith(_RETRY_REASON)
 
 
 def failed(
@@ -158,6 +163,11 @@ def returned(record: Record, due: float | None = None, reason: str | None = None
     return record._replace(state="waiting", attempt=record.attempt - 1, due=due, reason=reason)
 
 
+def left_to_people(record: Record) -> Record:
+    """It was claimed for a manual step, having arrived before the store knew the step as one."""
+    return returned(record, reason=MANUAL_STEP)._replace(state="held")
+
+
 def interrupted(record: Record, job: Job | None, now: float, cause: str) -> Record:
     """A handler was stopped part-way through no fault of its own."""
     history = with_entry(record, "interrupted", now, station=record.station, error=cause)
@@ -168,7 +178,7 @@ def interrupted(record: Record, job: Job | None, now: float, cause: str) -> Reco
 
 def _held_for_a_decision(record: Record, cause: str, history: str) -> Record:
     reason = f"{cause}, and on_crash='hold' leaves it to a person to repeat it"
-    return record._replace(state="held", reason=reason, crashes=1, history=history)
+    return record._replace(state="held", reason=reason, history=history)
 
 
 def crashed(record: Record, job: Job, routes: Routes, now: float, *, alone: bool) -> Record:
@@ -267,7 +277,8 @@ def released(
     entry = routes.entry(record.job)
     if to is None and entry is None:
         raise StateError(f"No engine has said what follows {record.job!r}. Name the next job with to=.")
-    step_unfinished = record.crashes > 0 and to is None
+    cut_short = [entry.what for entry in read_history(record.history)[-1:]] in (["crashed"], ["interrupted"])
+    step_unfinished = cut_short and to is None
     target = to or (None if step_unfinished or record.failed_in else entry and entry.then)
     if target is not None and (refusal := routes.refusal(target)):
         raise ConfigError(f"Item {record.id} cannot go on to {target!r}. {refusal}")

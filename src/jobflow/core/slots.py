@@ -1,5 +1,6 @@
 """Which of a schedule's slots and events a job still owes."""
 
+import math
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 
@@ -60,10 +61,12 @@ def owed_signals(
             return signal.job == job
         if schedule is None or not schedule.hears(signal.event, from_timestamp(signal.at)):
             return False
+
         # An event from before the job's time is its to take only if no job was listening then.
-        return signal.at >= entries[job].since or not any(
-            signal.event in entry.events and entry.since <= signal.at for entry in entries.values()
-        )
+        def listened(entry: JobEntry) -> bool:
+            return entry.events.get(str(signal.event), math.inf) <= signal.at
+
+        return (job in entries and listened(entries[job])) or not any(map(listened, entries.values()))
 
     signals = ((note.revision, Signal.decode(note)) for note in notes if note.revision > heard)
     return [(revision, signal) for revision, signal in signals if is_for_job(signal)]

@@ -12,7 +12,6 @@ import anyio.lowlevel
 
 from jobflow.core.item import Item
 from jobflow.core.job import Job
-from jobflow.core.threads import Threads
 from jobflow.engine.attempt import Attempt
 from jobflow.engine.hooks import CallNext, Middleware
 from jobflow.engine.station import Station
@@ -28,7 +27,7 @@ class Caller:
         self._middleware = station.hooks.middleware
         self._roles = station.settings.roles
         # The engine's slots are the limit: each thread keeps its slot until it returns.
-        self._threads = Threads(math.inf, station.clock, patience=0.5)
+        self._threads = station.threads(math.inf, patience=0.5, for_handlers=True)
         self._clock = station.clock
         self._elsewhere: Elsewhere | None = None
 

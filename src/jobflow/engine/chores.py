@@ -5,7 +5,7 @@ from datetime import timedelta
 from itertools import islice
 
 from jobflow.client.link import pages
-from jobflow.core.clock import Bell
+from jobflow.core.clock import ROUNDING, Bell
 from jobflow.core.data import describe_error
 from jobflow.core.errors import FolderUnavailableError, StoreUnavailableError
 from jobflow.core.store import Record, Where
@@ -51,7 +51,7 @@ class Chores:
     def add_recorded(self, records: Sequence[Record]) -> None:
         """Records that this engine has just written, which the store gave their next version."""
         now = self._station.clock.time()
-        due = (r for r in records if r.chore_at is not None and r.chore_at <= now + 1e-6)
+        due = (r for r in records if r.chore_at is not None and r.chore_at <= now + ROUNDING)
         self.add(record._replace(version=record.version + 1) for record in due if record.ended is not None)
 
     def forgive(self) -> None:
@@ -65,7 +65,7 @@ class Chores:
     async def sweep(self) -> bool:
         """Queue the chores that nobody is doing. Returns whether another engine is busy with some."""
         station, elsewhere = self._station, False
-        now, monotonic = station.clock.time() + 1e-6, station.clock.monotonic()
+        now, monotonic = station.clock.time() + ROUNDING, station.clock.monotonic()
         origins = {context.job.name for context in self._roster.keeper_contexts()}
         origins = {o for o in origins if o in self._folders.served or o not in station.jobs}
         busy, pending = set(self._queues), set()
@@ -114,7 +114,7 @@ class Chores:
         station, origin = self._station, context.job.name
         assert context.keeper is not None
         await context.keeper.connect(create=False)
-        results = await context.run_sync(self._do_each, context, batch, station.clock.time() + 1e-6)
+        results = await context.run_sync(self._do_each, context, batch, station.clock.time() + ROUNDING)
         updates = []
         for record, result in zip(batch, results, strict=True):
             if isinstance(result, Exception):

@@ -14,7 +14,6 @@ from jobflow.core.job import Job
 from jobflow.core.poller import Found
 from jobflow.core.reports import Intake
 from jobflow.core.store import Record, Where
-from jobflow.core.threads import Threads
 from jobflow.engine.station import STORE_RETRY, Station
 
 T = TypeVar("T")
@@ -27,7 +26,7 @@ THREADS_PER_JOB = 8
 class JobContext:
     def __init__(self, station: Station, job: Job) -> None:
         self._station = station
-        self._threads = Threads(THREADS_PER_JOB, station.clock, patience=2)
+        self._threads = station.threads(THREADS_PER_JOB, patience=2)
         self.job = job
         self.station = station.name
         self.clock = station.clock
@@ -36,6 +35,7 @@ class JobContext:
         self.slot = Slot(self.now, self.clock.time())
         self.max_per_poll = job.max_per_poll or station.settings.max_per_poll
         self.next_look: float | None = None
+        self.warning: str | None = None
         self.keeper = job.poller.keeper(self) if job.poller else None
 
     @property
@@ -67,6 +67,9 @@ class JobContext:
 
     def look_again(self, after: float | None = None) -> None:
         self.next_look = self.interval if after is None else max(0, min(after, self.interval))
+
+    def warn(self, message: str) -> None:
+        self.warning = message
 
     def report(self, intake: Intake) -> None:
         self._station.intakes[self.job.name] = intake

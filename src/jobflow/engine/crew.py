@@ -101,7 +101,7 @@ class Crew:
         await self.station.clock.wait(self.station.settings.sync_interval, pace="routine")
         self.dispatcher.tick()
         self.scheduler.tick()
-        self.lanes.verdicts.recheck()
+        self.lanes.tick()
         self.reporter.bell.ring()
         for polling in self.pollings.values():
             polling.tick()
@@ -110,13 +110,15 @@ class Crew:
         redefined = self.roster.update(names)
         for name in redefined & self.pollings.keys():
             self.pollings.pop(name).scope.cancel()
+            if name not in self.station.jobs:  # another engine may be able to build it
+                self.station.tasks.start_soon(self.locks.abandon, name)
         if redefined:
             self.reporter.profile_changed = True
             self.reporter.bell.ring()
             self._take_on(redefined & self.station.jobs.keys())
         self.scheduler.review(names)
         for name in names:
-            self.lanes.touch(name)
+            self.lanes.refresh(name)
             if name in self.pollings:
                 self.pollings[name].bell.ring()
         self.dispatcher.nudge()
@@ -128,7 +130,7 @@ class Crew:
             job = station.jobs[name]
             self.lanes.admit(job)
             if job.poller is not None and station.polls(name):
-                polling = Polling(station, self.roster.context(name), self.locks, self.leases, self.folders)
+                polling = Polling(station, self.roster.context(name), self.locks, self.folders)
                 self.pollings[name] = polling
                 station.tasks.start_soon(polling.run, name=f"jobflow polling {name}")
         self.folders.review()
@@ -143,6 +145,8 @@ class Crew:
             self.leases.bell.ring()
 
     def _stations_changed(self) -> None:
+        for name in self.station.work:  # a seat may have come or gone
+            self.lanes.refresh(name)
         self.dispatcher.doubt()
         self.chores.bell.ring()
         self.wake_pollers()
@@ -150,7 +154,7 @@ class Crew:
 
     def _folders_changed(self) -> None:
         for name in self.station.work:
-            self.lanes.touch(name)
+            self.lanes.refresh(name)
         self.dispatcher.nudge()
         self.chores.bell.ring()
         self.station.progress()
@@ -192,8 +196,11 @@ class Crew:
             )
         if flush.cancelled_caught:
             logger.warning("Leaving with results or filings unrecorded. The next engine will see to them")
+        turns = self.lanes.turns()
+        for turn in turns:
+            turn.leave()
         with anyio.move_on_after(_FLUSH_WAIT):
-            await self.lanes.leave_turns()
+            await self._wait_until(lambda: not any(turn.phase == "leaving" for turn in turns))
         await runner.caller.aclose()
         for stream in list(station.hooks.streams):
             stream.close()
@@ -204,16 +211,18 @@ class Crew:
     async def _wait_until(self, condition: Callable[[], bool], seconds: float | None = None) -> None:
         clock, bell = self.station.clock, Bell()
         ends = None if seconds is None else clock.monotonic() + seconds
-        self.station.drains.add(bell)
+        self.station.onlookers.add(bell)
         try:
             while not condition() and (ends is None or clock.monotonic() < ends):
                 await clock.wait(None if ends is None else ends - clock.monotonic(), bell, pace="eager")
         finally:
-            self.station.drains.remove(bell)
+            self.station.onlookers.remove(bell)
 
     async def sign_off(self) -> None:
         """After every role has stopped, so that none can renew the lease or take a lock again."""
         self.station.catalog.on_change = lambda names: None
+        for pool in self.station.pools:
+            pool.retire()
 
         async def leave() -> None:
             await self.leases.leave()

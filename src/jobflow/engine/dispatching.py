@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import anyio
 
 from jobflow.core import rules
-from jobflow.core.clock import Bell
+from jobflow.core.clock import ROUNDING, Bell
 from jobflow.core.notes import EVENTS, JOBS, LOCKS, SEATS
 from jobflow.core.store import Claim, Record, Where
 from jobflow.engine.attempt import Attempt
@@ -19,8 +19,6 @@ from jobflow.engine.station import Station
 logger = logging.getLogger("jobflow.engine")
 
 WATCHED_SCOPES = (JOBS, EVENTS, LOCKS, SEATS)
-#: A due time plus rounding must not look a hair later than the moment that it was waited for.
-_ROUNDING = 1e-6
 
 
 class Dispatcher:
@@ -63,11 +61,12 @@ class Dispatcher:
     async def step(self) -> None:
         clock = self._station.clock
         self._bell.rung = False
+        self._lanes.verdicts.round += 1
         if self._in_doubt:
             await self._reconcile()
-        if self._outdated or (self.next_due is not None and self.next_due <= clock.time() + _ROUNDING):
+        if self._outdated or (self.next_due is not None and self.next_due <= clock.time() + ROUNDING):
             await self._survey()
-        if not self._station.leaving and not (self._outdated and self._runner.outcomes):
+        if not self._station.leaving:
             self._lanes.decide()
         claims = self._planner.claims()
         if claims or self._runner.outcomes:
@@ -83,7 +82,7 @@ class Dispatcher:
         station, lanes = self._station, self._lanes
         syncs, self._outdated = len(self._syncs), False
         try:
-            survey = await station.store.survey(station.clock.time() + _ROUNDING, WATCHED_SCOPES)
+            survey = await station.store.survey(station.clock.time() + ROUNDING, WATCHED_SCOPES)
             if survey.revisions[JOBS] > station.catalog.revision:
                 await station.catalog.refresh()
         except BaseException:
@@ -101,11 +100,11 @@ class Dispatcher:
         self._planner.plain_work = work.keys() - lanes.by_job.keys()
         self._planner.suspects = set(survey.suspects)
         for job in news:
-            lanes.touch(job)
+            lanes.refresh(job)
         lanes.verdicts.recheck(items_only=True)
         self._synced += self._syncs[:syncs]
         del self._syncs[:syncs]
-        if station.drains and news:
+        if news:
             station.progress()
 
     async def _exchange(self, claims: Sequence[Claim]) -> None:
@@ -156,7 +155,8 @@ class Dispatcher:
         for claim in claims:
             if counts[claim.job] < claim.limit:
                 lanes.dry.add(claim.job)
-            lanes.touch(claim.job)
+            if claim.job in lanes.by_job:
+                lanes.by_job[claim.job].reconsider()
         # Lanes, conditions and priorities are judged by what is left.
         if claimed and (self._planner.contended or any(c.job in lanes.by_job or c.suspects for c in claims)):
             self._outdated = True
@@ -168,7 +168,7 @@ class Dispatcher:
             job = attempt.record.job
             if attempt.turn is not None:
                 attempt.turn.running -= 1
-                lanes.touch(job)
+                lanes.refresh(job)
                 self._outdated = True
             elif attempt.job.concurrency is not None:
                 lanes.dry.discard(job)  # it may have been full rather than empty

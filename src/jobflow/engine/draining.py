@@ -50,7 +50,8 @@ class Drain:
 
     async def run(self, *, progress: bool) -> Summary:
         crew, station = self._crew, self._station
-        station.drains.add(self._bell)
+        station.onlookers.add(self._bell)
+        station.draining += 1
         if crew.scheduler.horizon is None:
             crew.scheduler.horizon = station.clock.time()
         crew.chores.forgive()
@@ -68,8 +69,9 @@ class Drain:
         except* Exception as group:
             raise group.exceptions[0] from None
         finally:
-            station.drains.remove(self._bell)
-            if not station.drains:
+            station.onlookers.remove(self._bell)
+            station.draining -= 1
+            if not station.draining:
                 crew.scheduler.horizon = None
                 crew.scheduler.review(())
                 crew.wake_pollers()
@@ -79,7 +81,7 @@ class Drain:
 
     async def _time_out(self, scope: anyio.CancelScope) -> None:
         if self._ends is not None:
-            await self._station.clock.wait(self._ends - self._station.clock.monotonic())
+            await self._station.clock.wait(self._ends - self._station.clock.monotonic(), Bell())
             scope.cancel()
 
     async def _until_idle(self) -> Overview | None:
@@ -107,7 +109,7 @@ class Drain:
         """By one count of all items, since other engines move them between any two of our looks."""
         return not self._busy() and not any(
             overview.count(job, "running") or (overview.due(job) and job not in self._station.waits)
-            for job in filter(self._runs, overview.tallies)
+            for job in filter(self._station.may_run, overview.tallies)
         )
 
     def _busy(self) -> bool:
@@ -127,7 +129,7 @@ class Drain:
         crew, station = self._crew, self._station
         mark = (crew.dispatcher.claimed, crew.chores.done)
         running = await station.store.find(Where(states=["running"]))
-        if await crew.chores.sweep() or any(self._runs(record.job) for record in running):
+        if await crew.chores.sweep() or any(self._station.may_run(record.job) for record in running):
             return _RECHECK
         later = [due for record in await self._delayed() if (due := self._waited_for(record)) is not None]
         if crew.scheduler.review_stalled():
@@ -141,9 +143,6 @@ class Drain:
         while not condition() and not self._station.leaving:
             await self._station.clock.wait(None, self._bell, pace="eager")
 
-    def _runs(self, job: str) -> bool:
-        return self._station.seated and self._station.may_run(job)
-
     async def _delayed(self) -> list[Record]:
         """The delayed items that may be worth waiting for."""
         station = self._station
@@ -152,7 +151,10 @@ class Drain:
         where = Where(states=["waiting"], parcel_has=None if self._retries else UNSETTLED)
         now = station.clock.time()
         return [
-            r async for page in pages(station.store, where) for r in page if r.due > now and self._runs(r.job)
+            r
+            async for page in pages(station.store, where)
+            for r in page
+            if r.due > now and self._station.may_run(r.job)
         ]
 
     def _waited_for(self, record: Record) -> float | None:

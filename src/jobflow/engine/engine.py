@@ -39,9 +39,9 @@ class _EngineSession(Session):
     running = False
     _registered = False
 
-    async def prepare(self) -> None:
-        if self.running:
-            return  # the dispatcher keeps the catalog up to date
+    async def prepare(self, job: str | None = None) -> None:
+        if self.running and (job is None or self.catalog.is_active(job)):
+            return  # the dispatcher keeps the catalog up to date, but a refusal must not rest on old news
         await super().prepare()
         if not self._registered:
             await self.register()
@@ -131,6 +131,10 @@ class Engine(Client):
         for subscriber in subscribers:
             self.subscribe(subscriber)
 
+    @property
+    def running(self) -> bool:
+        return self._owner is not None
+
     def add_middleware(self, middleware: Middleware) -> None:
         """Wrap each attempt in `async def middleware(item, call_next)`. The first one added is outermost."""
         if not checks.is_async(checks.function(middleware, "middleware")):
@@ -190,6 +194,7 @@ class Engine(Client):
                         crew = await session.do(partial(self._join, tasks))
                     except Exception as error:
                         failure.append(error)
+                        tasks.cancel_scope.cancel()
                         return
                     session.crew, session.running = crew, True
                     crew.start()
@@ -197,6 +202,10 @@ class Engine(Client):
                     await leave.wait()
                     await crew.stop()
                     tasks.cancel_scope.cancel()
+                if not leave.is_set():
+                    logger.error("The engine was cancelled from within, and has stopped working")
+                    crew.station.leaving = True
+                    crew.station.progress()
                 await crew.sign_off()
             finally:
                 session.running = False
@@ -224,6 +233,8 @@ class Engine(Client):
         """
         if progress:
             require_tqdm()
+        if self.running and not self._session.running:
+            raise StateError("The engine is starting or being left. To share it, enter it with async with.")
         if self._owner is None:
             async with self:
                 return await self.drain(retries=retries, timeout=timeout, progress=progress)

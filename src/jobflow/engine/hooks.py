@@ -113,7 +113,14 @@ class Hooks:
         else:
             kind = events.ItemRetrying if after.attempt == before.attempt else events.ItemReturned
         started_at = from_timestamp(before.started or before.due)
-        self.emit(kind(self._clock.now(), self._item(after), before.job, started_at))
+        self.emit(
+            kind(
+                self._clock.now(),
+                self._item(after._replace(version=after.version + 1)),
+                before.job,
+                started_at,
+            )
+        )
 
     async def feed(self, subscriber: Subscriber, stream: EventStream) -> None:
         """Each subscriber has a task, and a plain one a thread, so that none can hold up a job."""

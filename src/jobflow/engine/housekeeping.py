@@ -67,13 +67,14 @@ class Housekeeper:
                 listeners.setdefault(event, []).append(name)
         audiences = {note: [s.job] if s.job else listeners.get(s.event, []) for note, s in signals.items()}
         positions = await read_positions(station, {job for jobs in audiences.values() for job in jobs})
-        heard = {job: Position.decode(note).heard for job, note in positions.items()}
+        reached = {job: Position.decode(note) for job, note in positions.items()}
 
         def is_spent(note: Note) -> bool:
             jobs = [job for job in audiences[note] if job in station.catalog.entries]
             if not jobs:
                 return signals[note].at < station.clock.time() - EVENT_LIFE
-            return all(heard[job] >= note.revision for job in jobs)
+            cursors = (reached[job].drained if signals[note].drain else reached[job].heard for job in jobs)
+            return min(cursors) >= note.revision
 
         if spent := list(filter(is_spent, signals)):
             await station.store.delete_notes(spent)
@@ -95,6 +96,7 @@ class Reporter:
         self._station = station
         self._roster = roster
         self._notes = {scope: Note(scope, station.name, "") for scope in (PROFILES, REPORTS)}
+        self._threads = station.threads(1)
         self._report: object = None
         self.profile_changed = True
         self.bell = Bell()
@@ -107,7 +109,8 @@ class Reporter:
         station, report = self._station, self._station.report()
         values = {} if report == self._report else {REPORTS: report.encode()}
         if self.profile_changed:
-            values[PROFILES] = to_json(self._roster.profile(os.getpid()))
+            kinds = await self._threads.run(station.session.registry.names, "handlers")
+            values[PROFILES] = to_json(self._roster.profile(os.getpid(), list(kinds)))
         if not values:
             return
         profile_changed, self.profile_changed = self.profile_changed, False

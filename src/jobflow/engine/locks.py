@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 
+from jobflow.core.errors import StoreUnavailableError
 from jobflow.core.notes import LOCKS
 from jobflow.core.store import Note, NoteChange
 from jobflow.engine.leases import Leases
-from jobflow.engine.station import Station
+from jobflow.engine.station import STORE_RETRY, Station
 
 
 class Locks:
@@ -39,6 +40,19 @@ class Locks:
             if not self.holds(job):
                 await self._refresh()
         return self.holds(job)
+
+    async def offer(self, job: str) -> None:
+        """Let go of a lock if there is anyone to take it."""
+        if self._leases.live:
+            await self.release([job])
+
+    async def abandon(self, job: str) -> None:
+        while self.holds(job) and job not in self._station.jobs:
+            try:
+                await self.release([job])
+                await self._refresh()
+            except StoreUnavailableError:
+                await self._station.clock.wait(STORE_RETRY, pace="routine")
 
     async def release(self, jobs: Collection[str] | None = None) -> None:
         held = filter(self.holds, self._notes if jobs is None else jobs)

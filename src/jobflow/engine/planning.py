@@ -25,7 +25,7 @@ class Planner:
     def claims(self) -> list[Claim]:
         station, runner = self._station, self._runner
         free = station.settings.slots - len(runner.attempts)
-        if free <= 0 or station.leaving or not station.seated:
+        if free <= 0 or station.leaving:
             return []
         wanted = {job: limit for job, limit in self._lanes.permits() if job in station.work}
         for name in self.plain_work - self._lanes.dry:

@@ -91,7 +91,7 @@ class Roster:
             return
         self._contexts[name] = JobContext(self._station, job)
 
-    def profile(self, pid: int) -> Profile:
+    def profile(self, pid: int, kinds: list[str]) -> Profile:
         station = self._station
         jobs = station.jobs.values()
         return Profile(
@@ -100,5 +100,5 @@ class Roster:
             slots=station.settings.slots,
             run=[job.name for job in jobs if station.runs(job.name)],
             poll=[job.name for job in jobs if (job.poller or job.schedule) and station.polls(job.name)],
-            kinds=list(station.session.registry.handlers),
+            kinds=kinds,
         )

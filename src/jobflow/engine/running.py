@@ -1,17 +1,15 @@
 """Running claimed items, and turning what happens into outcomes."""
 
+import contextvars
 import logging
-import math
 import traceback
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
-import anyio
-
 from jobflow.core import rules
-from jobflow.core.clock import Bell
+from jobflow.core.clock import ROUNDING, Bell
 from jobflow.core.data import describe_error, encode_data, storable
 from jobflow.core.errors import ConfigError, FolderUnavailableError, StoreUnavailableError
 from jobflow.core.item import Item
@@ -23,6 +21,7 @@ from jobflow.engine.attempt import Attempt, Cause
 from jobflow.engine.calling import Caller
 from jobflow.engine.context import JobContext
 from jobflow.engine.folders import Folders
+from jobflow.engine.guard import must_propagate
 from jobflow.engine.station import Station
 
 logger = logging.getLogger("jobflow.engine")
@@ -40,6 +39,8 @@ class Runner:
         self.caller = Caller(station)
         self._deadline_bell = Bell()
         self._next_deadline: float | None = None
+        self._unstarted: deque[Attempt] = deque()  # while it has any, a task is on its way
+        self._tasks_coming = 0
         self.attempts: set[Attempt] = set()
         self.by_job: Counter[str] = Counter()
         self.suspects = 0
@@ -49,13 +50,35 @@ class Runner:
         self.attempts.add(attempt)
         self.by_job[attempt.record.job] += 1
         self.suspects += attempt.record.crashes >= SUSPECT_CRASHES
-        self._station.tasks.start_soon(self._run, attempt)
+        self._unstarted.append(attempt)
+        if not self._tasks_coming:
+            self._add_tasks(1)
+
+    def _add_tasks(self, count: int) -> None:
+        self._tasks_coming += count
+        for _ in range(count):
+            self._station.tasks.start_soon(self._work, name="jobflow attempts")
+
+    async def _work(self) -> None:
+        """Take attempt after attempt, since starting a task costs more than a small item does."""
+        self._tasks_coming -= 1
+        variables = contextvars.copy_context()
+        while self._unstarted:
+            attempt = self._unstarted.popleft()
+            if self._unstarted and not self._tasks_coming:  # this one may wait, and the others must not
+                begun = len(self.attempts) - len(self._unstarted)
+                self._add_tasks(max(1, min(begun, len(self._unstarted))))
+            await self._run(attempt)
+            if attempt.cause is not None or contextvars.copy_context() != variables:
+                break  # nothing of one item may reach the next
 
     async def _run(self, attempt: Attempt) -> None:
         outcome = None
         try:
             if self._station.leaving:
                 outcome = rules.returned(attempt.record)
+            elif attempt.job.is_manual:
+                outcome = rules.left_to_people(attempt.record)
             elif attempt.record.parcel is None:
                 outcome = await self._handle(attempt, attempt.record, Item(attempt.record, (), attempt))
             else:
@@ -75,7 +98,7 @@ class Runner:
             return
         attempt.concluded = True
         self.attempts.remove(attempt)
-        self.by_job[attempt.record.job] -= 1
+        self.by_job[attempt.record.job] -= attempt.cause != "revoked"
         self.suspects -= attempt.record.crashes >= SUSPECT_CRASHES
         if attempt.cause is not None:
             self._station.resolve(attempt.record.job, attempt.record.id)
@@ -98,7 +121,7 @@ class Runner:
                 try:
                     result = await self.caller.call(attempt, item)
                 except BaseException as raised:
-                    if isinstance(raised, KeyboardInterrupt | GeneratorExit) or _is_our_cancellation(raised):
+                    if must_propagate(raised):
                         raise
                     error = raised
         attempt.deadline = None
@@ -176,8 +199,10 @@ class Runner:
             return self._unreachable(record, error)
         if finding.verdict == "phantom":
             logger.info("Dropped item %s: its files had already been dealt with", record.id)
-            await station.store.delete([record])
-            return None
+            with suppress(StoreUnavailableError):
+                await station.store.delete([record])
+                return None
+            return rules.returned(record)
         if finding.verdict != "intact":
             return rules.after_finding(record, finding, attempt.job, station.routes, station.clock.time())
 
@@ -231,7 +256,7 @@ class Runner:
     async def enforce_timeouts(self) -> None:
         clock = self._station.clock
         for attempt in self.attempts:
-            if attempt.deadline is not None and attempt.deadline <= clock.monotonic() + 1e-6:
+            if attempt.deadline is not None and attempt.deadline <= clock.monotonic() + ROUNDING:
                 attempt.deadline = None
                 self.stop(attempt, "timeout")
         self._next_deadline = min((a.deadline for a in self.attempts if a.deadline is not None), default=None)
@@ -239,6 +264,8 @@ class Runner:
         await clock.wait(delay, self._deadline_bell)
 
     def stop(self, attempt: Attempt, cause: Cause) -> None:
+        if cause == "revoked":  # only valid attempts count towards a job's concurrency
+            self.by_job[attempt.record.job] -= 1
         attempt.stop(cause)
         if attempt.in_thread and cause != "leaving":
             record, why = attempt.record, "passed its timeout" if cause == "timeout" else "is no longer valid"
@@ -247,19 +274,3 @@ class Runner:
                 "It keeps its slot until it returns: a handler can watch item.should_stop."
             )
             self._station.complain(record.job, record.id, message)
-
-
-def _is_our_cancellation(error: BaseException) -> bool:
-    """As opposed to one that escaped from something that the handler awaited, which is its failure."""
-    if isinstance(error, BaseExceptionGroup):
-        return any(map(_is_our_cancellation, error.exceptions))
-    if not isinstance(error, anyio.get_cancelled_exc_class()):
-        return False
-    return anyio.current_effective_deadline() == -math.inf or _natively_cancelled()
-
-
-def _natively_cancelled() -> bool:
-    import asyncio
-
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0

@@ -8,14 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
 from jobflow.core import rules
-from jobflow.core.clock import Bell
+from jobflow.core.clock import ROUNDING, Bell
 from jobflow.core.data import describe_error
 from jobflow.core.item import new_ids
 from jobflow.core.job import Job
 from jobflow.core.notes import EVENTS, JobEntry, Position
 from jobflow.core.slots import owed_signals
 from jobflow.core.store import Note, NoteChange, Record
-from jobflow.core.threads import Threads
 from jobflow.engine.station import Station
 from jobflow.engine.timetable import Owed, finish_if_idle, owed, read_positions
 
@@ -27,7 +26,7 @@ _ERROR_RETRY = 60
 class Scheduler:
     def __init__(self, station: Station) -> None:
         self._station = station
-        self._threads = Threads(1, station.clock)
+        self._threads = station.threads(1)
         self._bell = Bell()
         self._heap: list[tuple[float, str]] = []
         self._next: dict[str, float] = {}
@@ -79,7 +78,7 @@ class Scheduler:
     def _soonest(self) -> float:
         while self._heap and self._next.get(self._heap[0][1]) != self._heap[0][0]:
             heapq.heappop(self._heap)
-        return self._heap[0][0] - 1e-6 if self._heap else float("inf")
+        return self._heap[0][0] - ROUNDING if self._heap else float("inf")
 
     def _wake_at(self, name: str, when: float | None) -> None:
         if when is None:
@@ -133,10 +132,14 @@ class Scheduler:
                 )
                 self._wake_at(name, now + _ERROR_RETRY)
                 continue
-            station.resolve(name, "schedule")
             last = last_items.get(positions[name].last_item or "")
+            if last is None or last.state != "held":
+                station.resolve(name, "schedule")
             if last is not None and last.ended is None:
                 self._stalled.add(name)
+                if last.state == "held":
+                    message = f"{name!r} is missing slots, because item {last.id} is held in {last.job!r}."
+                    station.complain(name, "schedule", message)
                 position, records = positions[name], []
             else:
                 records = [rules.created(next_id(), name, now, slot=slot.timestamp()) for slot in plan.slots]

@@ -12,6 +12,7 @@ from jobflow.core.checks import job_name
 from jobflow.core.errors import ConfigError, did_you_mean
 from jobflow.core.job import ContextFactory, Job, refusal_of_items
 from jobflow.core.lane import Lane
+from jobflow.core.notes import JobEntry
 
 Selection: TypeAlias = Iterable[Job | Lane | str] | Job | str | None
 
@@ -65,8 +66,8 @@ class Settings:
             f"Add it to Engine(roles=...).{did_you_mean(job.role, self.roles)}"
         )
 
-    def review(self, stored: Iterable[str]) -> list[str]:
-        """Raise for certain faults, given the names of the jobs that the store knows. Returns the doubts."""
+    def review(self, stored: Mapping[str, JobEntry]) -> list[str]:
+        """Raise for certain faults, given the jobs that the store knows. Returns the doubts."""
         jobs = {job.name: job for job in self.jobs}
         known = {*jobs, *stored}
         faults = check([*self.jobs, *self.lanes], elsewhere=known)
@@ -79,4 +80,9 @@ class Settings:
             errors.append(f"on_error: {refusal_of_items(self.on_error)}")
         if errors:
             raise ConfigError("\n".join(errors))
-        return [fault.message for fault in faults]
+        return [fault.message for fault in faults] + [
+            f"{job.name!r} sends items to {name!r}, which only other code, or earlier code, has."
+            for job in self.jobs
+            for name in (job.then, job.on_error)
+            if name and name not in jobs and stored[name].source == "code"
+        ]

@@ -16,6 +16,8 @@ from jobflow.core.events import ProblemRaised, ProblemResolved
 from jobflow.core.job import Job
 from jobflow.core.reports import RATE_WINDOW, Intake, Report, Trouble, Wait
 from jobflow.core.store import Survey
+from jobflow.core.threads import AnyioThreads, Threads, start_thread
+from jobflow.engine.guard import contained
 from jobflow.engine.hooks import Hooks
 from jobflow.engine.settings import Settings
 
@@ -40,18 +42,26 @@ class Station:
         self.random = random.Random(settings.seed)
         self.started_at = self.clock.time()
 
+        self.pools: list[Threads] = []
         self.jobs: dict[str, Job] = {}
         self.work: dict[str, int] = {}  # the jobs that have due items, with their top priority
         self.survey = Survey({}, (), None, {})
         self.seated = settings.seats is None or settings.run == frozenset()
         self.leaving = False
-        self.drains: set[Bell] = set()
+        self.draining = 0  # how many drains are waiting
+        self.onlookers: set[Bell] = set()
 
         self.paused: dict[str, Wait] = {}  # jobs whose items this engine cannot run for now
         self.waits: dict[str, Wait] = {}  # and those that its lanes are keeping back
         self.intakes: dict[str, Intake] = {}
         self._troubles: dict[tuple[str | None, str], Trouble] = {}
         self._passed: deque[tuple[float, Counter[str]]] = deque()
+
+    def threads(self, limit: float, *, patience: float = 10, for_handlers: bool = False) -> Threads:
+        """Threads that end with the engine."""
+        start = AnyioThreads(self.tasks).start if for_handlers else start_thread
+        self.pools.append(Threads(limit, self.clock, patience=patience, start=start))
+        return self.pools[-1]
 
     def runs(self, job: str) -> bool:
         return job in self.jobs and (self.settings.run is None or job in self.settings.run)
@@ -60,11 +70,11 @@ class Station:
         return job in self.jobs and (self.settings.poll is None or job in self.settings.poll)
 
     def may_run(self, job: str) -> bool:
-        return self.runs(job) and job not in self.paused and self.catalog.is_active(job)
+        return self.seated and self.runs(job) and job not in self.paused and self.catalog.is_active(job)
 
     def progress(self) -> None:
-        """Something ended that `drain` may be waiting for."""
-        for bell in self.drains:
+        """Something ended that a drain, or leaving, may be waiting for."""
+        for bell in self.onlookers:
             bell.ring()
 
     def complain(self, job: str | None, topic: str, message: str, error: BaseException | None = None) -> None:
@@ -116,7 +126,8 @@ class Station:
         failing = False
         while True:
             try:
-                await step()
+                with contained():
+                    await step()
             except StoreUnavailableError:
                 await self.clock.wait(STORE_RETRY, pace="routine")
             except Exception as error:

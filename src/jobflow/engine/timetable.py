@@ -5,14 +5,13 @@ from datetime import datetime
 from typing import NamedTuple
 
 from jobflow.core import slots
+from jobflow.core.clock import ROUNDING
 from jobflow.core.item import UNFINISHED
 from jobflow.core.job import Job
 from jobflow.core.notes import POSITIONS, JobEntry, Position
 from jobflow.core.store import Note, Where
 from jobflow.core.times import from_timestamp
 from jobflow.engine.station import Station
-
-_ROUNDING = 1e-6
 
 
 class Owed(NamedTuple):
@@ -25,7 +24,7 @@ def owed(job: Job, entry: JobEntry, position: Position, now: float, engine_start
     """The slots to run now. A schedule can be slow to answer, so this is called in a thread."""
     assert job.schedule is not None
     schedule = job.schedule.anchored(from_timestamp(entry.since))
-    after, until = slots.resume_point(schedule, entry, position), from_timestamp(now + _ROUNDING)
+    after, until = slots.resume_point(schedule, entry, position), from_timestamp(now + ROUNDING)
     due = slots.latest_slots(schedule, after, until, job.catch_up or 1)
     if due:
         after, position = due[-1], position._replace(through=due[-1].timestamp())

@@ -1,27 +1,40 @@
 """One job's turns, and the context manager that spans each."""
 
-from collections.abc import AsyncIterator
+import math
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any
+from typing import Any, Literal
 
 import anyio
 
 from jobflow.core.data import describe_error
+from jobflow.core.reports import Wait
 from jobflow.engine.context import JobContext
+from jobflow.engine.guard import contained
 from jobflow.engine.station import Station
+
+#: The seconds before a turn whose context manager raised is tried again.
+RETRY_AFTER = 5
+#: The seconds for which a lane waits for a context manager to be entered or left.
+PATIENCE = 60
 
 
 class Turn:
-    def __init__(self, station: Station, name: str) -> None:
+    def __init__(self, station: Station, name: str, changed: Callable[[], None]) -> None:
         self._station = station
-        self._leave: anyio.Event | None = None  # exists while the context manager is entered
-        self._left = anyio.Event()
+        self._changed = changed
+        self._leave = anyio.Event()
+        self._phase_began = 0.0
         self.name = name
         self.open = False
         self.started = 0
         self.running = 0
         self.stopping = False
         self.outranked = False
+        self.asking_since: int | None = None  # the oldest round whose answers will do
+        self.awaits_answer = False
+        self.phase: Literal["outside", "entering", "inside", "leaving"] = "outside"
+        self.failure: Wait | None = None
         self.resource: Any = None
 
     @property
@@ -29,40 +42,53 @@ class Turn:
         return self.stopping or self.outranked
 
     @property
-    def entered(self) -> bool:
-        return self._leave is not None
+    def in_transit(self) -> bool:
+        """Whether the lane should wait for the context manager. One that hangs is shown, and passed over."""
+        if self.phase not in ("entering", "leaving"):
+            return False
+        if self._station.clock.monotonic() - self._phase_began < PATIENCE:
+            return True
+        self._station.complain(
+            self.name, "turn", f"{self.name!r} hangs {self.phase} the context of its turn."
+        )
+        return False
 
-    async def enter(self, context: JobContext) -> None:
-        if context.job.turn is not None and not self.entered:
-            entered: list[Exception | None] = []
-            ready, self._left = anyio.Event(), anyio.Event()
-            self._station.tasks.start_soon(self._hold, context, entered, ready)
-            await ready.wait()
-            if entered[0] is not None:
-                raise entered[0]
+    def _move_to(self, phase: Literal["outside", "entering", "inside", "leaving"]) -> None:
+        self.phase, self._phase_began = phase, self._station.clock.monotonic()
+        self._changed()
 
-    async def _hold(self, context: JobContext, entered: list[Exception | None], ready: anyio.Event) -> None:
+    def enter(self, context: JobContext) -> None:
+        self._leave = anyio.Event()
+        self._move_to("entering")
+        self._station.tasks.start_soon(self._hold, context)
+
+    def leave(self) -> None:
+        if self.phase == "inside":
+            self._move_to("leaving")
+        self._leave.set()
+
+    async def _hold(self, context: JobContext) -> None:
         """A task of its own, because an async context manager must be left by the task that entered it."""
+        station = self._station
         try:
-            async with _managed(context) as self.resource:
-                self._leave = anyio.Event()
-                entered.append(None)
-                ready.set()
-                await self._leave.wait()
+            with contained():
+                async with _managed(context) as self.resource:
+                    station.resolve(self.name, "turn")
+                    self._move_to("leaving" if self._leave.is_set() else "inside")
+                    await self._leave.wait()
+            station.resolve(self.name, "turn")
         except Exception as error:
-            if entered:
-                message = f"Ending the turn of {self.name!r} raised {describe_error(error)}"
-                self._station.complain(self.name, "turn", message, error)
-            entered.append(error)
-        finally:
-            self._leave = self.resource = None
-            ready.set()
-            self._left.set()
-
-    async def leave(self) -> None:
-        if self._leave is not None:
-            self._leave.set()
-            await self._left.wait()
+            detail = f"{self.phase} the context of its turn raised {describe_error(error)}"
+            station.complain(self.name, "turn", f"{self.name!r} has a problem: {detail}", error)
+            if self.phase != "leaving":
+                self.failure = Wait("problem", detail, station.clock.time() + RETRY_AFTER)
+        self.resource = None
+        self._move_to("outside")
+        station.progress()
+        if self.failure is not None:
+            await station.clock.wait(RETRY_AFTER, pace="routine")
+            self.failure = None
+            self._changed()
 
 
 @asynccontextmanager
@@ -78,5 +104,6 @@ async def _managed(context: JobContext) -> AsyncIterator[Any]:
     try:
         yield resource
     finally:
-        with anyio.move_on_after(5 if anyio.current_effective_deadline() < 0 else None, shield=True):
+        cancelled = anyio.current_effective_deadline() == -math.inf
+        with anyio.move_on_after(5 if cancelled else None, shield=cancelled):
             await context.run_sync(manager.__exit__, None, None, None)

@@ -1,24 +1,31 @@
-"""Asking conditions: once for all who want to know, and so that none can hold up another job."""
+"""Asking conditions: in the background, once for all who want to know, and holding up no other job."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from itertools import islice
 from typing import Protocol
 
 import anyio
 
-from jobflow.core.clock import Bell
+from jobflow.core.clock import ROUNDING, Bell
 from jobflow.core.condition import Condition
 from jobflow.core.data import describe_error
 from jobflow.engine.context import JobContext
+from jobflow.engine.guard import contained
 from jobflow.engine.station import Station
 
 #: The seconds for which a lane waits for an answer before it goes on to its other jobs.
 PATIENCE = 3
+#: A condition that takes longer than this many seconds is not waited for while it has a recent answer.
+SLOW = 0.05
 #: The seconds after which a condition that has not answered is abandoned and asked anew.
 ABANDON_AFTER = 60
 #: How many of the conditions that keep jobs waiting are asked again at one time. The rest take turns.
 RECHECKS = 20
+
+
+class PendingError(Exception):
+    """The answer is on its way, and the watcher will be told."""
 
 
 class UnansweredError(Exception):
@@ -28,7 +35,7 @@ class UnansweredError(Exception):
 
 
 class Watcher(Protocol):
-    def invalidate(self) -> None: ...
+    def reconsider(self) -> None: ...
 
 
 class _Question:
@@ -36,14 +43,20 @@ class _Question:
         self.leaf = leaf
         self.context = context
         self.answer: bool | str = "has not been asked"  # text says why there is none
-        self.round = -1
-        self.good_until = -math.inf
+        self.answer_round = -1  # when the asking began
+        self.rests_until = -math.inf  # not asked again before this
+        self.recent_until = -math.inf  # asked again, but not waited for, before this
         self.changes_at: float | None = None
-        self.pending: list[Bell] | None = None  # while it is being asked, those who wait for it
-        self.asked_at = 0.0
-        self.slow = False
+        self.asked_at: float | None = None  # while it is being asked
         self.scope = anyio.CancelScope()
         self.watchers: set[Watcher] = set()
+        self.waiters: set[Watcher] = set()
+
+    def settle(self, answer: bool | str) -> None:
+        told = self.waiters if answer == self.answer else self.waiters | self.watchers
+        self.answer, self.waiters = answer, set()
+        for watcher in told:
+            watcher.reconsider()
 
 
 class Verdicts:
@@ -51,106 +64,107 @@ class Verdicts:
         self._station = station
         self._questions: dict[Hashable, _Question] = {}
         self._watching: dict[Watcher, set[_Question]] = {}
-        self._polled: dict[
-            _Question, None
-        ] = {}  # watched, with no known time of change; longest unasked first
+        self._polled: dict[_Question, None] = {}  # watched, no known time of change; longest unasked first
         self._timed: set[_Question] = set()
+        self._open: set[_Question] = set()
         self._bell = Bell()
+        self._soonest_change = math.inf
         self.round = 0  # an answer serves all the lanes that decide at one time
 
-    async def ask(self, leaf: Condition, context: JobContext, watcher: Watcher) -> bool:
-        """The answer now. The watcher is told when it changes."""
+    def answer(self, leaf: Condition, context: JobContext, watcher: Watcher, since: int) -> bool:
+        """An answer that was asked for in the round `since` or later. The watcher is told of a change."""
         key = leaf if leaf.shared else (id(leaf), context)
         question = self._questions.get(key) or self._questions.setdefault(key, _Question(leaf, context))
-        clock = self._station.clock
-        if question.round != self.round and clock.monotonic() >= question.good_until:
-            self._put(question)
-        if question.pending is not None and not question.slow:
-            question.pending.append(bell := Bell())
-            await clock.wait(question.asked_at + PATIENCE - clock.monotonic(), bell)
-            question.slow = question.pending is not None and bell in question.pending
-        if question.slow and question.pending is not None and clock.monotonic() >= question.good_until:
-            question.answer = f"hangs: it has not answered in {PATIENCE}s"
-        self._watch(question, watcher)
+        question.watchers.add(watcher)
+        self._watching.setdefault(watcher, set()).add(question)
+        self._file(question)
+        now = self._station.clock.monotonic()
+        if question.answer_round < since and now >= question.rests_until:
+            self._ask(question)
+            if now >= question.recent_until:
+                question.waiters.add(watcher)
+                raise PendingError
         if isinstance(question.answer, str):
             raise UnansweredError(leaf, question.answer)
         return question.answer
 
-    def _watch(self, question: _Question, watcher: Watcher) -> None:
-        question.watchers.add(watcher)
-        self._watching.setdefault(watcher, set()).add(question)
-        self._file(question)
-
-    def _file(self, question: _Question) -> None:
-        if question.watchers and question.changes_at is None:
-            self._timed.discard(question)
-            self._polled.setdefault(question)
-        elif question.watchers:
-            self._polled.pop(question, None)
-            self._timed.add(question)
-            self._bell.ring()
+    def changes_at(self, leaf: Condition) -> float | None:
+        question = self._questions.get(leaf) if leaf.shared else None
+        return question.changes_at if question else None
 
     def forget(self, watcher: Watcher) -> None:
         for question in self._watching.pop(watcher, ()):
             question.watchers.discard(watcher)
-            if not question.watchers:
-                self._polled.pop(question, None)
-                self._timed.discard(question)
+            self._file(question)
 
-    def _put(self, question: _Question) -> None:
-        now = self._station.clock.monotonic()
-        if question.pending is None:
-            question.pending, question.asked_at, question.round = [], now, self.round
-            question.scope = anyio.CancelScope()
-            self._station.tasks.start_soon(self._evaluate, question)
-        elif now - question.asked_at > ABANDON_AFTER:
-            question.scope.cancel()
+    def _file(self, question: _Question) -> None:
+        if question.watchers and question.changes_at is None:
+            self._polled.setdefault(question)
+        else:
+            self._polled.pop(question, None)
+        if question.watchers and question.changes_at is not None:
+            self._timed.add(question)
+            self._bell.ring()
+        else:
+            self._timed.discard(question)
 
-    async def _evaluate(self, question: _Question) -> None:
+    def _ask(self, question: _Question) -> None:
+        if question.asked_at is None:
+            question.asked_at, question.scope = self._station.clock.monotonic(), anyio.CancelScope()
+            self._open.add(question)
+            self._station.tasks.start_soon(self._evaluate, question, question.asked_at, self.round)
+
+    async def _evaluate(self, question: _Question, asked_at: float, asked_in: int) -> None:
         clock, leaf = self._station.clock, question.leaf
-        answer, changes_at = question.answer, None
+        answer, changes_at, reuse = question.answer, None, 0.0
         with question.scope:
             try:
-                asked = clock.now()
-                answer = bool(await leaf.holds(question.context))
-                changes_at = leaf.changes_at(asked)
-            except (Exception, SystemExit) as error:
+                with contained():
+                    asked = clock.now()
+                    answer = bool(await leaf.holds(question.context))
+                    changes_at, reuse = leaf.changes_at(asked), leaf.reuse_for
+            except Exception as error:
                 answer = f"raised {describe_error(error)}"
-        took = clock.monotonic() - question.asked_at
-        question.slow = took >= PATIENCE
-        # A slow answer is kept for a while, or no lane would ever be there to hear it.
-        reuse = max(leaf.reuse_for, 3 * took if question.slow and not question.scope.cancel_called else 0)
-        question.good_until = clock.monotonic() + reuse if reuse else -math.inf
+        now = clock.monotonic()
+        question.asked_at, question.answer_round = None, asked_in
+        question.rests_until = now + reuse if reuse else -math.inf
+        question.recent_until = now + max(1, 3 * (now - asked_at)) if now - asked_at > SLOW else -math.inf
         question.changes_at = changes_at.timestamp() if changes_at else None
-        if answer != question.answer:
-            question.answer = answer
-            for watcher in question.watchers:
-                watcher.invalidate()
-        for bell in question.pending or ():
-            bell.ring()
-        question.pending = None
+        self._open.remove(question)
         self._file(question)
+        question.settle(answer)
+
+    def _longest_unasked(self, *, items_only: bool) -> Iterator[_Question]:
+        now = self._station.clock.monotonic()
+        for question in islice(self._polled, RECHECKS * 5 if items_only else None):
+            if now >= question.rests_until and (question.leaf.follows_items or not items_only):
+                yield question
 
     def recheck(self, *, items_only: bool = False) -> None:
         """Ask again about what is keeping jobs waiting, or could stop one that is working."""
-        now = self._station.clock.monotonic()
-        oldest = islice(self._polled, RECHECKS * 5 if items_only else None)
-        due = (q for q in oldest if now >= q.good_until and (q.leaf.follows_items or not items_only))
-        for question in list(islice(due, RECHECKS)):
+        for question in list(islice(self._longest_unasked(items_only=items_only), RECHECKS)):
             self._polled[question] = self._polled.pop(question)
-            self._put(question)
-        if self._timed and not items_only:
-            self._bell.ring()  # the wall clock may have jumped
+            self._ask(question)
+
+    def tick(self) -> None:
+        now = self._station.clock.monotonic()
+        for question in self._open:
+            waited = now - (now if question.asked_at is None else question.asked_at)
+            if waited > ABANDON_AFTER:
+                question.scope.cancel()
+            elif waited >= PATIENCE - ROUNDING and not now < question.recent_until < math.inf:
+                question.recent_until = math.inf
+                question.settle(f"hangs: it has not answered in {PATIENCE}s")
+        self.recheck()
+        if self._timed and self._soonest_change <= self._station.clock.time():
+            self._bell.ring()  # the wall clock has jumped
 
     async def follow_the_clock(self) -> None:
-        now = self._station.clock.time()
-        times = {question: question.changes_at or now for question in self._timed}
-        for question, changes_at in times.items():
-            if changes_at <= now + 1e-6:
-                self._put(question)
-        soonest = min((at for at in times.values() if at > now + 1e-6), default=None)
-        await self._station.clock.wait(None if soonest is None else soonest - now, self._bell)
-
-    def changes_at(self, leaf: Condition) -> float | None:
-        question = self._questions.get(leaf) if leaf.shared else None
-        return question.changes_at if question else None
+        clock = self._station.clock
+        now, self._soonest_change = clock.time(), math.inf
+        for question in self._timed:
+            if (changes_at := question.changes_at or now) <= now + ROUNDING:
+                self._ask(question)
+            else:
+                self._soonest_change = min(self._soonest_change, changes_at)
+        await clock.wait(None if self._soonest_change == math.inf else self._soonest_change - now, self._bell)

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, ExitStack
 from typing import Any
 
 import anyio.from_thread
+import anyio.lowlevel
 import attrs
 
 from jobflow.core import checks
@@ -55,10 +56,11 @@ class Query(Poller):
             await harvest.keep()  # a page that fails does not take the earlier ones with it
             raise
         await harvest.keep()
-        if harvest.new:
+        if harvest.refusal:
+            context.warn(harvest.refusal)
+        # Without a schedule the next slot is as soon, and lets finished tasks be new again.
+        if len(harvest.new) >= limit or (harvest.new and not context.slot.continuous):
             context.look_again()
-        elif harvest.refusal:
-            raise harvest.refusal
         return ()
 
     def found(self, task: Any) -> Found:
@@ -88,9 +90,11 @@ class _Harvest:
         self._limit = limit
         self._unchecked: dict[str, Found] = {}
         # A duplicate stays one for the rest of the slot, so the store is asked about each key once.
-        self._known: set[str] = context.slot.memory.setdefault("keys", set())
+        self._earlier: set[str] = context.slot.memory.get("keys", set())
+        self._known: set[str] = set()  # of those, only what the source still lists is carried on
+        self._loop = anyio.lowlevel.current_token()
         self.new: dict[str, Found] = {}
-        self.refusal: ConfigError | None = None
+        self.refusal: str | None = None
 
     def call_and_read(self) -> Any:
         # In one thread, since a database cursor may belong to the thread that made it.
@@ -109,7 +113,7 @@ class _Harvest:
             if inspect.isgenerator(source):
                 stack.callback(source.close)
             for task in source:
-                if self._add(task) and anyio.from_thread.run(self._check):
+                if self._add(task) and anyio.from_thread.run(self._check, token=self._loop):
                     break
         return _READ
 
@@ -126,12 +130,14 @@ class _Harvest:
         try:
             found = self._query.found(task)
             key = str(found.key)
-            if key not in self._known and key not in self.new:
+            if key in self._earlier:
+                self._known.add(key)
+            elif key not in self._known and key not in self.new:
                 encode_data(found.data)
                 encode_tags(found.tags)
                 self._unchecked.setdefault(key, found)
         except Exception as error:
-            self.refusal = ConfigError(f"One of the {self._query} cannot be an item: {describe_error(error)}")
+            self.refusal = f"one of the {self._query} cannot be an item: {describe_error(error)}"
         return len(self.new) + len(self._unchecked) >= self._limit
 
     async def _check(self) -> bool:
@@ -144,4 +150,4 @@ class _Harvest:
     async def keep(self) -> None:
         await self._check()
         await self._context.record(self.new.values())
-        self._known |= self.new.keys()
+        self._context.slot.memory["keys"] = self._known | self.new.keys()

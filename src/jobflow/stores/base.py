@@ -69,6 +69,9 @@ class SqlStore(ABC):
 
     async def close(self) -> None:
         await self._writers.run(self._database.close)
+        for threads in (self._readers, self._writers, self._watchers):
+            if isinstance(threads, Threads):
+                threads.retire()
 
     async def add(
         self,

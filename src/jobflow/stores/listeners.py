@@ -1,15 +1,10 @@
 """Who watches a store object, and on which event loop."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from threading import Lock
-from typing import Any
 
-import anyio.lowlevel
-
-
-def current_loop() -> Any:
-    return anyio.lowlevel.current_token().native_token
+from jobflow.core.threads import call_soon, current_loop
 
 
 class Listener:
@@ -24,10 +19,8 @@ class Listener:
             self._changed()
 
     def call_soon(self) -> None:
-        """From any thread. anyio's own way in waits for the loop, and a writer must not."""
-        schedule = getattr(self.loop, "call_soon_threadsafe", None) or self.loop.run_sync_soon
-        with suppress(RuntimeError):  # the loop has ended
-            schedule(self.call)
+        """From any thread."""
+        call_soon(self.loop, self.call)
 
 
 class Listeners:

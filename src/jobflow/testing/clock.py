@@ -22,10 +22,11 @@ _EAGER_PAUSE = 0.05
 
 
 class _Timer:
-    def __init__(self, at: int | None, bell: Bell, pace: Pace) -> None:
+    def __init__(self, at: int | None, bell: Bell, pace: Pace, *, sleeps: bool) -> None:
         self.at = at
         self.bell = bell
         self.pace = pace
+        self.sleeps = sleeps
 
 
 class VirtualClock:
@@ -79,11 +80,11 @@ class VirtualClock:
 
     async def wait(self, seconds: float | None, bell: Bell | None = None, *, pace: Pace = "exact") -> None:
         self._activity += 1
-        bell = bell or Bell()
+        sleeps, bell = bell is None and pace == "exact", bell or Bell()
         if seconds is not None and seconds <= 0:
             bell.ring()
         at = None if seconds is None else self._elapsed + max(1, round(seconds * _SECOND))
-        timer = _Timer(at, bell, pace)
+        timer = _Timer(at, bell, pace, sleeps=sleeps)
         self._timers[timer] = None
         try:
             if pace == "eager":
@@ -94,22 +95,21 @@ class VirtualClock:
             self._activity += 1
 
     async def _hurry(self, timer: _Timer) -> None:
+        """Move time towards this timer. One with no end gives real work some real time first."""
+        began = self._elapsed
         while not timer.bell.rung:
             await self._settle(unless=timer.bell)
             activity = self._activity
-            if timer.at is None or self._advancing:
+            target = timer.at or min((t.at for t in self._timers if t.at and t.sleeps), default=None)
+            if target is None or self._advancing:
                 with anyio.move_on_after(_EAGER_PAUSE):
                     await timer.bell.wait()
                     timer.bell.ring()
             if not timer.bell.rung and not self._advancing and activity == self._activity:
-                horizon = self._elapsed + 3600 * _SECOND if timer.at is None else timer.at
-                nearby = self._elapsed + 10 * _SECOND
-                routine = (
-                    self._soonest(("routine",), horizon)
-                    if horizon <= nearby
-                    else nearby + (horizon - nearby) // 4
-                )
-                self._move_to(min(routine, self._soonest(("exact", "eager"), horizon)))
+                # In growing strides, so that a long wait is soon over and a short one trips no timeout.
+                stride = self._elapsed + max(0 if target else _SECOND // 2, (self._elapsed - began) // 5)
+                routine = max(self._soonest(("routine",), target or stride), stride)
+                self._move_to(min(routine, self._soonest(("exact", "eager"), target or stride)))
 
     def _soonest(self, paces: tuple[Pace, ...], limit: int) -> int:
         return min([limit, *(t.at for t in self._timers if t.at is not None and t.pace in paces)])

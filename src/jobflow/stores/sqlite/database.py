@@ -92,6 +92,12 @@ def _transact(session: SQLiteSession, work: Callable[[Session], T], deadline: fl
     return result
 
 
+def _close_unless_busy(session: SQLiteSession, lock: "Lock") -> None:
+    """At exit, a daemon thread may still be using the connection."""
+    if lock.acquire(blocking=False):
+        session.connection.close()
+
+
 class MemoryDatabase:
     """One connection, which lives as long as this object does."""
 
@@ -101,7 +107,7 @@ class MemoryDatabase:
         self._lock = Lock()
         self._outages = Outages("in memory")
         self._session = _connect(":memory:", 0)
-        weakref.finalize(self, self._session.connection.close).atexit = False
+        weakref.finalize(self, _close_unless_busy, self._session, self._lock)
         migrate(self._session, load_migrations(__package__), ":memory:")
 
     def read(self, work: Callable[[Session], T], asked: float) -> T:

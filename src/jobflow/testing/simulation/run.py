@@ -83,7 +83,6 @@ class Run:
             async with AsyncExitStack() as running:
                 for name in self._plan.stations:
                     self._engines.append(await running.enter_async_context(self._engine(name, loop)))
-                    _decide_in_order(self._engines[-1])
                 self._start(self._feed())
                 self._start(self._ask_why())
                 # A moment more, so that all that happens at the very end has been recorded.
@@ -232,20 +231,6 @@ class Run:
         for engine in self._engines:
             seen.problems.update((problem.message, None) for problem in (await engine.status()).problems)
         return seen
-
-
-def _decide_in_order(engine: Engine) -> None:
-    """Lanes decide in an order that comes from sets, and that can settle a race between stations."""
-    assert engine._session.crew is not None
-    lanes = engine._session.crew.lanes
-    decide = lanes.decide
-
-    def in_order() -> None:
-        if len(lanes._stale) > 1:
-            lanes._stale = dict.fromkeys(sorted(lanes._stale, key=lambda lane: next(iter(lane.turns))))
-        decide()
-
-    lanes.decide = in_order  # type: ignore[method-assign]
 
 
 def _name(item: Item) -> str:
