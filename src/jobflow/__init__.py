@@ -76,7 +76,7 @@ __all__ = [
     "load_jobs",
 ]
 
-# Loaded on first use, so that a web worker that only submits, or a worker process, does not import the engine.
+# Loaded on first use, so that a process which only submits does not import the engine.
 _HOMES = {
     "client.check": "Fault check",
     "client.client": "Client",
@@ -87,7 +87,9 @@ _HOMES = {
     "core.clock": "Clock",
     "core.condition": "Condition",
     "core.context": "Context",
-    "core.errors": "ConfigError FolderUnavailableError JobflowError NotFoundError StateError StoreUnavailableError",
+    "core.errors": """
+        ConfigError FolderUnavailableError JobflowError NotFoundError StateError StoreUnavailableError
+    """,
     "core.filesystem": "Entry FileChangedError FileSystem",
     "core.item": "File Item State",
     "core.job": "Job",

@@ -92,10 +92,6 @@ class Client:
         self._loop = LoopThread(self.backend, target.aclose, working)
         weakref.finalize(self, self._loop.dismiss).atexit = False
 
-    @property
-    def running(self) -> bool:
-        return self.asynchronous.running
-
     def start(self) -> Self:
         """Connect now, to learn at once if the store is out of reach."""
         self._loop.run(self.asynchronous.__aenter__)

@@ -1,6 +1,6 @@
 """The jobs that a store knows, and their states."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
 from jobflow.core.clock import Clock
@@ -8,6 +8,7 @@ from jobflow.core.errors import NotFoundError, did_you_mean
 from jobflow.core.job import Job
 from jobflow.core.notes import JOBS, JobEntry
 from jobflow.core.store import Note, NoteChange, Store
+from jobflow.core.threads import Threads
 from jobflow.files.view import view_of
 
 Edit: TypeAlias = Callable[[JobEntry | None], JobEntry]
@@ -57,9 +58,10 @@ def entry_for(
 
 
 class Catalog:
-    def __init__(self, store: Store, clock: Clock) -> None:
+    def __init__(self, store: Store, clock: Clock, threads: Threads) -> None:
         self._store = store
         self._clock = clock
+        self._threads = threads
         self._revisions: dict[str, int] = {}
         self.entries: dict[str, JobEntry] = {}
         self.removed: dict[str, JobEntry] = {}
@@ -77,35 +79,45 @@ class Catalog:
 
     async def refresh(self) -> None:
         notes = await self._store.notes(JOBS, after=self.revision)
-        self._learn({note: JobEntry.decode(note) for note in notes if self._is_news(note)})
+
+        def decode() -> list[tuple[Note, JobEntry]]:
+            return [(note, JobEntry.decode(note)) for note in notes if self._is_news(note)]
+
+        self._learn(await self._threads.run_if_large(len(notes), decode))
         self.revision = max(self.revision, notes[-1].revision) if notes else self.revision
 
     def _is_news(self, note: Note) -> bool:
         return note.revision > self._revisions.get(note.name, 0)
 
-    def _learn(self, news: Mapping[Note, JobEntry]) -> None:
-        for note, entry in news.items():
-            self._revisions[note.name] = note.revision
+    def _learn(self, entries: Iterable[tuple[Note, JobEntry]]) -> None:
+        news = [(note, entry) for note, entry in entries if self._is_news(note)]
+        for note, entry in news:
             if entry.source == "removed":
                 self.entries.pop(note.name, None)
                 self.removed[note.name] = entry
             else:
                 self.removed.pop(note.name, None)
                 self.entries[note.name] = entry
+            self._revisions[note.name] = note.revision
         if news:
-            self.on_change([note.name for note in news])
+            self.on_change([note.name for note, _ in news])
 
     async def edit(self, edits: Mapping[str, Edit]) -> None:
         """Apply each edit to the latest entry, again if someone else got there first."""
         while edits:
             await self.refresh()
-            wanted = {name: edit(self.entries.get(name)) for name, edit in edits.items()}
-            changes = [
-                NoteChange(Note(JOBS, name, entry.encode(), self._revisions.get(name, 0)))
-                for name, entry in wanted.items()
-                if entry != self.entries.get(name)
-            ]
+            changes, wanted = await self._threads.run_if_large(len(edits), self._changes, edits)
             written = await self._store.write_notes(changes, self._clock.time()) if changes else ()
-            self._learn({note: wanted[note.name] for note in written if note and self._is_news(note)})
+            self._learn((note, wanted[note.name]) for note in written if note)
             lost = (change.note.name for change, note in zip(changes, written, strict=True) if note is None)
             edits = {name: edits[name] for name in lost}
+
+    def _changes(self, edits: Mapping[str, Edit]) -> tuple[list[NoteChange], dict[str, JobEntry]]:
+        changes, wanted = [], {}
+        for name, edit in edits.items():
+            # The revision first: if the entry is newer, the write is refused and the edit is repeated.
+            revision, earlier = self._revisions.get(name, 0), self.entries.get(name)
+            if (entry := edit(earlier)) != earlier:
+                wanted[name] = entry
+                changes.append(NoteChange(Note(JOBS, name, entry.encode(), revision)))
+        return changes, wanted

@@ -78,6 +78,7 @@ class Client:
 
     async def aclose(self) -> None:
         """Close the store's connections, unless the host made the store object."""
+        self._session.threads.retire()
         if self._owns_store:
             with anyio.move_on_after(5, shield=True):
                 await self._session.store.close()

@@ -67,6 +67,10 @@ async def read_overview(session: Session) -> Overview:
         for job in profiles[station].poll:
             lookers[job].append(station)
 
+    notes = await store.notes(POSITIONS)
+    positions = await session.threads.run_if_large(
+        len(notes), lambda: {n.name: Position.decode(n) for n in notes}
+    )
     return Overview(
         now=now,
         entries=dict(session.catalog.entries),
@@ -76,7 +80,7 @@ async def read_overview(session: Session) -> Overview:
         profiles=profiles,
         reports={**reports, **own},
         pollers={note.name: note.value for note in await store.notes(LOCKS) if note.value in leases},
-        positions={note.name: Position.decode(note) for note in await store.notes(POSITIONS)},
+        positions=positions,
         runners=dict(runners),
         lookers=dict(lookers),
     )

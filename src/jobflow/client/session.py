@@ -13,6 +13,7 @@ from jobflow.core.notes import EVENTS, Signal
 from jobflow.core.reports import Report
 from jobflow.core.rules import Routes
 from jobflow.core.store import Note, NoteChange, Record, Store
+from jobflow.core.threads import Threads
 
 T = TypeVar("T")
 
@@ -25,7 +26,8 @@ class Session:
         self.store = self.link.store
         self.clock = clock
         self.registry = registry
-        self.catalog = Catalog(self.store, clock)
+        self.threads = Threads(1, clock)
+        self.catalog = Catalog(self.store, clock, self.threads)
         self.routes = Routes(self.catalog.entries.get)
         self._patience = patience
 

@@ -98,6 +98,10 @@ async def gather_status(session: Session) -> Status:
             Problem(str(error), None, None, None)
         ]
         return Status(at=session.clock.now(), jobs={}, stations=(), problems=problems)
+    return await session.threads.run_if_large(len(overview.entries), _status, overview)
+
+
+def _status(overview: Overview) -> Status:
     jobs = {name: _job(overview, name) for name in {**overview.entries, **overview.tallies}}
     for name, purpose in SYSTEM_JOBS.items():
         jobs[name] = JobStatus(name=name, state=JobState.ACTIVE, source="system", doing=purpose)

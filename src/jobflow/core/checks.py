@@ -75,6 +75,11 @@ def is_async(target: Callable[..., Any]) -> bool:
 
 
 def _accepted_counts(target: Callable[..., Any], name: str, argument: str) -> list[int]:
+    if inspect.isfunction(target) and not vars(target) and not target.__code__.co_kwonlyargcount:
+        # The usual cases, at a twentieth of the cost of a signature.
+        code = target.__code__
+        if code.co_argcount <= 1 and not target.__defaults__ and not code.co_flags & inspect.CO_VARARGS:
+            return [code.co_argcount]
     try:
         signature = inspect.signature(target)
     except ValueError:  # some built-ins do not say

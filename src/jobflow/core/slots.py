@@ -20,15 +20,16 @@ def next_slot(schedule: Schedule, after: datetime) -> datetime | None:
     return slot and slot.astimezone(UTC)
 
 
-def resume_point(schedule: Schedule, entry: JobEntry, position: Position) -> datetime:
-    """The instant after which a job's slots are still to run."""
+def resume_point(schedule: Schedule, entry: JobEntry, position: Position) -> tuple[datetime, datetime | None]:
+    """The instant after which a job's slots are still to run, and the first of them."""
     start = from_timestamp(max(position.through, entry.since, entry.active_since))
-    if entry.active_since <= entry.since and next_slot(schedule, start) is None:
+    first = next_slot(schedule, start)
+    if first is None and entry.active_since <= entry.since:
         # A one-off whose time had passed when its job was first seen is late, not void.
         only = next_slot(schedule, _LONG_AGO)
         if only and only.timestamp() > position.through and next_slot(schedule, only) is None:
-            return only - _TICK
-    return start
+            return only - _TICK, only
+    return start, first
 
 
 def latest_slots(schedule: Schedule, after: datetime, until: datetime, most: int) -> list[datetime]:

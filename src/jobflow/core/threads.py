@@ -28,6 +28,7 @@ Args = TypeVarTuple("Args")
 
 #: The seconds after which a thread with nothing to do ends.
 IDLE_LIFE = 3
+_LARGE = 200
 
 
 def current_loop() -> Any:
@@ -163,6 +164,10 @@ class Threads:
             raise call.error
         finally:
             call.error = None  # the traceback holds this frame
+
+    async def run_if_large(self, size: int, function: Callable[[*Args], T], *args: *Args) -> T:
+        """For computing that is brief unless it covers thousands of things, and would then stall the host."""
+        return await self.run(function, *args) if size > _LARGE else function(*args)
 
     def _summon(self) -> None:
         """Have one more worker come to the queue."""

@@ -47,15 +47,16 @@ class _EngineSession(Session):
             await self.register()
 
     async def register(self) -> None:
-        for doubt in self.settings.review(self.catalog.entries):
+        jobs = self.settings.jobs
+        for doubt in await self.threads.run_if_large(len(jobs), self.settings.review, self.catalog.entries):
             if not self._registered:
                 logger.warning("%s", doubt)
         run = self.settings.run
-        for job in self.settings.jobs:
+        for job in jobs:
             if (run is None or job.name in run) and (why := refusal(job)):
                 raise ConfigError(why)
         now = self.clock.time()
-        await self.catalog.edit({job.name: partial(entry_for, job, now=now) for job in self.settings.jobs})
+        await self.catalog.edit({job.name: partial(entry_for, job, now=now) for job in jobs})
         self._registered = True
 
     def operated(self) -> None:

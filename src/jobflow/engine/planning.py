@@ -8,6 +8,9 @@ from jobflow.engine.lanes import Lanes
 from jobflow.engine.running import Runner
 from jobflow.engine.station import Station
 
+#: The most items for one claim. With more slots than this, handlers run while the next claim is on its way.
+MAX_CLAIM = 500
+
 
 class Planner:
     def __init__(self, station: Station, runner: Runner, lanes: Lanes) -> None:
@@ -38,7 +41,7 @@ class Planner:
         elif (claims := self._quarantine(wanted)) is not None:
             return claims
         self._plans += 1
-        return self._shared_out(wanted, free) if wanted else []
+        return self._shared_out(wanted, min(free, MAX_CLAIM)) if wanted else []
 
     def _shared_out(self, wanted: dict[str, int], free: int) -> list[Claim]:
         """Higher priorities first. Equal ones share evenly, starting with the job that has had least."""

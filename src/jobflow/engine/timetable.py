@@ -24,14 +24,15 @@ def owed(job: Job, entry: JobEntry, position: Position, now: float, engine_start
     """The slots to run now. A schedule can be slow to answer, so this is called in a thread."""
     assert job.schedule is not None
     schedule = job.schedule.anchored(from_timestamp(entry.since))
-    after, until = slots.resume_point(schedule, entry, position), from_timestamp(now + ROUNDING)
-    due = slots.latest_slots(schedule, after, until, job.catch_up or 1)
-    if due:
-        after, position = due[-1], position._replace(through=due[-1].timestamp())
+    after, following = slots.resume_point(schedule, entry, position)
+    until, due = from_timestamp(now + ROUNDING), []
+    if following is not None and following <= until:
+        due = slots.latest_slots(schedule, after, until, job.catch_up or 1)
+        after, following = due[-1], slots.next_slot(schedule, due[-1])
+        position = position._replace(through=after.timestamp())
     if not job.catch_up:
         # A slot that came while this engine was up is only late, and is never skipped.
         due = [slot for slot in due if slot.timestamp() >= engine_start]
-    following = slots.next_slot(schedule, after)
     position = position._replace(next_slot=following.timestamp() if following else None)
     return Owed(due, position, following is None and schedule.ended_by(max(after, until)))
 

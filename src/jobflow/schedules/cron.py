@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 from itertools import takewhile
 
 import attrs
@@ -12,6 +14,7 @@ from jobflow.core.errors import ConfigError, did_you_mean
 from jobflow.schedules.wall_clock import Zoned, fixed_slot
 
 MAX_LENGTH = 1_000
+_CACHED = 2_000
 
 # The rarest date, the 29th of February on a given weekday, comes back within 40 years.
 _SEARCH_YEARS = 50
@@ -90,12 +93,19 @@ class Cron(Zoned):
         return takewhile(lambda wall: wall.year <= start.year + _SEARCH_YEARS, CronSim(self._pattern, start))
 
     def __str__(self) -> str:
-        from cronsim import CronSim
-
-        words = CronSim(self._pattern.removeprefix("0 "), _TRIAL_START).explain()
-        return f"{words[0].lower()}{words[1:]} (cron {self.expression!r}, {calendar.format_zone(self.tz)})"
+        return f"{_in_words(self._pattern)} (cron {self.expression!r}, {calendar.format_zone(self.tz)})"
 
 
+# Thousands of jobs tend to share a few expressions.
+@lru_cache(maxsize=_CACHED)
+def _in_words(pattern: str) -> str:
+    from cronsim import CronSim
+
+    words = CronSim(pattern.removeprefix("0 "), _TRIAL_START).explain()
+    return words[0].lower() + words[1:]
+
+
+@lru_cache(maxsize=_CACHED)
 def _translate(expression: str) -> str:
     """Check an expression, and give it as six fields that cronsim reads as they were meant."""
     if expression.startswith("@") and expression not in _SHORTHANDS:
@@ -134,9 +144,12 @@ def _translate_weekdays(term: str) -> str:
 
 
 def _check_fields(pattern: str) -> None:
-    """Try each field alone, so that a bad value is told apart from a date that no month has."""
+    """On an error, try each field alone, to tell a bad value from a date that no month has."""
     from cronsim import CronSim, CronSimError
 
+    with suppress(CronSimError):
+        CronSim(pattern, _TRIAL_START)
+        return
     for index, (name, field) in enumerate(zip(_ALLOWED, pattern.split(), strict=True)):
         try:
             CronSim(" ".join(field if other == index else "*" for other in range(6)), _TRIAL_START)
@@ -145,9 +158,4 @@ def _check_fields(pattern: str) -> None:
                 f"Its {name} field is {field!r}. Use {_ALLOWED[name]}, "
                 "with * for any, commas for a list, a-b for a rising range and /n for a step."
             ) from None
-    try:
-        CronSim(pattern, _TRIAL_START)
-    except CronSimError:
-        raise ConfigError(
-            "It can never fire: none of its months has such a day. For the last, use L."
-        ) from None
+    raise ConfigError("It can never fire: none of its months has such a day. For the last, use L.")
