@@ -160,8 +160,10 @@ class Crew:
         self.station.progress()
 
     def _recorded(self, records: Sequence[Record]) -> None:
-        self.ended.update(record.state for record in records)
-        self.chores.add_recorded(records)
+        for record in records:
+            self.ended[record.state] += 1
+        if with_files := [record for record in records if record.parcel]:
+            self.chores.add_recorded(with_files)
         self.scheduler.items_ended(records)
 
     def wake_pollers(self) -> None:

@@ -136,7 +136,8 @@ class Dispatcher:
         self._start(claims, claimed)
         if finished:
             self._note(finished, updates)
-        station.progress()
+        if not claimed or station.leaving:  # otherwise there is no end to wait for yet
+            station.progress()
 
     def _start(self, claims: Sequence[Claim], claimed: Sequence[Record]) -> None:
         station, lanes = self._station, self._lanes
@@ -151,9 +152,10 @@ class Dispatcher:
             )
         self.claimed += len(claimed)
 
-        counts = Counter(record.job for record in claimed)
+        short = len(claimed) < sum(claim.limit for claim in claims)
+        counts = Counter(record.job for record in claimed) if short else None
         for claim in claims:
-            if counts[claim.job] < claim.limit:
+            if counts is not None and counts[claim.job] < claim.limit:
                 lanes.dry.add(claim.job)
             if claim.job in lanes.by_job:
                 lanes.by_job[claim.job].reconsider()

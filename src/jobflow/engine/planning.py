@@ -46,6 +46,9 @@ class Planner:
     def _shared_out(self, wanted: dict[str, int], free: int) -> list[Claim]:
         """Higher priorities first. Equal ones share evenly, starting with the job that has had least."""
         work, running = self._station.work, self._runner.by_job
+        if len(wanted) == 1 and not self._lanes.by_job:
+            self.contended = False
+            return [self._claim(name, min(limit, free)) for name, limit in wanted.items()]
         rivals = Counter(work[name] for name in wanted)
         self.contended = len(rivals) > 1
         # A lane that is about to ask for a slot must not lose it to less urgent work.

@@ -1,9 +1,8 @@
 """Running claimed items, and turning what happens into outcomes."""
 
-import contextvars
 import logging
 import traceback
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -23,6 +22,7 @@ from jobflow.engine.context import JobContext
 from jobflow.engine.folders import Folders
 from jobflow.engine.guard import must_propagate
 from jobflow.engine.station import Station
+from jobflow.engine.tasks import AttemptTasks
 
 logger = logging.getLogger("jobflow.engine")
 
@@ -39,8 +39,7 @@ class Runner:
         self.caller = Caller(station)
         self._deadline_bell = Bell()
         self._next_deadline: float | None = None
-        self._unstarted: deque[Attempt] = deque()  # while it has any, a task is on its way
-        self._tasks_coming = 0
+        self._tasks = AttemptTasks(station.tasks, self._run)
         self.attempts: set[Attempt] = set()
         self.by_job: Counter[str] = Counter()
         self.suspects = 0
@@ -50,27 +49,7 @@ class Runner:
         self.attempts.add(attempt)
         self.by_job[attempt.record.job] += 1
         self.suspects += attempt.record.crashes >= SUSPECT_CRASHES
-        self._unstarted.append(attempt)
-        if not self._tasks_coming:
-            self._add_tasks(1)
-
-    def _add_tasks(self, count: int) -> None:
-        self._tasks_coming += count
-        for _ in range(count):
-            self._station.tasks.start_soon(self._work, name="jobflow attempts")
-
-    async def _work(self) -> None:
-        """Take attempt after attempt, since starting a task costs more than a small item does."""
-        self._tasks_coming -= 1
-        variables = contextvars.copy_context()
-        while self._unstarted:
-            attempt = self._unstarted.popleft()
-            if self._unstarted and not self._tasks_coming:  # this one may wait, and the others must not
-                begun = len(self.attempts) - len(self._unstarted)
-                self._add_tasks(max(1, min(begun, len(self._unstarted))))
-            await self._run(attempt)
-            if attempt.cause is not None or contextvars.copy_context() != variables:
-                break  # nothing of one item may reach the next
+        self._tasks.start(attempt)
 
     async def _run(self, attempt: Attempt) -> None:
         outcome = None

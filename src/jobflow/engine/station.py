@@ -17,7 +17,7 @@ from jobflow.core.job import Job
 from jobflow.core.reports import RATE_WINDOW, Intake, Report, Trouble, Wait
 from jobflow.core.store import Survey
 from jobflow.core.threads import AnyioThreads, Threads, start_thread
-from jobflow.engine.guard import contained
+from jobflow.engine.guard import must_propagate
 from jobflow.engine.hooks import Hooks
 from jobflow.engine.settings import Settings
 
@@ -101,7 +101,9 @@ class Station:
         now = self.clock.monotonic()
         if not self._passed or now - self._passed[-1][0] >= _BUCKET:
             self._passed.append((now, Counter()))
-        self._passed[-1][1].update(jobs)
+        counts = self._passed[-1][1]
+        for job in jobs:
+            counts[job] += 1
 
     def report(self) -> Report:
         now = self.clock.monotonic()
@@ -126,11 +128,12 @@ class Station:
         failing = False
         while True:
             try:
-                with contained():
-                    await step()
+                await step()
             except StoreUnavailableError:
                 await self.clock.wait(STORE_RETRY, pace="routine")
-            except Exception as error:
+            except BaseException as error:
+                if must_propagate(error):
+                    raise
                 failing = True
                 self.complain(job, topic, f"The engine's {topic} failed: {describe_error(error)}", error)
                 self.progress()
