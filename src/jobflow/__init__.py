@@ -32,8 +32,10 @@ if TYPE_CHECKING:
     from jobflow.core.schedule import Schedule
     from jobflow.core.store import Store
     from jobflow.engine import Engine, Summary
+    from jobflow.engine.auditing import Audit
 
 __all__ = [
+    "Audit",
     "Client",
     "Clock",
     "Condition",
@@ -101,6 +103,7 @@ _HOMES = {
     "core.schedule": "Schedule",
     "core.store": "Store",
     "engine": "Engine Summary",
+    "engine.auditing": "Audit",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

@@ -182,6 +182,7 @@ class Engine(Client):
         """This engine's events from now on, for a `for` loop."""
         return EventStream(self, _on_the_loop(AsyncEngine.events)(self, buffer))
 
+    audit = _blocking(AsyncEngine.audit)
     drain = _blocking(AsyncEngine.drain)
     add_middleware = _on_the_loop(AsyncEngine.add_middleware)
     subscribe = _on_the_loop(AsyncEngine.subscribe)

@@ -11,6 +11,7 @@ from anyio.abc import TaskGroup
 
 from jobflow.client.catalog import entry_for
 from jobflow.client.client import Client, StoreLocation
+from jobflow.client.link import patiently
 from jobflow.client.session import Session
 from jobflow.config import Kinds, Registry
 from jobflow.core import checks
@@ -23,6 +24,7 @@ from jobflow.core.parcel import Parcel
 from jobflow.core.reports import Report
 from jobflow.core.store import Record, Store
 from jobflow.core.times import Duration, duration, retention
+from jobflow.engine.auditing import Audit, audit, tally_arrivals
 from jobflow.engine.calling import refusal
 from jobflow.engine.crew import Crew
 from jobflow.engine.draining import Drain, Summary
@@ -58,6 +60,11 @@ class _EngineSession(Session):
         now = self.clock.time()
         await self.catalog.edit({job.name: partial(entry_for, job, now=now) for job in jobs})
         self._registered = True
+
+    async def audit(self, arrived: Iterable[str | bytes] | None) -> Audit:
+        """Not through `do`, which would register this engine's jobs."""
+        tally = None if arrived is None else await self.threads.run(tally_arrivals, arrived)
+        return await patiently(partial(audit, self, self.settings.jobs, tally), self._patience)
 
     def operated(self) -> None:
         if self.crew and self.running:
@@ -223,6 +230,13 @@ class Engine(Client):
         if job not in known:
             raise ConfigError(f"There is no job named {job!r}.{did_you_mean(job, known)}")
         return super()._admit(job, records)
+
+    async def audit(self, arrived: Iterable[str | bytes] | None = None) -> Audit:
+        """Compare the jobs' folders with the store. It changes nothing, and the engine need not be running.
+
+        With `arrived`, the SHA-256 digest of each file that was delivered, it also accounts for contents.
+        """
+        return await self._session.audit(arrived)
 
     async def drain(
         self, *, retries: bool = False, timeout: Duration | None = None, progress: bool = False
