@@ -49,14 +49,14 @@ def parse_address(url: str, schema: str) -> Address:
         query = "&".join(option for option in options if option and not option.startswith("schema="))
         with suppress(ProgrammingError, UnicodeError):  # their messages quote the URL
             parameters = conninfo_to_dict(f"postgresql://{match[1]}{'?' if query else ''}{query}")
-    if parameters is None or _has_stray_password(parameters):
+    named = {unquote(option.removeprefix("schema=")) for option in options if option.startswith("schema=")}
+    if parameters is None or _has_stray_password(parameters, named):
         raise ConfigError(
             "The PostgreSQL URL cannot be read. It is not shown, since it may hold a password. Use "
-            "postgresql://user:password@host:5432/database with libpq's parameters or schema=, and "
-            "percent-encode any of @ / ? & % and space in its parts."
+            "postgresql://user:password@host:5432/database?name=value&name=value with libpq's parameters or "
+            "schema=, and percent-encode any of @ / ? & % and space in its parts."
         )
 
-    named = {unquote(option.removeprefix("schema=")) for option in options if option.startswith("schema=")}
     if schema != DEFAULT_SCHEMA:
         named.add(_check_schema(schema))
     if len(named) > 1:
@@ -67,10 +67,12 @@ def parse_address(url: str, schema: str) -> Address:
     )
 
 
-def _has_stray_password(parameters: dict[str, Any]) -> bool:
-    """Whether libpq took a piece of an unescaped password for a part that messages show."""
+def _has_stray_password(parameters: dict[str, Any], schemas: set[str]) -> bool:
+    """Whether an unescaped password, or one after the wrong separator, is in a part that messages show."""
+    shown = [*(parameters.get(name, "") for name in ("host", "dbname", "user")), *schemas]
     return (
-        "@" in parameters.get("host", "") + parameters.get("dbname", "")
+        any(re.search(r"(?i)(password|pwd)\s*=", part) for part in shown)
+        or "@" in parameters.get("host", "") + parameters.get("dbname", "")
         or "?" in parameters.get("user", "")
         or not re.fullmatch(r"[\d,]*", parameters.get("port", ""))
     )
