@@ -198,6 +198,10 @@ def test_settings_without_end_or_over_the_limit_are_refused():
     [
         {"poller": Folder("ftp://me:hunter2@localhost/in")},
         {"poller": Folder("ftp://localhost/in", storage_options={"username": "me", "password": "hunter2"})},
+        {"poller": Folder("ftp://me:my hunter2@localhost/in")},
+        {"poller": Folder("ftp://Jo Doe:hunter2@localhost/in")},
+        {"config": {"database": "Server = localhost; Password = hunter2"}},
+        {"config": {"database": "host= password=hunter2"}},
         {"poller": Folder("in", done="ftp://me:hunter2@localhost/out")},
         {"poller": {"folder": "ftp://me:hunter2/x@localhost/in"}},
         {"poller": Folder("s3://bucket/in", storage_options={"secret": "hunter2"})},

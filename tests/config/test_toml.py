@@ -260,6 +260,12 @@ def test_values_come_from_the_environment_in_the_type_that_is_wanted(load, monke
     assert job.config == {"env": "live", "token": "007"}
 
 
+def test_false_in_the_environment_is_none_as_in_the_file(load, monkeypatch):
+    monkeypatch.setenv("WORKERS", "false")
+    (job,) = load(JOB + 'concurrency.env = "WORKERS"')
+    assert job.concurrency is None
+
+
 def test_an_unset_variable_is_named_and_a_set_one_is_never_shown(load, monkeypatch):
     monkeypatch.setenv("SECRET", "hunter2")
     monkeypatch.delenv("ABSENT", raising=False)

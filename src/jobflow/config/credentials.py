@@ -14,7 +14,9 @@ _SECRET_NAME = re.compile(
 )
 # Up to the last `@`, since a password may hold a raw `/` or `@`. A web server's port is no password.
 _LOGIN = re.compile(r"(?!(?:(?<=http)|(?<=https))://[\w.-]+:\d{1,5}/)://[^\s:/\[]{0,256}:(\S{1,4096})@")
-_PARAMETER = re.compile(r"(?:^|[?&;\s])([\w-]{1,64})=([^&;\s]+)")
+# A text that is one URL may have spaces in its login, which a folder's location accepts.
+_SPACED_LOGIN = re.compile(r"\s*(?!https?:)[\w+.-]{2,32}://[^:/\[]{0,256}:([^/]{1,4096})@", re.IGNORECASE)
+_PARAMETER = re.compile(r"(?:^|[?&;\s])([\w-]{1,64}) {0,8}=(?= {0,8}([^&;\s]{1,4096}))")
 _SIGNATURE = re.compile(r"(^|-)sig(nature)?$", re.IGNORECASE)
 
 
@@ -44,6 +46,7 @@ def names_a_secret(place: Place) -> bool:
 def credentials_in_text(text: str) -> Iterator[str]:
     """The passwords and tokens in a URL or a connection string, as written and decoded."""
     found = _LOGIN.findall(text) if "@" in text else []
+    found += spaced.groups() if (spaced := _SPACED_LOGIN.match(text)) else ()
     found += (
         v for name, v in _PARAMETER.findall(text) if _SECRET_NAME.search(name) or _SIGNATURE.search(name)
     )

@@ -104,7 +104,10 @@ class Reader:
             for secret in (text, *credentials_in_text(text)):
                 self.problems.hide(place, secret)
             try:
-                return self._scalar(surroundings.from_text(text, form), form, place, anchor)
+                value = surroundings.from_text(text, form)
+                if value is False and form.false_is_none:
+                    return None
+                return self._scalar(value, form, place, anchor)
             except ConfigError as error:
                 raise ConfigError(f"The environment variable {name} does not fit. {error}") from None
         if not self.stand_in:
