@@ -93,6 +93,14 @@ async def test_attachments_keep_their_bytes_in_every_encoding(read):
     )
 
 
+async def test_a_transfer_encoding_may_have_comments_quotes_or_a_semicolon(read):
+    spellings = [b"base64 (by us)", b"(by us) base64", b'"base64"', b"base64;"]
+    uuencoded = part(content=b"begin 644 a.pdf\r\n$)5!$1@  \r\n`\r\nend", encoding=b"x-uuencode")
+    plain = part(content=b"%PDF", encoding=b"8-bit")
+    _, files = await read(multipart(*(part(encoding=each) for each in spellings), uuencoded, plain))
+    assert list(files.values()) == [b"%PDF"] * 6
+
+
 async def test_a_message_that_is_nothing_but_its_attachment_has_that_file(read):
     assert (await read(part()))[1] == {"a.pdf": b"%PDF"}
 
@@ -147,6 +155,9 @@ UNREADABLE = {
     "boundary between its parts is missing": multipart(part()).replace(b"boundary=edge", b"boundary=other"),
     "base64 of 'a.pdf' is broken": multipart(part(content=b"JVBER")),
     "base64 of 'b.pdf' is broken": multipart(part(b"filename=b.pdf", b"JVBERg==\r\nJVBERg==")),
+    "uuencoding of 'a.pdf' is broken": multipart(part(encoding=b"x-uuencode")),
+    "unknown transfer encoding 'x-gzip64'": multipart(part(encoding=b"x-gzip64")),
+    "headers of 'a.pdf' are broken": multipart(part(b"filename=a.pdf;\r\nsize=4")),
     "nested over 40 deep": nested(45),
     "over 200 parameters": multipart(part(b";" * 201)),
     "very short lines": multipart(part(content=b"\r\n" * 1_100_000)),

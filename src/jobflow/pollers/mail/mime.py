@@ -24,6 +24,8 @@ _MESSAGES = ("message/rfc822", "message/global")
 _ENCODED_MESSAGE = "application/x-encoded-message"
 _NOT_CHARSETS = ("punycode", "idna", "unicode-escape", "raw-unicode-escape")  # the first is quadratic
 _ENCODED_WORDS = re.compile(r"(?:=\?[^?\s]+\?[bq]\?[ -<>@-~=]*\?=(?:\s+(?==\?))?)+", re.IGNORECASE)
+_UNENCODED = re.compile(r"|binary|[78]-?bits?")
+_UUENCODED = ("x-uuencode", "uuencode", "x-uue", "uue")
 _BASE64_AFTER_END = re.compile(r"=\s*[A-Za-z0-9+/]")
 
 
@@ -60,6 +62,9 @@ class _Policy(Compat32):
         if of_content and value.count(";") > MAX_PARAMETERS:
             raise UnreadableError(f"a header has over {MAX_PARAMETERS} parameters")
         text = value.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
+        if name.lower() == "content-transfer-encoding":
+            # The decoder knows only the bare word, and passes anything else through undecoded.
+            return "".join(re.findall(r"[\w-]+", re.sub(r"\([^()]*\)", " ", text))[:1])
         return text.replace("\r", "").replace("\n", "").strip()
 
 
@@ -97,12 +102,20 @@ class Part(Message):
         return content if isinstance(content, bytes) else b""
 
     def exact_content(self) -> bytes:
-        """`content`, unless the decoder passed broken base64 through or stopped in the middle of it."""
-        content = self.content()
-        if self._encoding == "base64" and (
-            self.has(errors.InvalidBase64LengthDefect) or _BASE64_AFTER_END.search(str(self.get_payload()))
-        ):
-            raise UnreadableError(f"the base64 of {self.name[:100] or 'a part'!r} is broken")
+        """`content`, unless the decoder passed it through undecoded or stopped in the middle of it."""
+        content, encoding, name = self.content(), self._encoding, repr(self.name[:100] or "a part")
+        if self.has(errors.MissingHeaderBodySeparatorDefect):  # the rest of them would pass for content
+            raise UnreadableError(f"the headers of {name} are broken")
+        if encoding == "base64":
+            if self.has(errors.InvalidBase64LengthDefect) or _BASE64_AFTER_END.search(
+                str(self.get_payload())
+            ):
+                raise UnreadableError(f"the base64 of {name} is broken")
+        elif encoding in _UUENCODED:
+            if content and content.decode("ascii", "replace") == self.get_payload():
+                raise UnreadableError(f"the uuencoding of {name} is broken")
+        elif encoding != "quoted-printable" and not _UNENCODED.fullmatch(encoding):
+            raise UnreadableError(f"{name} has the unknown transfer encoding {encoding[:40]!r}")
         return content
 
     def has(self, defect: type[errors.MessageDefect]) -> bool:
