@@ -114,6 +114,19 @@ async def test_the_traceback_shows_the_handlers_line_and_an_interrupt_stays_in_t
 
 
 @asyncio_only
+async def test_an_error_arrives_even_if_its_attributes_raise():
+    [item] = await run(in_process(heavy.touchy), None)
+    assert item.error == "Touchy: slow down"
+
+
+@asyncio_only
+async def test_a_handler_that_changes_folder_does_not_move_the_next(tmp_path):
+    first, second = await run(in_process(heavy.wander), str(tmp_path), str(tmp_path))
+    assert first.data == second.data
+    assert second.data[0] == os.getcwd()
+
+
+@asyncio_only
 async def test_a_crash_fails_only_its_attempt_and_says_how():
     job = in_process(heavy.act, concurrency=2)
     exited, killed, terminated, fine = await run(job, "exit", "kill", "terminate", "fine")

@@ -29,6 +29,22 @@ class Wordy(Exception):
         super().__init__(f"{name} is missing")
 
 
+class Touchy(Exception):
+    @property
+    def delay(self):
+        raise KeyError("Retry-After")
+
+
+def touchy():
+    raise Touchy("slow down")
+
+
+def wander(item):
+    found = os.getcwd()
+    os.chdir(item.data)
+    return [found, os.getpid()]
+
+
 def is_running(pid):
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
     return bool(state.strip()) and not state.strip().startswith("Z")

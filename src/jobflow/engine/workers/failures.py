@@ -38,7 +38,7 @@ class Failure:
             _pickled(error) if harmless else None,
             tuple((kind.__module__, kind.__qualname__) for kind in type(error).__mro__) if harmless else (),
             describe_error(error),
-            {name: _pickled(getattr(error, name)) for name in _STEERING if name in dir(error)},
+            _steering(error),
             storable("".join(traceback.format_exception(error)), _MAX_TRACEBACK),
         )
 
@@ -71,6 +71,14 @@ class Failure:
                 traceback.format_exception(error)  # some classes do not work without their __init__
                 return error
         return type(name, (BaseException,), members)()  # type: ignore[no-any-return]
+
+
+def _steering(error: BaseException) -> dict[str, bytes | None]:
+    found = {}
+    for name in set(_STEERING).intersection(dir(error)):
+        with suppress(Exception):  # a property that raises must not hide the error itself
+            found[name] = _pickled(getattr(error, name))
+    return found
 
 
 def _pickled(value: object) -> bytes | None:

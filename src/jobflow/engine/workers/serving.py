@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import sys
+from contextlib import ExitStack, suppress
 from multiprocessing import spawn
 from multiprocessing.connection import Connection
 from typing import Any
@@ -57,7 +58,17 @@ def serve(channel: Connection, script: dict[str, str]) -> None:
         except ConfigError as error:
             channel.send(Reply(failure=Failure.of(error)))
         else:
-            channel.send(errand.perform())
+            channel.send(_perform(errand))
+
+
+def _perform(errand: Errand) -> Reply:
+    """A worker serves every job, so a handler that changes folder must not move the next one."""
+    with ExitStack() as afterwards:
+        with suppress(OSError):  # the folder may be gone, or closed to us
+            folder = os.open(".", os.O_RDONLY)
+            afterwards.callback(os.close, folder)
+            afterwards.callback(os.fchdir, folder)
+        return errand.perform()
 
 
 def _load(message: bytes, script: dict[str, str]) -> Errand:
