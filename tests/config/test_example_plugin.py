@@ -30,6 +30,8 @@ def test_the_example_plugin_is_installed_and_its_kinds_run_in_an_engine(tmp_path
 
     python("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, copy)
 
+    with (copy / "orders.csv").open("a") as orders:
+        orders.write("1003,Half written,1")
     assert sorted(python(copy / "run.py")) == ["1001 Northwind done", "1002 Contoso done"]
     assert json.loads((copy / "ledger/1002.json").read_text())["total"] == "80.00"
     assert python("-c", STORED_SCHEDULE) == ["{'quarter_end': {'hour': 6}} 2027-06-30 06:00:00+00:00"]

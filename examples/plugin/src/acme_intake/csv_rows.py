@@ -1,6 +1,7 @@
 """A poller."""
 
 import csv
+from itertools import takewhile
 from pathlib import Path
 
 import attrs
@@ -24,7 +25,9 @@ class CsvRows(Poller):
 
     def _read(self) -> list[dict[str, str]]:
         with open(self.file, encoding="utf-8-sig", newline="") as stream:
-            return list(csv.DictReader(stream))
+            # A line without its end may still be being written, and a row is read only once.
+            lines = takewhile(lambda line: line.endswith(("\n", "\r")), stream)
+            return list(csv.DictReader(lines, strict=True))
 
     def __str__(self) -> str:
         return f"rows of {self.file}"
