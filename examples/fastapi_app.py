@@ -134,5 +134,5 @@ async def health(engine: RunningEngine, response: Response) -> dict[str, Any]:
     return {
         "engines": sum(station.alive for station in status.stations),
         "backlog": {job.name: status.jobs[job.name].backlog for job in JOBS if job.name in status.jobs},
-        "problems": [problem.message for problem in status.problems],
+        "problems": len(status.problems),  # their text names hosts and files, and this route is often public
     }

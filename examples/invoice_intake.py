@@ -84,7 +84,7 @@ async def take_in(folder: Path) -> None:
     for line in (*summary.reasons, *(problem.message for problem in summary.problems)):
         print(line)
     print(f"\n{summary.done} in {folder / 'done'}")
-    print(f"{sum(item.state == 'failed' for item in items)} in {folder / 'failed'}")
+    print(f"{summary.failed} in {folder / 'failed'}")
     for currency, total in totals.items():
         print(f"Total: {total:,} {currency}")
 

@@ -29,6 +29,7 @@ CASES = {
     "needs a poller": lambda: Job("a", nothing, schedule=Always()),
     "start=True is not a Condition": lambda: Job("a", nothing, start=True),
     "months and years vary": lambda: Job("a", nothing, keep_failed="P1M"),
+    "could be months or minutes": lambda: Folder("in", keep="6M"),
     "retries=-1": lambda: RetryPolicy(retries=-1),
     "delay=-1 is out of range": lambda: RetryPolicy(delay=-1),
     "delay=nan": lambda: RetryPolicy(delay=float("nan")),

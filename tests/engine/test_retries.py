@@ -144,6 +144,7 @@ async def test_what_a_handler_raises_stays_with_its_item(anyio_backend):
         stray_cancellation,
         raising(UnprintableError()),
         raising(StopIteration()),
+        raising(KeyboardInterrupt()),
     ]
     jobs = [Job(f"job {n}", handler, retry=RetryPolicy(retries=0)) for n, handler in enumerate(handlers)]
     async with Engine(jobs, store=":memory:") as engine:
@@ -151,7 +152,7 @@ async def test_what_a_handler_raises_stays_with_its_item(anyio_backend):
             await engine.submit(job)
         await engine.drain()
         items = await engine.items()
-    assert [item.state for item in items] == ["failed"] * 5
+    assert [item.state for item in items] == ["failed"] * 6
     assert [item.error for item in items[:3]] == ["SystemExit: 3", "inside a task group", "CancelledError"]
 
 

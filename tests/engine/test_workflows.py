@@ -162,3 +162,10 @@ async def test_the_item_in_an_event_can_be_released():
         await engine.submit("review")
         _, held = await anext(events), await anext(events)
         assert (await engine.release(held.item)).state == "done"
+
+
+async def test_a_file_that_fails_on_arrival_is_counted_and_announced(inbox, clock):
+    drop(inbox, "empty", "")
+    seen, job = [], Job("read", nothing, poller=Folder(inbox, give_up_after=0))
+    summary = await Engine([job], store=":memory:", clock=clock, subscribers=[seen.append]).drain()
+    assert (summary.failed, [type(event).__name__ for event in seen]) == (1, ["ItemFailed"])

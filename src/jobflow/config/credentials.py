@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from jobflow.config.problems import Place
 
 _SECRET_NAME = re.compile(
-    r"(pass(word|wd|phrase)|pwd|secret|token|credentials?|authorization|connection.?string"
+    r"(pass(word|wd|phrase)|(?<![a-z])pass|pwd|secret|token|credentials?|authorization|connection.?string"
     r"|(api|access|account|private|secret|customer).?key)$",
     re.IGNORECASE,
 )

@@ -108,6 +108,12 @@ class _Call:
                 self.context.run(sniffio.current_async_library_cvar.set, None)
             if self.wanted:
                 self.result = self.context.run(self.function, *self.args)
+        except (
+            KeyboardInterrupt,
+            GeneratorExit,
+        ) as error:  # on the loop, these would pass for the real thing
+            self.error = RuntimeError(f"{type(error).__name__} was raised in a worker thread")
+            self.error.__cause__ = error
         except BaseException as error:
             self.error = error
 

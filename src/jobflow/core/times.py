@@ -38,6 +38,8 @@ def _seconds(value: object, name: str) -> float:
         text = value.strip().lower()
         if re.fullmatch(_NUMBER, text):
             return float(text)
+        if re.match(rf"{_NUMBER} *M(?![A-Za-z])", value.strip()):
+            raise ConfigError(f"{name}={value!r} could be months or minutes. Use days, or a small 'm'.")
         match = re.fullmatch(_SHORT, text) or re.fullmatch(_ISO, text.replace(",", "."))
         if match and any(match.groups()):
             return sum(float(n) * unit for n, unit in zip(match.groups(), _UNIT_SECONDS, strict=False) if n)

@@ -95,7 +95,15 @@ class JobContext:
             except StoreUnavailableError:
                 await self.clock.wait(STORE_RETRY, pace="routine")
             else:
+                self._announce([new for new, ours in zip(stored, records, strict=True) if new.id == ours.id])
                 return [record.id for record in stored]
+
+    def _announce(self, added: Sequence[Record]) -> None:
+        """An item that ends on arrival has no attempt, but hosts that count or alert must hear of it."""
+        for record in added:
+            if record.ended is not None and not record.version:
+                self._station.ended[record.state] += 1
+                self._station.hooks.ended(record, record._replace(version=record.version - 1))
 
     def _record_of(self, found: Found, fresh_id: str, now: float) -> Record:
         if not isinstance(found, Found):

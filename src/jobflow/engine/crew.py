@@ -1,7 +1,6 @@
 """One run of an engine: its roles, how they wake each other, and how they start and stop."""
 
 import logging
-from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 
@@ -52,7 +51,6 @@ class Crew:
         self.reporter = Reporter(station, self.roster)
         self.pollings: dict[str, Polling] = {}
         self._feeds: list[anyio.Event] = []
-        self.ended: Counter[str] = Counter()  # outcomes, by state
 
         self.dispatcher.on_recorded = self._recorded
         self.dispatcher.on_notes = self._notes_changed
@@ -161,7 +159,7 @@ class Crew:
 
     def _recorded(self, records: Sequence[Record]) -> None:
         for record in records:
-            self.ended[record.state] += 1
+            self.station.ended[record.state] += 1
         if with_files := [record for record in records if record.parcel]:
             self.chores.add_recorded(with_files)
         self.scheduler.items_ended(records)

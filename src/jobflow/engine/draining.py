@@ -46,7 +46,7 @@ class Drain:
         self._ends = None if timeout is None else crew.station.clock.monotonic() + timeout
         self._bell = Bell()
         self._settling: dict[str, set[float]] = {}
-        self._before = Counter(crew.ended)
+        self._before = Counter(crew.station.ended)
 
     async def run(self, *, progress: bool) -> Summary:
         crew, station = self._crew, self._station
@@ -166,7 +166,7 @@ class Drain:
         return record.due if record.started is not None else None
 
     async def _summary(self, overview: Overview | None) -> Summary:
-        ended = self._crew.ended - self._before
+        ended = self._crew.station.ended - self._before
         summary = Summary(
             done=ended["done"],
             failed=ended["failed"],

@@ -29,11 +29,13 @@ async def show_progress(crew: Crew) -> None:
     # The text bar, in notebooks too. The widget needs ipywidgets, and cannot follow a total that changes.
     from tqdm import tqdm
 
-    station, before = crew.station, crew.ended.copy()
+    station, before = crew.station, crew.station.ended.copy()
     total = delayed = 0
 
     def dealt_with() -> int:
-        return sum(crew.ended[state] - before[state] for state in ("done", "failed", "cancelled", "held"))
+        return sum(
+            crew.station.ended[state] - before[state] for state in ("done", "failed", "cancelled", "held")
+        )
 
     async def recount() -> None:
         nonlocal total, delayed
@@ -45,7 +47,7 @@ async def show_progress(crew: Crew) -> None:
     with tqdm(total=0, unit="item", desc="drain", file=_stream(), dynamic_ncols=True) as bar:
 
         def draw() -> None:
-            counts = {state: crew.ended[state] - before[state] for state in ("failed", "held")}
+            counts = {state: crew.station.ended[state] - before[state] for state in ("failed", "held")}
             bar.n = dealt_with()
             bar.total = max(bar.n, total)
             bar.set_postfix_str(

@@ -42,6 +42,7 @@ class Station:
         self.random = random.Random(settings.seed)
         self.started_at = self.clock.time()
 
+        self.ended: Counter[str] = Counter()  # the outcomes that this engine recorded, by state
         self.pools: list[Threads] = []
         self.jobs: dict[str, Job] = {}
         self.work: dict[str, int] = {}  # the jobs that have due items, with their top priority
