@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import pytest
 from support.kills import THOROUGH, Disk, Scenario, World, kill_at_each_step, pause_at_each_step, sample
@@ -57,3 +58,12 @@ def test_nor_does_a_worker_that_is_stopped_and_continued_past_its_lease(make_wor
 @pytest.mark.parametrize("make_world", SCENARIOS if THOROUGH else ["batch", "another device"], indirect=True)
 def test_nor_does_one_that_wakes_to_the_unfinished_work_of_its_successor(make_world):
     assert pause_at_each_step(make_world, sample(5), lambda step: 1 + step % 7)
+
+
+@pytest.mark.parametrize(
+    ("make_world", "paused_at", "killed_at"),
+    [("batch", 12, 6), ("subfolder", 26, 6), ("retried", 25, 5)],
+    indirect=["make_world"],
+)
+def test_nor_two_engines_that_are_halfway_through_one_take_or_one_retry(make_world, paused_at, killed_at):
+    assert pause_at_each_step(make_world, [paused_at, math.inf], lambda _: killed_at) == 1

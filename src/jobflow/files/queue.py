@@ -36,6 +36,7 @@ class Manifest(NamedTuple):
     together: bool = True  # if not, a file that cannot be moved is left for another item
     data: Any = None
     generation: int = 0  # how many takes before it were cut off
+    earlier: Sequence[str] = ()  # their folders, to which an engine that was only paused may still move files
 
     @classmethod
     def decode(cls, text: str) -> "Manifest":
@@ -98,8 +99,8 @@ class QueueFolder:
                 found = self.found(unique, [piece_of(move.entry, move.role) for move in moved])
             else:
                 write_text(self.filesystem, self.path_of(unique, _MANIFEST), to_json(manifest))
-                self._move_all(unique, manifest)
-                found = self.gathered(unique, manifest)
+                moved = self._move_all(unique, manifest)
+                found = self.gathered(unique, manifest, moved)
         except OSError:
             was_untidy, self.untidy = self.untidy, True
             if self.clear_if_empty(unique):
@@ -118,22 +119,34 @@ class QueueFolder:
             move.entry.modified,
         )
 
-    def _move_all(self, unique: str, manifest: Manifest) -> None:
-        refusal, moved, announced = None, 0, False
+    def _move_all(self, unique: str, manifest: Manifest) -> list[Move]:
+        refusal, moved, announced = None, [], False
         for is_marker, moves in groupby(manifest.moves, lambda move: move.role == "marker"):
             if is_marker and not announced:
                 continue  # a marker stays with the file before it
             announced = False
             for move in moves:
                 try:
-                    if self._move(unique, move):
-                        moved, announced = moved + 1, True
+                    if self._move(unique, move) or (
+                        (stray := self.strayed(move, manifest)) and self._move(unique, stray)
+                    ):
+                        moved.append(move)
+                        announced = True
                 except OSError as error:
                     if manifest.together or isinstance(error, TimeoutError | ConnectionError):
                         raise
                     refusal = error
         if refusal is not None and not moved:
             raise refusal
+        return moved
+
+    def strayed(self, move: Move, manifest: Manifest) -> Move | None:
+        """The move of the same file from an earlier take's folder, if that is where it is."""
+        for unique in manifest.earlier:
+            if (entry := self.filesystem.stat(self.path_of(unique, move.entry.name))) is not None:
+                name = move.entry.name
+                return Move(f"{self.relative}/{unique}/{name}", entry._replace(name=name), move.role)
+        return None
 
     def _move(self, unique: str, move: Move) -> bool:
         name = move.entry.name
@@ -144,9 +157,11 @@ class QueueFolder:
             return False
         return True
 
-    def gathered(self, unique: str, manifest: Manifest) -> Found | None:
+    def gathered(self, unique: str, manifest: Manifest, moved: Sequence[Move] = ()) -> Found | None:
         """The item for those of a manifest's files that are in its folder."""
         present = self.contents(unique)
+        if any(move.entry.name not in present for move in moved):
+            raise FileChangedError("Another engine is finishing this take.")
         moves = [move for move in manifest.moves if move.entry.name in present]
         if self.filesystem.renames:
             # The fingerprint that passed readiness, so that a change since then is noticed.

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
 
 from jobflow.core.data import to_json
@@ -12,7 +13,7 @@ from jobflow.files.filing import as_filed, delivery_of, reason_for
 from jobflow.files.listing import make_durable, make_folders, read_text, same_content, write_text
 from jobflow.files.names import OURS, parent
 from jobflow.files.queue import QueueFolder, piece_of
-from jobflow.files.shelves import Shelves, is_same
+from jobflow.files.shelves import Delivery, Shelves, is_same
 
 
 class Recall:
@@ -52,18 +53,9 @@ class Recall:
         delivery = delivery_of(self._queue, self._earlier, piece.name, piece.name)
         with suppress(FileNotFoundError):
             self._filesystem.move(delivery.path, target)
-        self._failed.call_off(delivery)
-
-        note = self._queue.path_of(self._earlier.unique, f"{OURS}-found-{index}")
-        with suppress(ValueError):  # absent, or cut off before the withdrawal that it announces
-            return Piece(*json.loads(read_text(self._filesystem, note) or ""))
-        filed = as_filed(piece, self._failed.find(delivery, lambda entry: is_same(entry, piece)))
+        filed = self._trace(f"{index}", piece, delivery, lambda entry: is_same(entry, piece))
         if piece.role == "input":
             self._drop_reason(filed)
-        if filed.filed_as is not None:
-            # Once it has its private name, nothing else would tell a repeat where it is.
-            self._queue.make(self._earlier.unique)
-            write_text(self._filesystem, note, to_json(filed))
         return filed
 
     def _drop_reason(self, beside: Piece) -> None:
@@ -73,13 +65,25 @@ class Recall:
         signature = f"\nItem: {self._earlier.tag.partition('.')[0]}\n".encode()
 
         def is_ours(entry: Entry) -> bool:
+            if entry.kind != "file":
+                return False
             with self._failed.filesystem.open(self._failed.path_of(entry.name)) as text:
                 return signature in text.read(64 * 1024)
 
         self._filesystem.remove(delivery.path)  # or a filing that is under way would still deliver it
+        self._failed.delete(self._trace(f"reason-{index}", reason, delivery, is_ours), self._earlier.tag)
+
+    def _trace(self, label: str, piece: Piece, delivery: Delivery, is_ours: Callable[[Entry], bool]) -> Piece:
+        """Find a file in `failed`, and note where: once it is withdrawn, nothing else would tell a repeat."""
         self._failed.call_off(delivery)
-        filed = as_filed(reason, self._failed.find(delivery, is_ours))
-        self._failed.delete(filed, self._earlier.tag)
+        note = self._queue.path_of(self._earlier.unique, f"{OURS}-found-{label}")
+        with suppress(ValueError):  # absent, or cut off before the withdrawal that it announces
+            return Piece(*json.loads(read_text(self._filesystem, note) or ""))
+        filed = as_filed(piece, self._failed.find(delivery, is_ours))
+        if filed.filed_as is not None:
+            self._queue.make(self._earlier.unique)
+            write_text(self._filesystem, note, to_json(filed))
+        return filed
 
     def _fetch(self, piece: Piece, target: str) -> None:
         failed, tag = self._failed, self._earlier.tag

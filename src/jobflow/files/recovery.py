@@ -89,14 +89,18 @@ def _finish_take(queue: QueueFolder, unique: str, manifest: Manifest | None, kee
         return None
     # A paused engine may have written its manifest since we looked.
     present, manifest = queue.contents(unique), manifest or queue.manifest(unique)
-    left_behind = list(filter(queue.is_at_source, manifest.moves)) if manifest else []
+    left_behind = set(filter(queue.is_at_source, manifest.moves if manifest else ()))
     for move in left_behind:
         if move.entry.name in present and not queue.filesystem.renames:
             # Copied but not deleted. If this fails too, the item's key refuses a second copy.
             with suppress(OSError):
                 source, copy = join(queue.root.path, move.source), queue.path_of(unique, move.entry.name)
                 queue.filesystem.move(source, copy, move.entry)
-    missing = [move for move in left_behind if move.entry.name not in present]
+    plan = manifest or Manifest(())
+    absent = (move for move in plan.moves if move.entry.name not in present)
+    missing = list(
+        filter(None, (move if move in left_behind else queue.strayed(move, plan) for move in absent))
+    )
 
     if keep_id and not missing:
         if manifest is not None:
@@ -111,7 +115,7 @@ def _finish_take(queue: QueueFolder, unique: str, manifest: Manifest | None, kee
         for name, entry in queue.contents(unique).items()
     ]
     moves = sorted(moves + missing, key=lambda move: order.get(move.entry.name, len(order)))
-    earlier = manifest or Manifest(())
-    found = queue.take(earlier._replace(moves=moves, generation=earlier.generation + 1))
+    folders = [*(name for name in plan.earlier if queue.filesystem.stat(queue.path_of(name))), unique]
+    found = queue.take(plan._replace(moves=moves, generation=plan.generation + 1, earlier=folders))
     queue.clear_if_empty(unique)
     return found

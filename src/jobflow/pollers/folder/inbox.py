@@ -65,6 +65,7 @@ class Inbox:
         self._unready: list[Sighting] = []
         self._listed_at = -math.inf
         self._fresh = False  # whether this look made the listing
+        self._overtaken = False  # whether files went while this look was taking them
         self._note: Note | None = None
 
     @property
@@ -101,7 +102,8 @@ class Inbox:
         limit = self._policy.limit or (REMOTE_CHUNK if self._view.root.filesystem.remote else CHUNK)
         groups = self._groups(self._context.clock.monotonic())
         found: list[Found] = []
-        while len(found) < limit and (group := next(groups, None)):
+        self._overtaken = False
+        while len(found) < limit and not self._overtaken and (group := next(groups, None)):
             found += self._take(*group)
         return found
 
@@ -159,6 +161,10 @@ class Inbox:
             )
         return False
 
+    def _has_lost_a_file(self, unit: Unit) -> bool:
+        root = self._view.root
+        return any(root.filesystem.stat(join(root.path, file.name)) is None for file in unit.files)
+
     def _is_hopeless(self, seen: Sighting, objection: Objection, now: float) -> bool:
         # One error in reading a file that has waited its turn for an hour is no reason to fail it.
         since = seen.objected_since if objection.is_error else seen.since
@@ -198,6 +204,10 @@ class Inbox:
                 if len(intact) < len(group):  # the others need not wait for the next listing
                     self._seen.forget(seen for seen in group if seen not in intact)
                     self._line.extendleft(reversed(intact))
+                    if any(self._has_lost_a_file(seen.unit) for seen in group):
+                        # Another engine may be halfway through this batch, so sweep before taking the rest.
+                        self._overtaken = True
+                        self._taker.interrupted()
                     return []
             self._taker.require()
             objection = Objection(f"it could not be taken ({describe_error(error)})")

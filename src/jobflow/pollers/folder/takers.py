@@ -55,7 +55,7 @@ class Taker(Protocol):
         """Store what was taken. False means that the last listing must not be used any further."""
 
     def interrupted(self) -> None:
-        """What was taken will not be recorded."""
+        """Files may have been taken that are not recorded."""
 
 
 class QueueTaker:
@@ -96,8 +96,7 @@ class QueueTaker:
         for unit in units:
             moves += [Move(file.name, file) for file in unit.files]
             moves += [Move(marker.name, marker, "marker") for marker in unit.markers_in(markers)]
-        # Files that vouch for each other must all still be the ones that were seen.
-        found = self._queue.take(Manifest(moves, together=len(units) == 1), verify=len(moves) > len(units))
+        found = self._queue.take(Manifest(moves, together=len(units) == 1), verify=len(moves) > 1)
         if units[0].is_folder:
             self._remove_emptied(units[0])
         if found is None or found.parcel is None:
