@@ -71,3 +71,11 @@ def benchmarks(session: nox.Session) -> None:
     """jobflow beside its peers: `nox -s benchmarks -- [CASE ...] [--runs N] [--quick]`."""
     install(session, "bench", ["postgres", "watch"])
     session.run("python", "-m", "benchmarks", *session.posargs)
+
+
+@nox.session(default=False)
+def soak(session: nox.Session) -> None:
+    """Engines under a thousand faults, on each store: `nox -s soak -- [--faults N] [--seed S]`."""
+    install(session, "test-core", ["postgres", "watch"])
+    for store in ("sqlite", "postgres"):
+        session.run("python", "-m", "soak", "--store", store, *session.posargs)

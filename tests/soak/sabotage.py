@@ -1,0 +1,72 @@
+"""`python sabotage.py BREACH ...` is `python -m soak ...` with one rule broken in every engine."""
+
+import os
+import shutil
+import sys
+
+import anyio
+
+from jobflow.files import keeper
+from jobflow.files.systems.local import LocalFileSystem
+from soak import line, machine, writers
+from soak.__main__ import main
+
+publish, work = LocalFileSystem.publish, line.work
+
+
+def filing_replaces():
+    writers.NAMES = 1  # so that even a short run reuses one
+    LocalFileSystem.publish = lambda self, source, target: os.rename(source, target)
+
+
+def nothing_is_adopted():
+    async def sweep(queue, context, take_all):
+        queue.untidy, queue.claimed = False, set()
+        return [], 0
+
+    def move_and_fail(self, source, target, expected=None):
+        # Certain to leave a file without a record, which a few random kills are not.
+        os.rename(source, target)
+        raise ConnectionError("the answer was lost")
+
+    keeper.sweep, line.SlowDisk.move = sweep, move_and_fail
+
+
+def filing_copies():
+    def copy(self, source, target):
+        if source.endswith(".json"):
+            shutil.copy2(source, f"{source}.copy")
+            source = f"{source}.copy"
+        publish(self, source, target)
+
+    LocalFileSystem.publish = copy
+
+
+def filing_cuts_short():
+    def cut(self, source, target):
+        publish(self, source, target)
+        if target.endswith(".json"):
+            os.truncate(target, os.path.getsize(target) - 1)
+
+    LocalFileSystem.publish = cut
+
+
+def descriptors_leak():
+    async def leaky(*args):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(work, *args)
+            while True:
+                os.open(os.devnull, os.O_RDONLY)
+                await anyio.sleep(0.02)
+
+    line.work = leaky
+
+
+def no_mounting():
+    """No breach: the soak as it runs without the right to mount."""
+    machine.Disk._mount = lambda *_: False
+
+
+if __name__ == "__main__":
+    globals()[sys.argv.pop(1)]()
+    main()
