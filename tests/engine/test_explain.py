@@ -146,6 +146,7 @@ async def test_a_doubt_is_logged_once(message, caplog):
         [job("a", stop=ItemAvailable("b") & LICENSED), job("b", stop=ItemAvailable("a"))],
         [job("a", poller=Folder("x")), job("b", poller=Folder("x/done"))],
         [job("a", start=During("9am", "5pm", tz="CET"), stop=During("12pm", "1pm", tz="CET"))],
+        [job("a", poller=Folder("x", done=None)), job("b", poller=Folder("x", done=None))],
         [job("a", start=ItemAvailable("a"), stop=~LICENSED)],
     ],
 )

@@ -88,7 +88,8 @@ def overlaps(views: Mapping[str, FolderView]) -> Iterator[Fault]:
     }
     for (first, a), (second, b) in combinations(views.items(), 2):
         meet = a.reaches(b.root, excluded[first]) or b.reaches(a.root, excluded[second])
-        if meet and (name := a.patterns.common_name(b.patterns)) is not None:
+        moves = a.outputs or b.outputs  # jobs that leave files in place can all have the same file
+        if meet and moves and (name := a.patterns.common_name(b.patterns)) is not None:
             message = (
                 f"{first!r} ({a}) and {second!r} ({b}) overlap: both would take a file named {name!r}. "
                 "Narrow a pattern, or use separate folders."

@@ -9,7 +9,7 @@ import attrs
 from jobflow.core.clock import Clock
 from jobflow.core.data import Tag
 from jobflow.core.reports import Intake
-from jobflow.core.store import Store
+from jobflow.core.store import Record, Store
 
 if TYPE_CHECKING:
     from jobflow.core.job import Job
@@ -86,6 +86,9 @@ class Context(Protocol):
 
     async def record(self, found: Iterable["Found"]) -> Sequence[str]:
         """Store items now, so as to acknowledge them at their source. Gives the id that each has there."""
+
+    def record_of(self, found: "Found") -> Record:
+        """What `record` would store, for a poller that adds it in one transaction with a note of its own."""
 
     def warn(self, message: str) -> None:
         """Show a problem that does not fail the look, until a later look has none."""

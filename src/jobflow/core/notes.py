@@ -18,6 +18,7 @@ PROFILES = "profile"  # station: Profile
 REPORTS = "report"  # station: Report
 FOLDERS = "folder"  # job name: the folder's id and the places where it was seen
 SIGHTINGS = "sightings"  # job name: the files that were judged unready, and since when
+# Pollers add scopes of their own: "seen:<job>", "content:<job>", "mail_receipt" and "mail_bookmark".
 
 SYSTEM_PREFIX = "jobflow."
 

@@ -111,7 +111,7 @@ class _Call:
         except (
             KeyboardInterrupt,
             GeneratorExit,
-        ) as error:  # on the loop, these would pass for the real thing
+        ) as error:  # the loop would take these as its own
             self.error = RuntimeError(f"{type(error).__name__} was raised in a worker thread")
             self.error.__cause__ = error
         except BaseException as error:

@@ -105,6 +105,9 @@ class JobContext:
                 self._station.ended[record.state] += 1
                 self._station.hooks.ended(record, record._replace(version=record.version - 1))
 
+    def record_of(self, found: Found) -> Record:
+        return self._record_of(found, new_ids()(), self.clock.time())
+
     def _record_of(self, found: Found, fresh_id: str, now: float) -> Record:
         if not isinstance(found, Found):
             raise TypeError(f"A poller gives Found(data, key=...) values, not a {type(found).__name__}.")

@@ -184,6 +184,8 @@ class Polling:
             self._duty = None
             if not duty.slot.continuous:
                 self.bell.ring()  # to see what is owed next
+            elif pause <= 1:  # many idle folders cost less when the process wakes once for them all
+                self._next_look = round(self._next_look / pause) * pause
         return None
 
     async def _answer_drains(self) -> None:

@@ -17,7 +17,7 @@ from jobflow.files.listing import make_folders, read_text, walk, write_text
 from jobflow.files.names import OURS, digest, job_folder, join, leaf, parent
 from jobflow.files.systems import Place
 
-_MANIFEST = f"{OURS}-manifest"
+MANIFEST = f"{OURS}-manifest"
 _IN_MEMORY = "inmemory"
 
 
@@ -98,7 +98,7 @@ class QueueFolder:
                 moved = [move for move in manifest.moves if self._move(unique, move)]
                 found = self.found(unique, [piece_of(move.entry, move.role) for move in moved])
             else:
-                write_text(self.filesystem, self.path_of(unique, _MANIFEST), to_json(manifest))
+                write_text(self.filesystem, self.path_of(unique, MANIFEST), to_json(manifest))
                 moved = self._move_all(unique, manifest)
                 found = self.gathered(unique, manifest, moved)
         except OSError:
@@ -179,7 +179,7 @@ class QueueFolder:
         return Found(data, id=parcel.tag, key=key, parcel=parcel) if pieces else None
 
     def manifest(self, unique: str) -> Manifest | None:
-        text = read_text(self.filesystem, self.path_of(unique, _MANIFEST))
+        text = read_text(self.filesystem, self.path_of(unique, MANIFEST))
         try:
             return Manifest.decode(text) if text else None
         except ValueError:  # cut off while it was written, so nothing was moved on its word

@@ -6,11 +6,9 @@ from typing import Protocol
 
 import attrs
 
-from jobflow.core import rules
 from jobflow.core.context import Context
 from jobflow.core.data import Tag, describe_error
 from jobflow.core.filesystem import Entry
-from jobflow.core.history import with_entry
 from jobflow.core.item import new_ids
 from jobflow.core.parcel import Parcel
 from jobflow.core.poller import Found
@@ -189,22 +187,7 @@ class InPlaceTaker:
         return True
 
     def _record_of(self, found: Found) -> Record:
-        assert found.id is not None
-        assert found.parcel is not None
-        context, now = self._context, self._context.clock.time()
-        record = rules.created(
-            found.id,
-            context.job.name,
-            now,
-            priority=self._priority,
-            tags=self._tags,
-            slot=context.slot.at.timestamp(),
-        )._replace(parcel=found.parcel.encode())
-        if found.duplicate is None:
-            return record
-        return rules.ended(
-            record, "done", now, reason=found.duplicate, history=with_entry(record, "duplicate", now)
-        )
+        return self._context.record_of(attrs.evolve(found, priority=self._priority, tags=self._tags))
 
     def interrupted(self) -> None:
         """Nothing was moved, so the next listing finds it again."""

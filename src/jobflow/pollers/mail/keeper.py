@@ -27,7 +27,7 @@ from jobflow.core.store import Note, NoteChange, Record
 from jobflow.files.keeper import QueueKeeper
 from jobflow.files.listing import make_folder_and_parents, make_folders, write_text
 from jobflow.files.names import OURS, fitted, join, leaf, parent
-from jobflow.files.queue import _MANIFEST, Manifest, Move, piece_of
+from jobflow.files.queue import MANIFEST, Manifest, Move, piece_of
 from jobflow.files.systems.local import sync_folder
 
 #: The scope of the notes that are named by a message's digest and a job, and hold its item's id.
@@ -97,7 +97,7 @@ class MailKeeper(QueueKeeper):
                 raise FileNotFoundError(errno.ENOENT, "Another engine has cleared the draft", draft)
             entries.append(entry)
         manifest = Manifest([Move(join(relative, entry.name), entry) for entry in entries], data=data)
-        write_text(filesystem, join(draft, _MANIFEST), to_json(manifest))
+        write_text(filesystem, join(draft, MANIFEST), to_json(manifest))
         filesystem.move(draft, queue.path_of(unique))
         sync_folder(queue.path)
         return queue.found(unique, [piece_of(entry) for entry in entries], data)
