@@ -1,15 +1,18 @@
 import logging
 import os
 import shutil
+import threading
 import time
 
+import anyio
 import fsspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.flows import drop, files_in, forever, nothing, problems, queued, states
+from support.flows import drop, eventually, files_in, forever, nothing, problems, queued, states
 
 from jobflow import Client, ConfigError, Engine, Fail, Job, JobflowError, RetryPolicy, check
+from jobflow.files.systems import LocalFileSystem
 from jobflow.pollers import Folder, Immediately
 
 NOW = {"ready": Immediately()}
@@ -323,3 +326,30 @@ async def test_a_copy_that_keeps_a_year_old_mtime_still_has_to_be_quiet(inbox, c
             assert await engine.items() == []
         await clock.advance("1.5s")
         assert [item.data for item in await engine.items()] == ["abc"]
+
+
+async def test_a_mount_that_stalls_while_idle_delays_no_other_folder(tmp_path):
+    stalled, over = threading.Event(), threading.Event()
+
+    class Mount(LocalFileSystem):
+        def list(self, folder):
+            if stalled.is_set():
+                over.wait(60)
+            return super().list(folder)
+
+    folders = [drop(tmp_path / name, "first").parent for name in ("stalling", "sound")]
+    jobs = [
+        Job("stalling", nothing, poller=Folder(folders[0], filesystem=Mount(), watch=False, **NOW)),
+        Job("sound", nothing, poller=Folder(folders[1], watch=False, **NOW)),
+    ]
+    async with Engine(jobs, store=":memory:", poll_interval=0.05) as engine:
+        await engine.drain()
+        await anyio.sleep(0.2)  # for both to fall idle
+        stalled.set()
+        drop(folders[1], "second")
+
+        async def taken():
+            return (folders[1] / "done" / "second").exists()
+
+        await eventually(taken, seconds=10)
+        over.set()

@@ -90,6 +90,9 @@ class Context(Protocol):
     def record_of(self, found: "Found") -> Record:
         """What `record` would store, for a poller that adds it in one transaction with a note of its own."""
 
+    def rest_while(self, unchanged: Callable[[], bool]) -> None:
+        """Offer a quick, blocking check that a look would find nothing, for the engine to use instead."""
+
     def warn(self, message: str) -> None:
         """Show a problem that does not fail the look, until a later look has none."""
 

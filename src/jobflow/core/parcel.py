@@ -1,6 +1,7 @@
 """An item's files, as its record describes them."""
 
 import json
+from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
 from jobflow.core.data import to_json
@@ -40,16 +41,17 @@ class Parcel(NamedTuple):
 
     @property
     def inputs(self) -> tuple[Piece, ...]:
-        return tuple(piece for piece in self.pieces if piece.role == "input")
+        return tuple([piece for piece in self.pieces if piece.role == "input"])
 
     def encode(self) -> str:
         defaults = self._field_defaults
         return to_json({k: v for k, v in self._asdict().items() if k not in defaults or v != defaults[k]})
 
-    @classmethod
-    def decode(cls, text: str) -> "Parcel":
+    @staticmethod
+    @lru_cache(maxsize=1024)  # each step reads its parcel several times
+    def decode(text: str) -> "Parcel":
         fields = json.loads(text)
-        return cls(**fields | {"pieces": tuple(Piece(*piece) for piece in fields["pieces"])})
+        return Parcel(**fields | {"pieces": tuple([Piece(*piece) for piece in fields["pieces"]])})
 
     def recalled(self) -> "Parcel":
         """The parcel for an operator's retry: bound for a fresh folder, which no late filer can reach."""

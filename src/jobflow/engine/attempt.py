@@ -24,7 +24,7 @@ class Attempt:
         self.record = record
         self.job = job
         self.turn = turn
-        self.scope = anyio.CancelScope()
+        self.scope: anyio.CancelScope | None = None  # while its handler may be cancelled
         self.cause: Cause | None = None  # why it was told to stop
         self.deadline: float | None = None
         self.reached_handler = False
@@ -39,6 +39,10 @@ class Attempt:
         if self._stopped is not None:
             self._stopped.set()
         if not self.in_thread:
+            self.cancel()
+
+    def cancel(self) -> None:
+        if self.scope is not None:
             self.scope.cancel()
 
     def wait_for_stop(self, seconds: float | None) -> bool:

@@ -42,7 +42,7 @@ class Caller:
     async def _call_unless_stopped(self, attempt: Attempt, item: Item) -> Any:
         """A stop that came while a thread ran cancelled nothing, and middleware may call again."""
         if attempt.should_stop:
-            attempt.scope.cancel()
+            attempt.cancel()
             await anyio.lowlevel.checkpoint()
         return await self._call_in_role(attempt, item)
 
@@ -86,7 +86,7 @@ class Caller:
             return result
         # As from `lambda item: export(item, target)`: its work is still to come.
         if attempt.should_stop:
-            attempt.scope.cancel()
+            attempt.cancel()
         again: Any = _NO_ROLE if role is _NO_ROLE else self._roles[str(job.role)]()
         with again:
             return await result

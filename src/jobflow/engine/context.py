@@ -35,6 +35,7 @@ class JobContext:
         self.slot = Slot(self.now, self.clock.time())
         self.max_per_poll = job.max_per_poll or station.settings.max_per_poll
         self.next_look: float | None = None
+        self.unchanged: Callable[[], bool] | None = None
         self.warning: str | None = None
         self.keeper = job.poller.keeper(self) if job.poller else None
 
@@ -67,6 +68,9 @@ class JobContext:
 
     def look_again(self, after: float | None = None) -> None:
         self.next_look = self.interval if after is None else max(0, min(after, self.interval))
+
+    def rest_while(self, unchanged: Callable[[], bool]) -> None:
+        self.unchanged = unchanged
 
     def warn(self, message: str) -> None:
         self.warning = message

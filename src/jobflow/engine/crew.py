@@ -21,6 +21,7 @@ from jobflow.engine.housekeeping import Housekeeper, Reporter
 from jobflow.engine.lanes import Lanes
 from jobflow.engine.leases import Leases
 from jobflow.engine.locks import Locks
+from jobflow.engine.lookout import Lookout
 from jobflow.engine.polling import Polling
 from jobflow.engine.roster import Roster
 from jobflow.engine.running import Runner
@@ -45,6 +46,7 @@ class Crew:
         self.lanes = Lanes(station, self.roster, bell.ring)
         self.runner = Runner(station, self.folders, bell.ring)
         self.dispatcher = Dispatcher(station, self.runner, self.lanes, bell)
+        self.lookout = Lookout(station)
         self.scheduler = Scheduler(station)
         self.chores = Chores(station, self.roster, self.folders, self.leases)
         self.housekeeper = Housekeeper(station, self.leases)
@@ -74,6 +76,7 @@ class Crew:
             "heartbeat": self.leases.step,
             "timeouts": self.runner.enforce_timeouts,
             "conditions": self.lanes.verdicts.follow_the_clock,
+            "lookout": self.lookout.step,
             "scheduling": self.scheduler.step,
             "filing": self.chores.step,
             "pruning": self.housekeeper.step,
@@ -128,7 +131,7 @@ class Crew:
             job = station.jobs[name]
             self.lanes.admit(job)
             if job.poller is not None and station.polls(name):
-                polling = Polling(station, self.roster.context(name), self.locks, self.folders)
+                polling = Polling(station, self.roster.context(name), self.locks, self.folders, self.lookout)
                 self.pollings[name] = polling
                 station.tasks.start_soon(polling.run, name=f"jobflow polling {name}")
         self.folders.review()

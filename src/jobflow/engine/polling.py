@@ -15,6 +15,7 @@ from jobflow.engine.duties import Duties, Duty
 from jobflow.engine.folders import Folders
 from jobflow.engine.guard import contained
 from jobflow.engine.locks import Locks
+from jobflow.engine.lookout import Lookout
 from jobflow.engine.station import Station
 from jobflow.engine.timetable import read_positions
 
@@ -22,16 +23,21 @@ from jobflow.engine.timetable import read_positions
 _LONGEST_BACKOFF = 30
 #: The seconds after which a look that has not returned shows as a problem.
 SLOW_LOOK = 60
+#: The seconds after which a poller looks by itself, though the lookout has seen no change.
+_LONGEST_REST = 60
 
 
 class Polling:
-    def __init__(self, station: Station, context: JobContext, locks: Locks, folders: Folders) -> None:
+    def __init__(
+        self, station: Station, context: JobContext, locks: Locks, folders: Folders, lookout: Lookout
+    ) -> None:
         assert context.job.poller is not None
         self._station = station
         self._context = context
         self._poller = context.job.poller
         self._locks = locks
         self._folders = folders
+        self._lookout = lookout
         self._name = context.job.name
         self._duties = Duties(station, context)
         self._duty: Duty | None = None  # the open slot
@@ -159,7 +165,7 @@ class Polling:
 
     async def _look(self, duty: Duty) -> None:
         station, context = self._station, self._context
-        context.next_look, context.warning = None, None
+        context.next_look = context.warning = context.unchanged = None
         self._looking_since = station.clock.monotonic()
         try:
             with contained():
@@ -184,8 +190,6 @@ class Polling:
             self._duty = None
             if not duty.slot.continuous:
                 self.bell.ring()  # to see what is owed next
-            elif pause <= 1:  # many idle folders cost less when the process wakes once for them all
-                self._next_look = round(self._next_look / pause) * pause
         return None
 
     async def _answer_drains(self) -> None:
@@ -216,7 +220,19 @@ class Polling:
             delay = math.inf
         elif not self._continuous():
             delay, pace = self._duties.next_slot - clock.time(), "exact"
-        await clock.wait(None if delay == math.inf else delay, self.bell, pace=pace)
+        elif self._hand_to_lookout():
+            delay = _LONGEST_REST
+        try:
+            await clock.wait(None if delay == math.inf else delay, self.bell, pace=pace)
+        finally:
+            self._lookout.drop(self._hint)
+
+    def _hand_to_lookout(self) -> bool:
+        context = self._context
+        usual = context.job.schedule is None and context.interval == self._station.settings.poll_interval
+        return (
+            usual and context.unchanged is not None and self._lookout.take_over(self._hint, context.unchanged)
+        )
 
     async def _wait_for_holder(self) -> None:
         """Another engine polls this job, so a drain here asks that one to look."""

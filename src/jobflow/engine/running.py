@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
+import anyio
+
 from jobflow.core import rules
 from jobflow.core.clock import ROUNDING, Bell
 from jobflow.core.data import describe_error, encode_data, storable
@@ -14,6 +16,7 @@ from jobflow.core.errors import ConfigError, FolderUnavailableError, StoreUnavai
 from jobflow.core.item import Item
 from jobflow.core.keeper import Finding
 from jobflow.core.outcomes import Fail, Goto, Hold, Snooze
+from jobflow.core.parcel import Parcel
 from jobflow.core.store import SUSPECT_CRASHES, Record
 from jobflow.core.times import format_duration
 from jobflow.engine.attempt import Attempt, Cause
@@ -51,7 +54,7 @@ class Runner:
         self.suspects += attempt.record.crashes >= SUSPECT_CRASHES
         self._tasks.start(attempt)
 
-    async def _run(self, attempt: Attempt) -> None:
+    async def _run(self, attempt: Attempt, scope: anyio.CancelScope) -> None:
         outcome = None
         try:
             if self._station.leaving:
@@ -59,6 +62,7 @@ class Runner:
             elif attempt.job.is_manual:
                 outcome = rules.left_to_people(attempt.record)
             elif attempt.record.parcel is None:
+                attempt.scope = scope
                 outcome = await self._handle(attempt, attempt.record, Item(attempt.record, (), attempt))
             else:
                 outcome = await self._handle_files(attempt)
@@ -70,12 +74,14 @@ class Runner:
                 attempt.record, attempt.job, self._station.routes, now, describe_error(error)
             )
         finally:
+            if outcome is None and scope.cancel_called:
+                outcome = self._stopped(attempt, attempt.record)
             self._conclude(attempt, outcome)
 
     def _conclude(self, attempt: Attempt, outcome: Record | None) -> None:
         if attempt.concluded:
             return
-        attempt.concluded = True
+        attempt.concluded, attempt.scope = True, None
         self.attempts.remove(attempt)
         self.by_job[attempt.record.job] -= attempt.cause != "revoked"
         self.suspects -= attempt.record.crashes >= SUSPECT_CRASHES
@@ -96,13 +102,12 @@ class Runner:
             self._set_deadline(attempt, attempt.job.timeout.total_seconds())
         if attempt.cause is None:
             attempt.reached_handler = True
-            with attempt.scope:
-                try:
-                    result = await self.caller.call(attempt, item)
-                except BaseException as raised:
-                    if must_propagate(raised):
-                        raise
-                    error = raised
+            try:
+                result = await self.caller.call(attempt, item)
+            except BaseException as raised:
+                if must_propagate(raised):
+                    raise
+                error = raised
         attempt.deadline = None
         # A handler that was told to stop may have returned early, so its result does not count.
         if attempt.cause is not None:
@@ -186,11 +191,14 @@ class Runner:
             return rules.after_finding(record, finding, attempt.job, station.routes, station.clock.time())
 
         assert context.keeper is not None
-        record = record._replace(parcel=finding.parcel.encode())
-        with ExitStack() as cleanup:
+        if finding.parcel != Parcel.decode(record.parcel or ""):
+            record = record._replace(parcel=finding.parcel.encode())
+        outcome = None
+        # A scope of its own, since its files must still be looked at after a timeout.
+        with ExitStack() as cleanup, anyio.CancelScope() as attempt.scope:
             item = Item(record, context.keeper.files(finding.parcel, cleanup), attempt)
             outcome = await self._handle(attempt, record, item)
-        return await self._verified(attempt, context, record, outcome)
+        return await self._verified(attempt, context, record, outcome or self._stopped(attempt, record))
 
     async def _verified(
         self, attempt: Attempt, context: JobContext, record: Record, outcome: Record

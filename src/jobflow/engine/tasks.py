@@ -4,18 +4,23 @@ import contextvars
 from collections import deque
 from collections.abc import Awaitable, Callable
 
+import anyio
 from anyio.abc import TaskGroup
 
 from jobflow.core.clock import Bell
 from jobflow.engine.attempt import Attempt
 
+_MOST_SPARES = 256
+
 
 class AttemptTasks:
-    def __init__(self, tasks: TaskGroup, run: Callable[[Attempt], Awaitable[None]]) -> None:
+    def __init__(
+        self, tasks: TaskGroup, run: Callable[[Attempt, anyio.CancelScope], Awaitable[None]]
+    ) -> None:
         self._tasks = tasks
         self._run = run
         self._unstarted: deque[Attempt] = deque()
-        self._spare: Bell | None = None
+        self._spares: list[Bell] = []
         self._coming = 0  # tasks on their way to the queue; never 0 while it has attempts
         self._busy = 0
 
@@ -26,13 +31,17 @@ class AttemptTasks:
 
     def _summon(self, count: int) -> None:
         self._coming += count
-        if self._spare is not None:
-            self._spare.ring()
-            self._spare, count = None, count - 1
         for _ in range(count):
-            self._tasks.start_soon(self._work, name="jobflow attempts")
+            if self._spares:
+                self._spares.pop().ring()
+            else:
+                self._tasks.start_soon(self._work, name="jobflow attempts")
 
     async def _work(self) -> None:
+        with anyio.CancelScope() as scope:  # one for all its attempts: it ends with the first that is stopped
+            await self._take_attempts(scope)
+
+    async def _take_attempts(self, scope: anyio.CancelScope) -> None:
         variables, bell = contextvars.copy_context(), Bell()
         while True:
             self._coming -= 1
@@ -41,11 +50,13 @@ class AttemptTasks:
                 self._busy += 1
                 if self._unstarted and not self._coming:  # this one may wait, and the others must not
                     self._summon(min(self._busy, len(self._unstarted)))
-                await self._run(attempt)
-                self._busy -= 1
-                if attempt.should_stop or contextvars.copy_context() != variables:
+                try:
+                    await self._run(attempt, scope)
+                finally:
+                    self._busy -= 1
+                if attempt.cause is not None or contextvars.copy_context() != variables:
                     return  # nothing of one item may reach the next
-            if self._spare is not None:
+            if len(self._spares) >= _MOST_SPARES:
                 return
-            self._spare = bell
+            self._spares.append(bell)
             await bell.wait()

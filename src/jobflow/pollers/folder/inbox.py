@@ -42,6 +42,8 @@ LARGE_LISTING, LISTING_LIFE = 1000, 0.001
 #: The seconds, for each entry of a large listing, before a folder with nothing to take is listed again.
 LISTING_REST = 0.00002
 MAX_NAMED = 200
+#: A listing of up to this many entries is quick enough to share a thread with other folders.
+_SMALL = 100
 
 
 @attrs.frozen(kw_only=True)
@@ -88,6 +90,9 @@ class Inbox:
             return context.look_again(0)
         await self._save_sightings()
         context.report(self._intake())
+        quick = not self._view.root.filesystem.remote and self._seen.listed <= _SMALL
+        if quick and self._seen.is_settled and taker.is_tidy:
+            context.rest_while(lambda: taker.is_connected() and self._seen.is_as_listed())
         return self._plan_next_look()
 
     def _take_some(self) -> list[Found] | None:

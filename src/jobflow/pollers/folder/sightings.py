@@ -56,6 +56,7 @@ class Sightings:
         self.markers: dict[str, Entry] = {}
         self.passed_over: dict[str, Wait] = {}
         self.listed = 0
+        self._excluded = frozenset[str]()
         self._settled: list[Entry] | None = None  # the last listing, if it held nothing to take
         self.names: list[str] = []  # of all units, new or not
         self.subfolders: list[str] = []
@@ -108,6 +109,17 @@ class Sightings:
         self.by_name = {unit.name: self._sighting(unit, now) for unit in filter(self._is_new, units)}
         self.markers, self.passed_over, self.listed, self._earlier = markers, passed_over, len(entries), {}
         self._settled = entries if self.is_idle else None
+        self._excluded = excluded
+
+    @property
+    def is_settled(self) -> bool:
+        return self._settled is not None
+
+    def is_as_listed(self) -> bool:
+        """Whether a folder that had nothing to take is still the same. It blocks, and changes nothing."""
+        subfolders: list[str] = []
+        entries = list(self._view.entries(self._excluded, None, subfolders.append))
+        return entries == self._settled and subfolders == self.subfolders
 
     @property
     def is_idle(self) -> bool:

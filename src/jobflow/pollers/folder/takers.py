@@ -32,6 +32,10 @@ class Taker(Protocol):
     @property
     def stranded(self) -> int: ...
 
+    @property
+    def is_tidy(self) -> bool:
+        """Whether `prepare` has nothing to make up for."""
+
     async def prepare(self) -> None:
         """Make up for a crash, an outage or another engine's turn."""
 
@@ -66,6 +70,10 @@ class QueueTaker:
     @property
     def stranded(self) -> int:
         return self._keeper.stranded
+
+    @property
+    def is_tidy(self) -> bool:
+        return not self._queue.untidy
 
     async def prepare(self) -> None:
         if not self._connected or self._keeper.needs_sweep():
@@ -129,6 +137,7 @@ class QueueTaker:
 
 class InPlaceTaker:
     stranded = 0
+    is_tidy = True
 
     def __init__(
         self,
