@@ -92,7 +92,7 @@ def test_any_condition_comes_back_equal(condition):
         Query(rows, key="rows", tags={"env": "live"}),
         Query(rows, key=is_busy, tags=is_busy, max_per_poll=5),
     ],
-    ids=repr,
+    ids=lambda value: type(value).__name__,
 )
 def test_a_poller_comes_back_with_the_same_settings(poller):
     back = stored(poller=poller).poller
