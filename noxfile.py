@@ -1,5 +1,6 @@
 """All checks: `nox`. The sessions `everywhere`, `benchmarks` and `soak` run only when named."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -14,6 +15,8 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 EXTRAS = list(PROJECT["project"]["optional-dependencies"])
 PYTHONS = nox.project.python_versions(PROJECT)
 OTHER_PYTHONS = [version for version in PYTHONS if version != "{}.{}".format(*sys.version_info)]
+# Many tests wait for a server or a lease, so one worker more than there are cores.
+PARALLEL = ("-q", "-n", str(min(8, (os.cpu_count() or 1) + 1)), "--dist", "worksteal")
 
 
 def install(session: nox.Session, group: str, extras: list[str] = EXTRAS, *more: str) -> None:
@@ -48,16 +51,16 @@ def package(session: nox.Session) -> None:
 @nox.session(python=OTHER_PYTHONS)
 def core(session: nox.Session) -> None:
     """The engine, folders and schedules on the other Pythons, with dateutil 4."""
-    session.install("-e", ".", "python-dateutil>=4", *nox.project.dependency_groups(PROJECT, "test-core"))
+    install(session, "test-core", [extra for extra in EXTRAS if extra != "s3"], "python-dateutil>=4")
     parts = ("tests/engine", "tests/folders", "tests/schedules")
-    session.run("pytest", "-q", "-n", "auto", "-k", "not postgres and not trio", *parts)
+    session.run("pytest", *PARALLEL, "-k", "not postgres and not trio", *parts)
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
     """Every test, with every extra. The `s3` extra holds dateutil at 2.9."""
     install(session, "test")
-    session.run("pytest", "-q", "-n", "auto", *session.posargs)
+    session.run("pytest", *PARALLEL, *session.posargs)
 
 
 @nox.session(python=OTHER_PYTHONS, default=False)
