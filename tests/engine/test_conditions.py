@@ -229,3 +229,55 @@ async def test_a_long_handler_can_ask_whether_its_turn_is_ending(clock):
         await engine.submit("long")
         await clock.advance("4h")
         assert (await engine.items())[0].data == 3
+
+
+async def test_a_condition_that_begins_to_hang_does_not_get_its_old_answer_back(clock):
+    answers = [True]
+
+    async def once():
+        return answers.pop() if answers else await forever()
+
+    async with Engine([Job("work", nothing, start=When(once))], store=":memory:", clock=clock) as engine:
+        for _ in range(2):
+            await engine.submit("work")
+            await clock.advance("3m")
+        assert await states(engine) == ["done", "waiting"]
+        assert "hangs" in await problems(engine)
+
+
+async def test_a_turn_never_begins_on_an_old_answer_of_a_slow_condition(clock):
+    open_for_business = [True]
+
+    async def slow():
+        await clock.sleep("0.2s")
+        return open_for_business[0]
+
+    async with Engine([Job("probe", nothing, start=When(slow))], store=":memory:", clock=clock) as engine:
+        for expected in (True, False, True):
+            open_for_business[0] = expected
+            assert await holds(engine) == expected
+
+
+async def test_a_slip_in_a_condition_of_ones_own_blocks_only_its_job(clock):
+    class Sloppy(Condition):
+        reuse_for = "5s"
+
+        async def holds(self, context):
+            return True
+
+    async with Engine([Job("probe", nothing, start=Sloppy())], store=":memory:", clock=clock) as engine:
+        await engine.submit("probe")
+        await engine.drain()
+        assert "ValueError" in await problems(engine)
+
+
+async def test_during_follows_a_clock_that_is_set_back():
+    clock = VirtualClock(datetime(2030, 1, 7, 19, tzinfo=UTC))
+    async with Engine(
+        [Job("work", nothing, start=During("8am", "6pm", tz="UTC"))], store=":memory:", clock=clock
+    ) as engine:
+        await engine.submit("work")
+        await clock.advance("1s")
+        await clock.jump(datetime(2030, 1, 7, 12, tzinfo=UTC))
+        await clock.advance("1s")
+        assert await states(engine) == ["done"]

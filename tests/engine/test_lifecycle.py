@@ -10,7 +10,7 @@ import anyio
 import pytest
 from support.flows import eventually, forever, nothing, problems, states
 
-from jobflow import Client, ConfigError, Engine, Job, StateError, StoreUnavailableError
+from jobflow import Client, ConfigError, Engine, Job, RetryPolicy, StateError, StoreUnavailableError
 from jobflow.conditions import When
 from jobflow.pollers import Query
 
@@ -187,3 +187,32 @@ async def test_nothing_that_a_condition_poller_or_turn_raises_stops_the_engine(c
             "poller",
             "turn",
         }
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_cancelling_the_task_of_a_handler_does_not_stop_the_engine(anyio_backend):
+    tasks = []
+
+    async def work(item):
+        tasks.append(asyncio.current_task())
+        if (item.data, item.attempt) == ("cancels itself", 1):
+            tasks[-1].cancel()
+            await anyio.sleep_forever()
+
+    async with Engine([Job("work", work, retry=RetryPolicy(delay=0))], store=":memory:") as engine:
+        for data in ("first", "cancels itself", "last"):
+            await engine.submit("work", data)
+            await engine.drain()
+            tasks[-1].cancel()
+        assert await states(engine) == ["done"] * 3
+
+
+async def test_a_drain_that_waits_for_a_retry_ends_when_the_item_is_cancelled():
+    job = Job("work", lambda: 1 / 0, retry=RetryPolicy(delay="1h"))
+    async with Engine([job], store=":memory:") as engine, anyio.create_task_group() as tasks:
+        item = await engine.submit(job)
+        await engine.drain()
+        tasks.start_soon(lambda: engine.drain(retries=True))
+        await anyio.sleep(0.2)
+        await engine.cancel(item.id)
+    assert await states(engine) == ["cancelled"]

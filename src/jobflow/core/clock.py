@@ -28,6 +28,10 @@ class Bell:
         if self._heard is not None:
             self._heard.set()
 
+    def clear(self) -> None:
+        """Call this before looking at what a ring is about, so that only later news ends the next wait."""
+        self.rung = False
+
     async def wait(self) -> None:
         if self.rung:
             await anyio.lowlevel.checkpoint()

@@ -108,10 +108,8 @@ class _Call:
                 self.context.run(sniffio.current_async_library_cvar.set, None)
             if self.wanted:
                 self.result = self.context.run(self.function, *self.args)
-        except (
-            KeyboardInterrupt,
-            GeneratorExit,
-        ) as error:  # the loop would take these as its own
+        except (KeyboardInterrupt, GeneratorExit) as error:
+            # The loop would take these as its own.
             self.error = RuntimeError(f"{type(error).__name__} was raised in a worker thread")
             self.error.__cause__ = error
         except BaseException as error:

@@ -1,7 +1,9 @@
 """The `Context` that an engine gives to one job's poller and conditions."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from copy import copy
 from datetime import datetime
+from functools import cached_property
 from typing import Any, TypeVar, TypeVarTuple
 
 from jobflow.core import rules
@@ -38,6 +40,13 @@ class JobContext:
         self.unchanged: Callable[[], bool] | None = None
         self.warning: str | None = None
         self.keeper = job.poller.keeper(self) if job.poller else None
+
+    @cached_property
+    def for_conditions(self) -> "JobContext":
+        """The same with threads of its own, so that a condition which hangs cannot stop the poller."""
+        twin = copy(self)
+        twin._threads = self._station.threads(THREADS_PER_JOB, patience=2)
+        return twin
 
     @property
     def jobs(self) -> Mapping[str, Job]:

@@ -203,7 +203,7 @@ class Crew:
         for turn in turns:
             turn.leave()
         with anyio.move_on_after(_FLUSH_WAIT):
-            await self._wait_until(lambda: not any(turn.phase == "leaving" for turn in turns))
+            await self._wait_until(lambda: not any(turn.phase in ("entering", "leaving") for turn in turns))
         await runner.caller.aclose()
         for stream in list(station.hooks.streams):
             stream.close()

@@ -60,7 +60,7 @@ class Dispatcher:
 
     async def step(self) -> None:
         clock = self._station.clock
-        self._bell.rung = False
+        self._bell.clear()
         self._lanes.verdicts.round += 1
         if self._in_doubt:
             await self._reconcile()
@@ -104,7 +104,7 @@ class Dispatcher:
         lanes.verdicts.recheck(items_only=True)
         self._synced += self._syncs[:syncs]
         del self._syncs[:syncs]
-        if news:
+        if news or survey.next_due != earlier.next_due:
             station.progress()
 
     async def _exchange(self, claims: Sequence[Claim]) -> None:

@@ -87,7 +87,7 @@ class Drain:
     async def _until_idle(self) -> Overview | None:
         station = self._station
         while not station.leaving:
-            self._bell.rung = False
+            self._bell.clear()
             try:
                 if self._busy():
                     await station.clock.wait(None, self._bell, pace="eager")
@@ -101,7 +101,7 @@ class Drain:
                         return overview
             except StoreUnavailableError:
                 delay = STORE_RETRY
-            self._bell.rung = False
+            self._bell.clear()
             await station.clock.wait(_RECHECK if delay is None else delay, self._bell, pace="eager")
         return None
 

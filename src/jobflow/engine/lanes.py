@@ -75,7 +75,8 @@ class LaneKeeper:
         leaving = any(turn.phase == "leaving" and turn.in_transit for turn in self.turns.values())
         self.permits = {}
         for turn in self._in_order():
-            if not self._has_work(turn.name) or waits.get(turn.name, _PENDING) is not _PENDING:
+            stopped = waits.get(turn.name) not in (None, _PENDING)
+            if stopped or not self._has_work(turn.name):
                 continue
             job = station.jobs[turn.name]
             if (room := self._room(job, turn)) <= 0:
@@ -156,7 +157,8 @@ class LaneKeeper:
         since = turn.asking_since = verdicts.round if turn.asking_since is None else turn.asking_since
 
         def answer(leaf: Condition) -> bool:
-            return verdicts.answer(leaf, self._lanes.roster.context(job.name), self, since)
+            context = self._lanes.roster.context(job.name).for_conditions
+            return verdicts.answer(leaf, context, self, since, fresh=starting)
 
         try:
             if starting and job.start is not None:

@@ -50,7 +50,7 @@ class Planner:
             self.contended = False
             return [self._claim(name, min(limit, free)) for name, limit in wanted.items()]
         rivals = Counter(work[name] for name in wanted)
-        self.contended = len(rivals) > 1
+        self.contended = len(wanted) > 1 and any(rivals)
         # A lane that is about to ask for a slot must not lose it to less urgent work.
         pending = [max(work.get(name, -math.inf) for name in lane.turns) for lane in self._lanes.pending()]
         claims = []

@@ -1,6 +1,7 @@
 """Having one job's poller look for work. Each step is at most one look."""
 
 import math
+from typing import NamedTuple
 
 import anyio
 import attrs
@@ -27,6 +28,11 @@ SLOW_LOOK = 60
 _LONGEST_REST = 60
 
 
+class _Drains(NamedTuple):
+    own: int  # how many this engine has asked for
+    forwarded: int  # the revision of the latest request from another engine
+
+
 class Polling:
     def __init__(
         self, station: Station, context: JobContext, locks: Locks, folders: Folders, lookout: Lookout
@@ -44,9 +50,8 @@ class Polling:
         self._next_look = -math.inf
         self._looking_since: float | None = None
         self._failures = 0
-        # Drains, as (this engine's count of them, the revision of another engine's request).
         self._requests = 0
-        self._serving = self._answered = (0, 0)
+        self._serving = self._answered = _Drains(0, 0)
         self._forwarded: int | None = None  # our own request to the engine that has the lock
         self.bell = Bell()
         self.scope = anyio.CancelScope()
@@ -59,7 +64,7 @@ class Polling:
     def is_owing(self) -> bool:
         """Whether `drain` has to wait for a look: its own, or one that a signal asks for."""
         signalled = self._duties.has_signals or (self._duty is not None and self._duty.heard > 0)
-        return self._requests > self._answered[0] or (signalled and not self._failures)
+        return self._requests > self._answered.own or (signalled and not self._failures)
 
     def request(self) -> None:
         self._requests, self._forwarded = self._requests + 1, None
@@ -94,15 +99,18 @@ class Polling:
 
     async def _step(self) -> None:
         station, clock = self._station, self._station.clock
-        self.bell.rung = False
+        self.bell.clear()
         if station.leaving or not station.catalog.is_active(self._name):
             self._stand_down()
             self._count_drains_as_answered()
             if not station.leaving:
                 await self._locks.release([self._name])
             return await clock.wait(None, self.bell)
-        if self._failures and not self._locks.holds(self._name) and self._requests == self._answered[0]:
-            await clock.wait(self._next_look - clock.monotonic(), pace="routine")  # others' chance to take it
+        if self._failures and not self._locks.holds(self._name) and self._requests == self._answered.own:
+            # The others' chance to take it. Only a drain here cuts that short.
+            await clock.wait(self._next_look - clock.monotonic(), self.bell, pace="routine")
+            if clock.monotonic() < self._next_look - ROUNDING:
+                return None
         if not await self._locks.acquire(self._name):
             self._stand_down()
             return await self._wait_for_holder()
@@ -126,7 +134,7 @@ class Polling:
         self._station.resolve(self._name, "look")
 
     def _count_drains_as_answered(self) -> None:
-        self._serving = self._answered = (self._requests, self._answered[1])
+        self._serving = self._answered = _Drains(self._requests, self._answered.forwarded)
         self._station.progress()
 
     def _continuous(self) -> bool:
@@ -137,7 +145,7 @@ class Polling:
         station, duties, earlier = self._station, self._duties, self._duty
         taking_over = not duties.loaded
         await duties.refresh()
-        drains = (self._requests, max(duties.drain_request, self._serving[1]))
+        drains = _Drains(self._requests, max(duties.drain_request, self._serving.forwarded))
         duty = duties.next_signal() if earlier is None or not earlier.heard else None
         continuous, now = self._continuous(), station.clock.time()
         # Later slots do not prolong a drain.
@@ -193,7 +201,7 @@ class Polling:
         return None
 
     async def _answer_drains(self) -> None:
-        await self._duties.answer_drain(self._serving[1])
+        await self._duties.answer_drain(self._serving.forwarded)
         self._answered = self._serving
 
     async def _failed(self, error: Exception) -> None:
@@ -237,7 +245,7 @@ class Polling:
     async def _wait_for_holder(self) -> None:
         """Another engine polls this job, so a drain here asks that one to look."""
         station, requests = self._station, self._requests
-        if requests == self._answered[0]:
+        if requests == self._answered.own:
             return await station.clock.wait(None, self.bell)
         if self._forwarded is None:
             signal = Signal(station.clock.time(), job=self._name, drain=True)

@@ -1,43 +1,35 @@
-"""Running claimed items, and turning what happens into outcomes."""
+"""The attempts in progress: starting them, stopping them, and collecting their outcomes."""
 
 import logging
-import traceback
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
 from typing import Any
 
 import anyio
 
 from jobflow.core import rules
 from jobflow.core.clock import ROUNDING, Bell
-from jobflow.core.data import describe_error, encode_data, storable
-from jobflow.core.errors import ConfigError, FolderUnavailableError, StoreUnavailableError
+from jobflow.core.data import describe_error
+from jobflow.core.errors import ConfigError
 from jobflow.core.item import Item
-from jobflow.core.keeper import Finding
-from jobflow.core.outcomes import Fail, Goto, Hold, Snooze
-from jobflow.core.parcel import Parcel
+from jobflow.core.outcomes import Fail
 from jobflow.core.store import SUSPECT_CRASHES, Record
-from jobflow.core.times import format_duration
 from jobflow.engine.attempt import Attempt, Cause
 from jobflow.engine.calling import Caller
-from jobflow.engine.context import JobContext
+from jobflow.engine.endings import after_error, after_return, after_stop
 from jobflow.engine.folders import Folders
-from jobflow.engine.guard import must_propagate
+from jobflow.engine.guard import StrayError, must_propagate
 from jobflow.engine.station import Station
 from jobflow.engine.tasks import AttemptTasks
+from jobflow.engine.with_files import WithFiles
 
 logger = logging.getLogger("jobflow.engine")
-
-MAX_TRACEBACK = 8000
-#: The seconds for which an item whose files cannot be reached is left to other stations.
-UNREACHABLE_DELAY = 5
 
 
 class Runner:
     def __init__(self, station: Station, folders: Folders, concluded: Callable[[], None]) -> None:
         self._station = station
-        self._folders = folders
+        self._with_files = WithFiles(station, folders, self._handle)
         self._concluded = concluded
         self.caller = Caller(station)
         self._deadline_bell = Bell()
@@ -63,9 +55,9 @@ class Runner:
                 outcome = rules.left_to_people(attempt.record)
             elif attempt.record.parcel is None:
                 attempt.scope = scope
-                outcome = await self._handle(attempt, attempt.record, Item(attempt.record, (), attempt))
+                outcome = await self._handle(attempt, Item(attempt.record, (), attempt))
             else:
-                outcome = await self._handle_files(attempt)
+                outcome = await self._with_files.run(attempt)
         except Exception as error:
             # A fault of ours, or of a subclassed policy. It must not take the engine's other work with it.
             logger.exception("Item %s could not be dealt with", attempt.record.id)
@@ -73,9 +65,13 @@ class Runner:
             outcome = rules.failed(
                 attempt.record, attempt.job, self._station.routes, now, describe_error(error)
             )
+        except BaseException:
+            if attempt.cause is None:  # its task was cancelled from outside, as by its own handler
+                outcome = after_error(self._station, attempt, attempt.record, StrayError("it was cancelled"))
+            elif not attempt.concluded:
+                outcome = after_stop(self._station, attempt, attempt.record)
+            raise
         finally:
-            if outcome is None and scope.cancel_called:
-                outcome = self._stopped(attempt, attempt.record)
             self._conclude(attempt, outcome)
 
     def _conclude(self, attempt: Attempt, outcome: Record | None) -> None:
@@ -93,9 +89,10 @@ class Runner:
     def abandon(self) -> None:
         """Give up on the attempts that did not stop when told to."""
         for attempt in list(self.attempts):
-            self._conclude(attempt, self._stopped(attempt, attempt.record))
+            self._conclude(attempt, after_stop(self._station, attempt, attempt.record))
 
-    async def _handle(self, attempt: Attempt, record: Record, item: Item) -> Record:
+    async def _handle(self, attempt: Attempt, item: Item) -> Record:
+        station, record = self._station, item.record
         result: Any = None
         error: BaseException | None = None
         if attempt.job.timeout is not None:
@@ -109,131 +106,16 @@ class Runner:
                     raise
                 error = raised
         attempt.deadline = None
-        # A handler that was told to stop may have returned early, so its result does not count.
         if attempt.cause is not None:
-            return self._stopped(attempt, record)
+            return after_stop(station, attempt, record)
         try:
             if (tags := item.encoded_tags()) is not record.tags:
                 record = record._replace(tags=tags)
-            return (
-                self._returned(attempt, record, result)
-                if error is None
-                else self._raised(attempt, record, error)
-            )
+            if error is None:
+                return after_return(station, attempt, record, result)
         except ConfigError as refusal:
-            return self._raised(attempt, record, Fail(f"The handler's result cannot be stored: {refusal}"))
-
-    def _returned(self, attempt: Attempt, record: Record, result: Any) -> Record:
-        station, to = self._station, attempt.job.then
-        if result is not None:
-            data = result.data if isinstance(result, Goto | Hold) else result
-            if isinstance(result, BaseException):
-                raise ConfigError(f"it returned {result!r}. Raise it instead.")
-            if data is not None and record.failed_in is None:  # an operator's retry needs the data as it was
-                record = record._replace(data=encode_data(data))
-            if isinstance(result, Hold) and record.failed_in is None:
-                return rules.held(record, result.reason, station.clock.time())
-            to = result.job if isinstance(result, Goto) else to
-        return rules.succeeded(record, attempt.job, to, station.routes, station.clock.time())
-
-    def _raised(self, attempt: Attempt, record: Record, error: BaseException) -> Record:
-        station, job, now = self._station, attempt.job, self._station.clock.time()
-        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-            error = error.exceptions[0]  # from a task group inside the handler
-        if isinstance(error, Snooze):
-            return rules.returned(record, now + error.delay.total_seconds(), "its handler snoozed it")
-        summary = storable(str(error), 2000) or "Fail" if isinstance(error, Fail) else describe_error(error)
-        trace = (
-            storable("".join(traceback.format_exception(error)), MAX_TRACEBACK)
-            if error.__traceback__
-            else None
-        )
-        delay = (
-            None
-            if isinstance(error, Fail)
-            else job.retry.delay_after(error, record.failures + 1, station.random.random())
-        )
-        if delay is None:
-            logger.warning(
-                "Item %s failed in %r, attempt %d: %r", record.id, job.name, record.attempt, summary
-            )
-            to = error.to if isinstance(error, Fail) else None
-            return rules.failed(record, job, station.routes, now, summary, trace, to)
-        logger.info(
-            "Item %s of %r is retried in %s: %r", record.id, job.name, format_duration(delay), summary
-        )
-        return rules.delayed_for_retry(record, now, delay.total_seconds(), summary, trace)
-
-    def _stopped(self, attempt: Attempt, record: Record) -> Record:
-        if attempt.cause == "timeout":
-            limit = format_duration(attempt.job.timeout or 0)
-            return self._raised(attempt, record, TimeoutError(f"the attempt timed out after {limit}"))
-        if not attempt.reached_handler:
-            return rules.returned(record)
-        return rules.interrupted(
-            record, attempt.job, self._station.clock.time(), "its engine left while it ran"
-        )
-
-    async def _handle_files(self, attempt: Attempt) -> Record | None:
-        station, record = self._station, attempt.record
-        try:
-            context = self._folders.context_for(record)
-            finding = await self._look(context, record, before=True)
-        except (OSError, StoreUnavailableError) as error:
-            return self._unreachable(record, error)
-        if finding.verdict == "phantom":
-            logger.info("Dropped item %s: its files had already been dealt with", record.id)
-            with suppress(StoreUnavailableError):
-                await station.store.delete([record])
-                return None
-            return rules.returned(record)
-        if finding.verdict != "intact":
-            return rules.after_finding(record, finding, attempt.job, station.routes, station.clock.time())
-
-        assert context.keeper is not None
-        if finding.parcel != Parcel.decode(record.parcel or ""):
-            record = record._replace(parcel=finding.parcel.encode())
-        outcome = None
-        # A scope of its own, since its files must still be looked at after a timeout.
-        with ExitStack() as cleanup, anyio.CancelScope() as attempt.scope:
-            item = Item(record, context.keeper.files(finding.parcel, cleanup), attempt)
-            outcome = await self._handle(attempt, record, item)
-        return await self._verified(attempt, context, record, outcome or self._stopped(attempt, record))
-
-    async def _verified(
-        self, attempt: Attempt, context: JobContext, record: Record, outcome: Record
-    ) -> Record:
-        station = self._station
-        while attempt.cause not in ("revoked", "leaving"):
-            try:
-                finding = await self._look(context, record, before=False)
-            except (OSError, StoreUnavailableError) as error:
-                if outcome.error != record.error and outcome.error is not None:
-                    return self._unreachable(
-                        record, error
-                    )  # the outage is the likely cause, and costs no attempt
-                self._folders.doubt(record.origin)
-                await station.clock.wait(1, pace="routine")
-            else:
-                if finding.verdict == "intact":
-                    break
-                return rules.after_finding(record, finding, attempt.job, station.routes, station.clock.time())
-        return outcome
-
-    async def _look(self, context: JobContext, record: Record, *, before: bool) -> Finding:
-        assert context.keeper is not None
-        look = context.keeper.before_step if before else context.keeper.before_commit
-        try:
-            return await context.run_sync(look, record, context.clock.time())
-        except FolderUnavailableError:
-            await context.keeper.connect(create=False)
-            return await context.run_sync(look, record, context.clock.time())
-
-    def _unreachable(self, record: Record, error: Exception) -> Record:
-        self._folders.doubt(record.origin, record.job)
-        reason = f"{self._station.name} could not reach its files ({describe_error(error)})"
-        logger.warning("Item %s waits: %r", record.id, reason)
-        return rules.returned(record, self._station.clock.time() + UNREACHABLE_DELAY, reason)
+            error = Fail(f"The handler's result cannot be stored: {refusal}")
+        return after_error(station, attempt, record, error)
 
     def _set_deadline(self, attempt: Attempt, seconds: float) -> None:
         attempt.deadline = self._station.clock.monotonic() + seconds

@@ -89,7 +89,7 @@ class Scheduler:
 
     async def step(self) -> None:
         station, now = self._station, self._now()
-        self._bell.rung = False
+        self._bell.clear()
         while self._soonest() <= now:
             name = heapq.heappop(self._heap)[1]
             self._due[name] = None

@@ -5,6 +5,7 @@ import os
 import random
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Collection
+from weakref import WeakSet
 
 from anyio.abc import TaskGroup
 
@@ -43,7 +44,7 @@ class Station:
         self.started_at = self.clock.time()
 
         self.ended: Counter[str] = Counter()  # the outcomes that this engine recorded, by state
-        self.pools: list[Threads] = []
+        self.pools: WeakSet[Threads] = WeakSet()
         self.jobs: dict[str, Job] = {}
         self.work: dict[str, int] = {}  # the jobs that have due items, with their top priority
         self.survey = Survey({}, (), None, {})
@@ -61,8 +62,8 @@ class Station:
     def threads(self, limit: float, *, patience: float = 10, for_handlers: bool = False) -> Threads:
         """Threads that end with the engine."""
         start = AnyioThreads(self.tasks).start if for_handlers else start_thread
-        self.pools.append(Threads(limit, self.clock, patience=patience, start=start))
-        return self.pools[-1]
+        self.pools.add(pool := Threads(limit, self.clock, patience=patience, start=start))
+        return pool
 
     def runs(self, job: str) -> bool:
         return job in self.jobs and (self.settings.run is None or job in self.settings.run)

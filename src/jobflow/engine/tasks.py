@@ -38,8 +38,13 @@ class AttemptTasks:
                 self._tasks.start_soon(self._work, name="jobflow attempts")
 
     async def _work(self) -> None:
-        with anyio.CancelScope() as scope:  # one for all its attempts: it ends with the first that is stopped
-            await self._take_attempts(scope)
+        try:
+            with anyio.CancelScope() as scope:  # one for all its attempts: it ends with the first that stops
+                await self._take_attempts(scope)
+        except anyio.get_cancelled_exc_class():
+            # A handler that kept `asyncio.current_task()` may cancel it later. That must not end the engine.
+            if self._tasks.cancel_scope.cancel_called:
+                raise
 
     async def _take_attempts(self, scope: anyio.CancelScope) -> None:
         variables, bell = contextvars.copy_context(), Bell()
@@ -59,4 +64,15 @@ class AttemptTasks:
             if len(self._spares) >= _MOST_SPARES:
                 return
             self._spares.append(bell)
-            await bell.wait()
+            try:
+                await bell.wait()
+            except BaseException:
+                self._withdraw(bell)
+                raise
+
+    def _withdraw(self, spare: Bell) -> None:
+        if spare in self._spares:
+            self._spares.remove(spare)
+        elif not self._tasks.cancel_scope.cancel_called:  # it had just been summoned
+            self._coming -= 1
+            self._summon(1)

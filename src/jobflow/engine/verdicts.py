@@ -23,6 +23,8 @@ ABANDON_AFTER = 60
 #: How many of the conditions that keep jobs waiting are asked again at one time. The rest take turns.
 RECHECKS = 20
 
+_HANGS = f"hangs: it has not answered in {PATIENCE}s"
+
 
 class PendingError(Exception):
     """The answer is on its way, and the watcher will be told."""
@@ -46,6 +48,7 @@ class _Question:
         self.answer_round = -1  # when the asking began
         self.rests_until = -math.inf  # not asked again before this
         self.recent_until = -math.inf  # asked again, but not waited for, before this
+        self.hangs = False
         self.changes_at: float | None = None
         self.asked_at: float | None = None  # while it is being asked
         self.scope = anyio.CancelScope()
@@ -69,10 +72,16 @@ class Verdicts:
         self._open: set[_Question] = set()
         self._bell = Bell()
         self._soonest_change = math.inf
+        self._last_tick = -math.inf
         self.round = 0  # an answer serves all the lanes that decide at one time
 
-    def answer(self, leaf: Condition, context: JobContext, watcher: Watcher, since: int) -> bool:
-        """An answer that was asked for in the round `since` or later. The watcher is told of a change."""
+    def answer(
+        self, leaf: Condition, context: JobContext, watcher: Watcher, since: int, *, fresh: bool
+    ) -> bool:
+        """An answer that was asked for in the round `since` or later. The watcher is told of a change.
+
+        Unless it must be `fresh`, a slow condition's recent answer will do while it is asked again.
+        """
         key = leaf if leaf.shared else (id(leaf), context)
         question = self._questions.get(key) or self._questions.setdefault(key, _Question(leaf, context))
         question.watchers.add(watcher)
@@ -81,7 +90,7 @@ class Verdicts:
         now = self._station.clock.monotonic()
         if question.answer_round < since and now >= question.rests_until:
             self._ask(question)
-            if now >= question.recent_until:
+            if not question.hangs and (fresh or now >= question.recent_until):
                 question.waiters.add(watcher)
                 raise PendingError
         if isinstance(question.answer, str):
@@ -116,20 +125,22 @@ class Verdicts:
 
     async def _evaluate(self, question: _Question, asked_at: float, asked_in: int) -> None:
         clock, leaf = self._station.clock, question.leaf
-        answer, changes_at, reuse = question.answer, None, 0.0
+        answer: bool | str = _HANGS
+        changes_at, reuse = None, 0.0
         with question.scope:
             try:
                 with contained():
                     asked = clock.now()
                     answer = bool(await leaf.holds(question.context))
-                    changes_at, reuse = leaf.changes_at(asked), leaf.reuse_for
+                    change, reuse = leaf.changes_at(asked), float(leaf.reuse_for)
+                    changes_at = change.timestamp() if change else None
             except Exception as error:
                 answer = f"raised {describe_error(error)}"
         now = clock.monotonic()
-        question.asked_at, question.answer_round = None, asked_in
+        question.asked_at, question.answer_round, question.hangs = None, asked_in, answer == _HANGS
         question.rests_until = now + reuse if reuse else -math.inf
         question.recent_until = now + max(1, 3 * (now - asked_at)) if now - asked_at > SLOW else -math.inf
-        question.changes_at = changes_at.timestamp() if changes_at else None
+        question.changes_at = changes_at
         self._open.remove(question)
         self._file(question)
         question.settle(answer)
@@ -152,12 +163,21 @@ class Verdicts:
             waited = now - (now if question.asked_at is None else question.asked_at)
             if waited > ABANDON_AFTER:
                 question.scope.cancel()
-            elif waited >= PATIENCE - ROUNDING and not now < question.recent_until < math.inf:
-                question.recent_until = math.inf
-                question.settle(f"hangs: it has not answered in {PATIENCE}s")
+            elif (
+                waited >= PATIENCE - ROUNDING
+                and not question.hangs
+                and (question.waiters or now >= question.recent_until)
+            ):
+                question.hangs = True
+                question.settle(_HANGS)
         self.recheck()
-        if self._timed and self._soonest_change <= self._station.clock.time():
-            self._bell.ring()  # the wall clock has jumped
+        wall = self._station.clock.time()
+        earlier, self._last_tick = self._last_tick, wall
+        if wall < earlier:  # the wall clock was set back
+            for question in self._timed:
+                self._ask(question)
+        elif self._timed and self._soonest_change <= wall:  # or forward
+            self._bell.ring()
 
     async def follow_the_clock(self) -> None:
         clock = self._station.clock
