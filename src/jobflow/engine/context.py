@@ -16,6 +16,7 @@ from jobflow.core.job import Job
 from jobflow.core.poller import Found
 from jobflow.core.reports import Intake
 from jobflow.core.store import Record, Where
+from jobflow.core.threads import Threads
 from jobflow.engine.station import STORE_RETRY, Station
 
 T = TypeVar("T")
@@ -25,10 +26,36 @@ Args = TypeVarTuple("Args")
 THREADS_PER_JOB = 8
 
 
+class _Borrower:
+    """Threads for one job's conditions.
+
+    A thousand jobs that ask now and then would each start a thread for it, so they share. A job borrows only
+    one at a time, which is all that it can cost the others by hanging.
+    """
+
+    def __init__(self, station: Station) -> None:
+        self._shared = station.shared_threads
+        self._own = station.threads(THREADS_PER_JOB, patience=2)
+        self._borrowing = False
+
+    async def run(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        if self._borrowing:
+            return await self._own.run(function, *args)
+        self._borrowing = True
+
+        def call() -> T:
+            try:
+                return function(*args)
+            finally:
+                self._borrowing = False
+
+        return await self._shared.run(call)
+
+
 class JobContext:
     def __init__(self, station: Station, job: Job) -> None:
         self._station = station
-        self._threads = station.threads(THREADS_PER_JOB, patience=2)
+        self._threads: Threads | _Borrower = station.threads(THREADS_PER_JOB, patience=2)
         self.job = job
         self.station = station.name
         self.clock = station.clock
@@ -45,7 +72,7 @@ class JobContext:
     def for_conditions(self) -> "JobContext":
         """The same with threads of its own, so that a condition which hangs cannot stop the poller."""
         twin = copy(self)
-        twin._threads = self._station.threads(THREADS_PER_JOB, patience=2)
+        twin._threads = _Borrower(self._station)
         return twin
 
     @property

@@ -1,6 +1,7 @@
 """The state that the roles of one running engine share."""
 
 import logging
+import math
 import os
 import random
 from collections import Counter, deque
@@ -45,6 +46,7 @@ class Station:
 
         self.ended: Counter[str] = Counter()  # the outcomes that this engine recorded, by state
         self.pools: WeakSet[Threads] = WeakSet()
+        self.shared_threads = self.threads(math.inf, patience=2)
         self.jobs: dict[str, Job] = {}
         self.work: dict[str, int] = {}  # the jobs that have due items, with their top priority
         self.survey = Survey({}, (), None, {})
