@@ -21,6 +21,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import uuid
 from contextlib import suppress
@@ -73,11 +74,13 @@ class Daemon:
         self.port = self._port.number
         self._command = [str(part) for part in command(self.port)]
         self._process = None
+        self._stopping = threading.Lock()
         self.start()
 
     def start(self):
-        if self._process:
-            return
+        with self._stopping:  # an outage shows before `stop` has returned in another thread
+            if self._process:
+                return
         log = self.folder / "server.log"
         with log.open("ab") as output:
             self._process = subprocess.Popen(
@@ -89,10 +92,11 @@ class Daemon:
         assert self._process.poll() is None, log.read_text()
 
     def stop(self):
-        if self._process:
-            self.signal(signal.SIGKILL)
-            self._process.wait()
-            self._process = None
+        with self._stopping:
+            if self._process:
+                self.signal(signal.SIGKILL)
+                self._process.wait()
+                self._process = None
 
     def signal(self, number):
         for pid in _family(self._process.pid) if self._process else ():
