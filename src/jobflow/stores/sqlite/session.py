@@ -1,26 +1,45 @@
 """The store's operations in SQLite's own SQL. The caller holds the transaction."""
 
 import sqlite3
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
 from jobflow.core.store import SUSPECT_CRASHES, Claim, Exchange, Lease, Note, NoteChange, Record
 from jobflow.stores.phases import CANCELLED, DONE, READY, RUNNING, SUSPECT, phase_of
 from jobflow.stores.session import COLUMNS, FIRST_MUTABLE, INDEXES, SEQ, Session, in_order
 
+T = TypeVar("T")
+
 # sqlite3 lets go of the GIL at every statement, and beside a busy thread takes milliseconds to get it back.
-# So records are inserted many to a statement, in a few fixed sizes that stay in the statement cache.
+# So records are written many to a statement, in a few fixed numbers that stay in the statement cache.
+_COUNTS = (256, 32, 4, 1)
+#: Up to this many updates are quicker one by one than with a savepoint.
+_FEW = 8
+_CHANGING = ("phase", *Record._fields[FIRST_MUTABLE:SEQ])
+
+
+def _rows_of(count: int, width: int) -> str:
+    return ", ".join([f"({', '.join('?' * width)})"] * count)
+
+
 _INSERT = {
-    count: f"INSERT INTO jobflow_records (phase, {', '.join(Record._fields[:SEQ])}) VALUES "
-    + ", ".join([f"(?{', ?' * SEQ})"] * count)
-    for count in (256, 32, 4, 1)
+    count: f"INSERT INTO jobflow_records (phase, {', '.join(Record._fields[:SEQ])}) "
+    f"VALUES {_rows_of(count, SEQ + 1)}"
+    for count in _COUNTS
 }
-_UPDATE = (
-    "UPDATE jobflow_records SET version = version + 1, phase = ?, "
-    f"{', '.join(f'{name} = ?' for name in Record._fields[FIRST_MUTABLE:SEQ])} "
+_UPDATE_ONE = (
+    f"UPDATE jobflow_records SET version = version + 1, {', '.join(f'{name} = ?' for name in _CHANGING)} "
     "WHERE seq = ? AND version = ?"
 )
+_UPDATE = {
+    count: "UPDATE jobflow_records SET version = version + 1, "
+    f"{', '.join(f'{name} = column{number}' for number, name in enumerate(_CHANGING, 1))} "
+    f"FROM (VALUES {_rows_of(count, len(_CHANGING) + 2)}) "
+    f"WHERE seq = column{len(_CHANGING) + 1} AND version = column{len(_CHANGING) + 2}"
+    for count in _COUNTS
+}
 _RELEASE_KEY = f"""
     UPDATE jobflow_records INDEXED BY jobflow_keys SET key = NULL
     WHERE origin = ? AND key = ? AND phase IN ({CANCELLED}, {DONE}) AND ended < ?
@@ -52,6 +71,14 @@ _PROMOTE = f"""
         WHERE {INDEXES["delayed"]} AND due <= ? LIMIT ?
     )
 """
+
+
+def _parts(rows: Sequence[T]) -> Iterator[Sequence[T]]:
+    start = 0
+    for count in _COUNTS:
+        while len(rows) - start >= count:
+            yield rows[start : start + count]
+            start += count
 
 
 class SQLiteSession(Session):
@@ -113,12 +140,10 @@ class SQLiteSession(Session):
 
     def add(self, records: Sequence[Record], now: float, reuse_keys_before: float | None) -> list[Record]:
         stored: list[Record] = []
-        for count in _INSERT:
-            while len(records) - len(stored) >= count:
-                part = records[len(stored) : len(stored) + count]
-                stored += self._insert(part, now) or [
-                    self._add_one(record, now, reuse_keys_before) for record in part
-                ]
+        for part in _parts(records):
+            stored += self._insert(part, now) or [
+                self._add_one(each, now, reuse_keys_before) for each in part
+            ]
         return stored
 
     def _add_one(self, record: Record, now: float, reuse_keys_before: float | None) -> Record:
@@ -143,14 +168,27 @@ class SQLiteSession(Session):
         return [Record._make((*record[:SEQ], seq, 0)) for seq, record in enumerate(records, first)]
 
     def update(self, records: Sequence[Record], now: float) -> list[str]:
+        rows = [(phase_of(record, now), *record[FIRST_MUTABLE:]) for record in records]
+        if len(rows) > _FEW and self._update_together(rows):
+            self.changed = True
+            return []
         execute = self._cursor.execute
         stale = [
             record.id
-            for record in records
-            if not execute(_UPDATE, (phase_of(record, now), *record[FIRST_MUTABLE:])).rowcount
+            for record, row in zip(records, rows, strict=True)
+            if not execute(_UPDATE_ONE, row).rowcount
         ]
         self.changed |= len(stale) < len(records)
         return stale
+
+    def _update_together(self, rows: Sequence[Sequence[object]]) -> bool:
+        """Update all the records or, if any is stale, none."""
+        self.execute("SAVEPOINT together")
+        updated = sum(self.execute(_UPDATE[len(part)], *chain.from_iterable(part)) for part in _parts(rows))
+        if updated < len(rows):
+            self.execute("ROLLBACK TO together")
+        self.execute("RELEASE together")
+        return updated == len(rows)
 
     def exchange(
         self, updates: Sequence[Record], claims: Sequence[Claim], station: str, now: float

@@ -152,6 +152,17 @@ class RecordContract:
         expect(sorted(stale), ["changed", "deleted"])
         expect([each.data for each in await store.find(Where())], ["1", "2"])
 
+    async def test_one_stale_update_among_hundreds_is_the_only_one_skipped(self, store: Store) -> None:
+        stored = await add(store, *(record(str(n)) for n in range(300)))
+        await store.update([stored[290]._replace(data="1")], NOW)
+
+        stale = await store.update([each._replace(data="2") for each in stored], NOW)
+
+        expect(list(stale), ["290"])
+        found = await store.find(Where())
+        expect([each.data for each in found], ["2"] * 290 + ["1"] + ["2"] * 9)
+        expect([each.version for each in found], [each.version + 1 for each in stored])
+
     async def test_of_racing_updates_exactly_one_wins(self, store: Store) -> None:
         [stored] = await add(store, record("1"))
         winners = []
