@@ -2,12 +2,14 @@
 
 import errno
 import os
+import threading
 import tracemalloc
 
 import pytest
-from support.flows import drop, files_in, nothing, problems, queued, states
+from support.flows import drop, eventually, files_in, nothing, problems, queued, states
 
 from jobflow import Engine, Fail, Hold, Job
+from jobflow.events import ProblemRaised
 from jobflow.files.systems import LocalFileSystem
 from jobflow.pollers import Companions, Folder, Immediately, Marker, Subfolders
 
@@ -195,3 +197,62 @@ async def test_a_large_file_is_never_held_in_memory(inbox, other_device, clock):
         tracemalloc.stop()
     assert (other_device / "large").stat().st_size == size
     assert peak < size / 4
+
+
+async def test_a_look_that_hangs_on_one_file_holds_up_no_other(inbox, disk):
+    released = threading.Event()
+    disk.before["stat", "a"] = lambda path: ".jobflow" in path and released.wait(60)
+    for name in "abc":
+        drop(inbox, name)
+    job = Job("read", nothing, poller=Folder(inbox, filesystem=disk, ready=Immediately()), concurrency=3)
+    async with Engine([job], store=":memory:") as engine:
+
+        async def others_are_done():
+            return len(await engine.items(state="done")) == 2
+
+        try:
+            await eventually(others_are_done)
+        finally:
+            released.set()
+        await engine.drain()
+    assert set(files_in(inbox / "done")) == {"a", "b", "c"}
+
+
+async def test_a_filing_that_a_retry_overtakes_is_no_problem_and_leaves_nothing(inbox, disk):
+    filing, recalled, raised = threading.Event(), threading.Event(), []
+
+    def second_time_lucky(item):
+        if not filing.is_set():
+            raise Fail("not yet")
+        recalled.set()
+
+    def refuse_across_devices(path):
+        filing.set()
+        recalled.wait(60)
+        raise OSError(errno.EXDEV, "Invalid cross-device link", path)
+
+    async def is_filing():
+        return filing.is_set()
+
+    drop(inbox, "a")
+    disk.before["publish", "a"] = lambda path: recalled.is_set() or refuse_across_devices(path)
+    folder = Folder(inbox, filesystem=disk, ready=Immediately())
+    job = Job("read", second_time_lucky, poller=folder)
+    async with Engine([job], store=":memory:", subscribers=[raised.append]) as engine:
+        await eventually(is_filing)
+        await engine.retry((await engine.items())[0])
+        await engine.drain()
+    assert [event for event in raised if isinstance(event, ProblemRaised)] == []
+    assert (list(files_in(inbox / "done")), files_in(inbox / "failed")) == (["a"], {})
+    assert os.listdir(inbox / ".jobflow/read") == []
+
+
+@pytest.mark.parametrize("size", [0, 1, 2**20 - 1, 2**20, 3 * 2**20 + 1])
+async def test_a_file_of_any_size_is_read_whole(inbox, clock, size):
+    content, read = os.urandom(size), []
+    drop(inbox, "a", content)
+    job = Job(
+        "read", lambda item: read.append(item.file.read_bytes()), poller=Folder(inbox, ready=Immediately())
+    )
+    await Engine([job], store=":memory:", clock=clock).drain()
+    assert read == [content]

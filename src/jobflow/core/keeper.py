@@ -34,6 +34,9 @@ class Keeper(Protocol):
     def files(self, parcel: Parcel, cleanup: ExitStack | None = None) -> Sequence[File]:
         """Handles on the inputs. Their temporary copies are removed with `cleanup`."""
 
+    def is_intact(self, parcel: Parcel) -> bool:
+        """Whether a quick look shows that `before_step` and `before_commit` would have nothing to say."""
+
     def before_step(self, record: Record, now: float) -> Finding: ...
 
     def before_commit(self, record: Record, now: float) -> Finding: ...

@@ -40,12 +40,20 @@ class Parcel(NamedTuple):
         return self.unique.partition("-")[2]
 
     @property
+    def is_settled(self) -> bool:
+        """Whether its files should be where they were put, as they were when they passed readiness."""
+        return self.unsettled_since is None and self.recall_from is None and not self.adopted
+
+    @property
     def inputs(self) -> tuple[Piece, ...]:
         return tuple([piece for piece in self.pieces if piece.role == "input"])
 
     def encode(self) -> str:
-        defaults = self._field_defaults
-        return to_json({k: v for k, v in self._asdict().items() if k not in defaults or v != defaults[k]})
+        fields: dict[str, object] = {"unique": self.unique, "pieces": self.pieces}
+        for name, default in self._field_defaults.items():
+            if (value := getattr(self, name)) != default:
+                fields[name] = value
+        return to_json(fields)
 
     @staticmethod
     @lru_cache(maxsize=1024)  # each step reads its parcel several times

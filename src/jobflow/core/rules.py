@@ -58,13 +58,15 @@ def created(
     tags: Mapping[str, Tag] | None = None,
     slot: float | None = None,
     trace: str | None = None,
+    parcel: Parcel | None = None,
 ) -> Record:
     stored_key = None if key is None else encode_key(key)
     due = now if at is None else instant(at, "at").timestamp()
     if at is not None and not 1 < at.year < 9999:
         raise ConfigError(f"at={at!r} is out of range. Use a year from 2 to 9998.")
     fixed = (item_id, job, now, check_priority(priority), stored_key, slot, trace)
-    return Record(*fixed, job, "waiting", due, encode_data(data), encode_tags(tags))
+    files = parcel and parcel.encode()
+    return Record(*fixed, job, "waiting", due, encode_data(data), encode_tags(tags), parcel=files)
 
 
 def like(template: Record, item_id: str, data: object, key: object) -> Record:

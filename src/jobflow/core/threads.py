@@ -5,15 +5,17 @@ small item. Here a thread takes call after call while there are any, and one wak
 """
 
 import contextvars
+import heapq
 import math
 import os
 import sys
 import threading
 from _thread import LockType
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar, TypeVarTuple
 
 import anyio
@@ -29,6 +31,7 @@ Args = TypeVarTuple("Args")
 #: The seconds after which a thread with nothing to do ends.
 IDLE_LIFE = 3
 _LARGE = 200
+_SORTED_AT_ONCE = 5000
 
 
 def current_loop() -> Any:
@@ -40,6 +43,12 @@ def call_soon(loop: Any, callback: Callable[[], object]) -> None:
     schedule = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
     with suppress(RuntimeError):  # the loop has ended
         schedule(callback)
+
+
+def sorted_gently(values: Iterable[T], key: Callable[[T], Any]) -> Iterator[T]:
+    """For a thread. `sorted` keeps the GIL to its end, so over a backlog it would stop the event loop."""
+    rest = iter(values)
+    return heapq.merge(*iter(lambda: sorted(islice(rest, _SORTED_AT_ONCE), key=key), []), key=key)
 
 
 def start_thread(work: Callable[[], None]) -> None:

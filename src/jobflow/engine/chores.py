@@ -1,6 +1,7 @@
 """Filing the files of ended items, and deleting filed ones whose time is up."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from itertools import islice
 
@@ -115,13 +116,11 @@ class Chores:
         assert context.keeper is not None
         await context.keeper.connect(create=False)
         results = await context.run_sync(self._do_each, context, batch, station.clock.time() + ROUNDING)
-        updates = []
-        for record, result in zip(batch, results, strict=True):
-            if isinstance(result, Exception):
-                self._failed(origin, [record], result)
-            else:
-                updates.append(result)
-                self._failing.get(origin, {}).pop(record.id, None)
+        updates = [result for result in results if isinstance(result, Record)]
+        for record in updates:
+            self._failing.get(origin, {}).pop(record.id, None)
+        if len(updates) < len(batch):
+            await self._note_failures(origin, batch, results)
         if not self._failing.get(origin):
             station.resolve(origin, "filing")
         while updates:
@@ -147,6 +146,16 @@ class Chores:
                 if isinstance(error, FolderUnavailableError | TimeoutError | ConnectionError):
                     return results + [error] * (len(batch) - len(results))
         return results
+
+    async def _note_failures(self, origin: str, batch: Sequence[Record], results: Sequence[object]) -> None:
+        """It is no fault if a retry or another engine came first, and took the files from under us."""
+        overtaken = set()
+        with suppress(StoreUnavailableError):
+            stored = await self._station.store.get([record.id for record in batch])
+            overtaken = {r.id for r in batch if r.id not in stored or stored[r.id].version != r.version}
+        for record, result in zip(batch, results, strict=True):
+            if isinstance(result, Exception) and record.id not in overtaken:
+                self._failed(origin, [record], result)
 
     def _failed(self, origin: str, records: Sequence[Record], error: Exception) -> None:
         failing, now = self._failing.setdefault(origin, {}), self._station.clock.monotonic()

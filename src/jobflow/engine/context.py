@@ -8,7 +8,7 @@ from typing import Any, TypeVar, TypeVarTuple
 
 from jobflow.core import rules
 from jobflow.core.context import Slot
-from jobflow.core.data import Tag, encode_key, storable
+from jobflow.core.data import Tag, storable
 from jobflow.core.errors import StoreUnavailableError
 from jobflow.core.history import with_entry
 from jobflow.core.item import new_ids
@@ -17,6 +17,7 @@ from jobflow.core.poller import Found
 from jobflow.core.reports import Intake
 from jobflow.core.store import Record, Where
 from jobflow.core.threads import Threads
+from jobflow.engine.glances import Glances
 from jobflow.engine.station import STORE_RETRY, Station
 
 T = TypeVar("T")
@@ -66,6 +67,7 @@ class JobContext:
         self.next_look: float | None = None
         self.unchanged: Callable[[], bool] | None = None
         self.warning: str | None = None
+        self.glances = Glances(self, station.tasks)
         self.keeper = job.poller.keeper(self) if job.poller else None
 
     @cached_property
@@ -156,12 +158,13 @@ class JobContext:
             self.job.name,
             now,
             found.data,
-            key=None if found.key is None else encode_key(found.key),
+            key=found.key,
             priority=found.priority,
             at=found.at,
             tags=found.tags,
             slot=self.slot.at.timestamp(),
-        )._replace(parcel=found.parcel and found.parcel.encode())
+            parcel=found.parcel,
+        )
         if found.failure is not None:
             return rules.failed(record, self.job, self._station.routes, now, storable(found.failure))
         if found.duplicate is not None:

@@ -89,6 +89,9 @@ class WithFiles:
 
 async def _look(context: JobContext, record: Record, *, before: bool) -> Finding:
     assert context.keeper is not None
+    parcel = Parcel.decode(record.parcel or "")
+    if await context.glances.is_intact(parcel):
+        return Finding("intact", parcel)
     look = context.keeper.before_step if before else context.keeper.before_commit
     try:
         return await context.run_sync(look, record, context.clock.time())

@@ -21,6 +21,23 @@ class Filer:
         self._queue = queue
         self.shelves = shelves
 
+    def file_if_alone(self, parcel: Parcel) -> Parcel:
+        """The usual end, without a listing: one unchanged file is done, and nothing lies beside it.
+
+        Unless the result has a shelf, `file` must follow. It finds what a crash at that step would leave.
+        """
+        queue, done, piece = self._queue, self.shelves["done"], parcel.pieces[0]
+        if len(parcel.pieces) > 1 or "/" in piece.name or not done.takes_by_rename(queue.filesystem):
+            return parcel
+        delivery = delivery_of(queue, parcel, piece.name, piece.name)
+        entry = queue.filesystem.stat(delivery.path)
+        if entry is None or entry.kind != "file" or entry.fingerprint != piece.fingerprint:
+            return parcel
+        filed, _ = done.put(delivery, entry)
+        queue.filesystem.remove_folder(delivery.folder)
+        shelf: Shelf | None = None if queue.filesystem.stat(delivery.folder) else "done"
+        return parcel._replace(pieces=(as_filed(piece, filed),), shelf=shelf)
+
     def file(self, record: Record, parcel: Parcel, entries: list[Entry]) -> tuple[Parcel, bool]:
         """Move all that is in the item's folder to its shelf. Also says whether the folder is still there."""
         shelf: Shelf = "done" if record.state == "done" else "failed"

@@ -9,6 +9,7 @@ from typing import BinaryIO, Self
 
 from jobflow.core.filesystem import FileSystem
 from jobflow.files.names import fitted
+from jobflow.files.systems.local import LocalFileSystem
 
 
 class LocalPath(type(Path())):  # type: ignore[misc]
@@ -48,6 +49,8 @@ class StoredFile:
         return self._filesystem.open(self._path)
 
     def read_bytes(self) -> bytes:
+        if type(self._filesystem) is LocalFileSystem:  # a subclass may open files its own way
+            return self._filesystem.read_bytes(self._path)
         with self.open() as stream:
             return stream.read()
 

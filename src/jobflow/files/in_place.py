@@ -10,7 +10,7 @@ from jobflow.core.keeper import Finding
 from jobflow.core.parcel import Parcel, Piece
 from jobflow.core.store import Record
 from jobflow.files.handles import StoredFile
-from jobflow.files.keeper import parcel_of
+from jobflow.files.keeper import are_in_place, parcel_of
 from jobflow.files.names import join
 from jobflow.files.systems import Place
 
@@ -51,6 +51,9 @@ class InPlaceKeeper:
             StoredFile(self._root.filesystem, self.path_of(parcel, piece), piece.name, piece.size, cleanup)
             for piece in parcel.inputs
         )
+
+    def is_intact(self, parcel: Parcel) -> bool:
+        return not parcel.unique and are_in_place(self._root.filesystem, self._root.path, parcel)
 
     def before_step(self, record: Record, now: float) -> Finding:
         parcel = parcel_of(record)

@@ -9,7 +9,7 @@ import attrs
 from jobflow.core import rules
 from jobflow.core.context import Context
 from jobflow.core.data import Tag
-from jobflow.core.filesystem import Entry
+from jobflow.core.filesystem import Entry, FileSystem
 from jobflow.core.keeper import Finding
 from jobflow.core.parcel import Parcel, Piece
 from jobflow.core.poller import Found
@@ -19,6 +19,7 @@ from jobflow.files.duplicates import Duplicates
 from jobflow.files.filing import Filer
 from jobflow.files.handles import Candidate, StoredFile
 from jobflow.files.marker import FolderMarker
+from jobflow.files.names import join
 from jobflow.files.queue import QueueFolder, owner_of, piece_of, users_files
 from jobflow.files.readiness import Readiness, ask
 from jobflow.files.recall import Recall
@@ -111,6 +112,10 @@ class QueueKeeper:
 
     def _path_of(self, parcel: Parcel, piece: Piece) -> str:
         return self.queue.path_of(parcel.unique, piece.name)
+
+    def is_intact(self, parcel: Parcel) -> bool:
+        folder = self.queue.path_of(parcel.unique)
+        return bool(parcel.unique) and are_in_place(self.queue.filesystem, folder, parcel)
 
     def before_step(self, record: Record, now: float) -> Finding:
         parcel = parcel_of(record)
@@ -213,6 +218,8 @@ class QueueKeeper:
                 return record._replace(parcel=self._filer.purge(parcel).encode(), chore_at=None)
             return record._replace(chore_at=purge_at)
 
+        if record.state == "done" and (parcel := self._filer.file_if_alone(parcel)).shelf:
+            return record._replace(parcel=parcel.encode(), chore_at=purge_at)
         entries = self.queue.everything_in(parcel.unique)
         present = users_files(entries)
         if any(piece.name not in present for piece in parcel.pieces):
@@ -225,6 +232,17 @@ class QueueKeeper:
             parcel = parcel._replace(unsettled_since=now)  # so that a retry cannot complete it as it is
         parcel, lingers = self._filer.file(record, parcel, entries)
         return record._replace(parcel=parcel.encode(), chore_at=now if lingers else purge_at)
+
+
+def are_in_place(filesystem: FileSystem, folder: str, parcel: Parcel) -> bool:
+    """Whether a settled parcel's files are unchanged. A server is too slow to be asked in passing."""
+    if filesystem.remote or not parcel.is_settled:
+        return False
+    for piece in parcel.pieces:
+        entry = filesystem.stat(join(folder, piece.name))
+        if entry is None or entry.kind != "file" or entry.fingerprint != piece.fingerprint:
+            return False
+    return True
 
 
 def given_up(name: str, objection: str, seconds: float) -> str:

@@ -89,8 +89,8 @@ class FolderMarker:
         filesystem = self._root.filesystem
         try:
             text = read_text(filesystem, self._path)
-            if text is None:
-                filesystem.list(self._root.path)
+            if text is None and ((root := filesystem.stat(self._root.path)) is None or root.kind != "folder"):
+                filesystem.list(self._root.path)  # a link, or a prefix with no keys, may yet be a folder
         except (FileNotFoundError, NotADirectoryError):
             raise FolderUnavailableError(f"The folder {self._root.address!r} does not exist.") from None
         return text and text.strip()

@@ -13,6 +13,7 @@ from jobflow.core.item import new_ids
 from jobflow.core.parcel import Parcel, Piece, Role
 from jobflow.core.poller import Found
 from jobflow.core.store import Identity
+from jobflow.core.threads import sorted_gently
 from jobflow.files.listing import make_folders, read_text, walk, write_text
 from jobflow.files.names import OURS, digest, job_folder, join, leaf, parent
 from jobflow.files.systems import Place
@@ -186,8 +187,10 @@ class QueueFolder:
             return None
 
     def uniques(self) -> list[str]:
+        """Oldest first, whoever owns them."""
         try:
-            return [entry.name for entry in self.filesystem.list(self.path) if entry.kind == "folder"]
+            names = (entry.name for entry in self.filesystem.list(self.path) if entry.kind == "folder")
+            return list(sorted_gently(names, lambda name: name.partition("-")[2]))
         except FileNotFoundError:
             return []
 

@@ -40,7 +40,7 @@ async def sweep(queue: QueueFolder, context: Context, *, take_all: bool = False)
     """The items to record for what was left behind, and how many files are stranded there."""
     queue.untidy = False
     try:
-        uniques = sorted(await context.run_sync(queue.uniques), key=lambda name: name[17:])
+        uniques = await context.run_sync(queue.uniques)
         orphans, stranded = {}, 0
         for start in range(0, len(uniques), _PAGE):
             ids = {unique: item_id_of(unique, queue.owner) for unique in uniques[start : start + _PAGE]}

@@ -49,9 +49,13 @@ class Shelves:
     def path_of(self, name: str) -> str:
         return join(self.place.path, name)
 
+    def takes_by_rename(self, source: FileSystem) -> bool:
+        """As far as can be told beforehand: two folders of one filesystem may be on different devices."""
+        return source is self.filesystem and source.renames
+
     def put(self, delivery: Delivery, entry: Entry) -> tuple[Entry, bool]:
         """File one file. Also says whether that left a note in the queue folder."""
-        if delivery.filesystem is self.filesystem and self.filesystem.renames:
+        if self.takes_by_rename(delivery.filesystem):
             try:
                 return entry._replace(name=self._publish(delivery.path, delivery.name, delivery.tag)), False
             except OSError as error:
@@ -105,13 +109,14 @@ class Shelves:
 
         def announce(target: str | None) -> None:
             nonlocal announced
-            announced = target is not None
+            announced = False
             # Write first and read second: of two engines that race, at least one then sees the other.
             write_text(delivery.filesystem, join(delivery.intents, ours), to_json(target))
             if target is not None and (name := self._earlier_copy(delivery, besides=ours)):
                 raise _AlreadyFiledError(name)
             if not _is_there(delivery, entry):
                 raise FileNotFoundError(errno.ENOENT, "Another engine has filed it", delivery.path)
+            announced = target is not None
 
         delivery.filesystem.make_folder(delivery.intents)
         try:
@@ -123,11 +128,14 @@ class Shelves:
             return self._publish(source, delivery.name, delivery.tag, announce)
         except _AlreadyFiledError as found:
             return str(found)
-        except OSError:
+        except OSError as error:
             if not direct:
                 self.filesystem.remove(source)
             if not announced:  # or a shelf that stays full would cost a note for each try
                 delivery.filesystem.remove(join(delivery.intents, ours))
+            if isinstance(error, FileNotFoundError):  # whoever came first may have tidied up before we began
+                delivery.filesystem.remove_folder(delivery.intents)
+                delivery.filesystem.remove_folder(delivery.folder)
             raise
 
     def _earlier_copy(self, delivery: Delivery, besides: str = "") -> str | None:

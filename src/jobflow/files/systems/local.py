@@ -24,6 +24,7 @@ CHUNK = 1 << 20
 _KINDS: dict[int, Kind] = {S_IFREG: "file", S_IFDIR: "folder", S_IFLNK: "link"}
 _WINDOWS = os.name == "nt"
 _CAUTIOUS = 0 if _WINDOWS else os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+_READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _AT_FDCWD = -100
 _RENAME_NOREPLACE = 1
 # How kernels, sandboxes and network filesystems say that they lack a call.
@@ -58,7 +59,7 @@ class LocalFileSystem:
 
     def stat(self, path: str) -> Entry | None:
         try:
-            return _entry(os.path.basename(path), os.lstat(path))
+            return _entry(path.rpartition("/")[2], os.lstat(path))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -66,6 +67,20 @@ class LocalFileSystem:
         # Look first: merely opening a FIFO would release a writer that waits on it.
         _require_file(path, os.lstat(path))
         return open(path, "rb", opener=_open_regular)
+
+    def read_bytes(self, path: str) -> bytes:
+        """`open` and read, in five system calls instead of twelve. Each lets go of the GIL."""
+        _require_file(path, os.lstat(path))
+        descriptor = os.open(path, _READING | _CAUTIOUS)
+        try:
+            _require_file(path, status := os.fstat(descriptor))
+            size = status.st_size
+            if size < CHUNK and len(content := os.read(descriptor, size + 1)) == size:
+                return content
+        finally:
+            os.close(descriptor)
+        with self.open(path) as file:  # it is large or still changing, or the read was short
+            return file.read()
 
     def write(self, path: str, content: BinaryIO) -> None:
         # What is there may be a second link to a published file, which must not be truncated.

@@ -17,6 +17,7 @@ from jobflow.core.notes import SIGHTINGS
 from jobflow.core.poller import Found
 from jobflow.core.reports import Intake, Wait
 from jobflow.core.store import Note, NoteChange
+from jobflow.core.threads import sorted_gently
 from jobflow.files.handles import Candidate
 from jobflow.files.keeper import given_up
 from jobflow.files.names import join, leaf
@@ -29,12 +30,11 @@ from jobflow.pollers.folder.units import Batch, Subfolders, Unit
 logger = logging.getLogger(__name__)
 
 ORDERS: Mapping[str, Callable[[Sighting], Any]] = {
-    "oldest": lambda seen: (seen.unit.modified, seen.unit.name),
-    "newest": lambda seen: (-seen.unit.modified, seen.unit.name),
-    "name": lambda seen: seen.unit.name,
-    "name_descending": lambda seen: seen.unit.name,
+    "oldest": lambda seen: (seen.subject.modified, seen.subject.name),
+    "newest": lambda seen: (-seen.subject.modified, seen.subject.name),
+    "name": lambda seen: seen.subject.name,
+    "name_descending": lambda seen: seen.subject.name,
 }
-
 #: Items taken before they are recorded, so that the first of a large backlog starts soon.
 CHUNK, REMOTE_CHUNK = 250, 10
 #: A listing of more entries than this is reused while it has files to give, for this many seconds an entry.
@@ -130,9 +130,9 @@ class Inbox:
         self._seen.refresh(excluded, clock.monotonic)
         self._listed_at = clock.monotonic()
         self._context.slot.memory.setdefault("listed", self._listed_at)
-        self._line = deque(
-            sorted(self._seen.by_name.values(), key=ORDERS[order], reverse=order == "name_descending")
-        )
+        self._line = deque(sorted_gently(self._seen.by_name.values(), ORDERS[order]))
+        if order == "name_descending":
+            self._line.reverse()
         self._young, self._unready = [], []
 
     def _groups(self, now: float) -> Iterator[tuple[Sequence[Sighting], str | None]]:

@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 import attrs
@@ -31,10 +31,16 @@ _NOT_PLAIN = {
 
 @attrs.define(eq=False)
 class Sighting:
-    unit: Unit
+    # A single file's unit is made when needed. In a large backlog those would double the objects that a
+    # garbage collection must walk, and that stops the event loop too.
+    subject: Entry | Unit
     since: float  # on our monotonic clock: a file's own times may be a year old, or another host's
     objection: Objection | None = None
     objected_since: float = math.inf
+
+    @property
+    def unit(self) -> Unit:
+        return Unit.around(self.subject)
 
 
 class Sightings:
@@ -44,7 +50,7 @@ class Sightings:
         batch: Batch | None,
         marker_suffix: str | None,
         job: str,
-        is_new: Callable[[Unit], bool],
+        is_new: Callable[[Entry | Unit], bool],
     ) -> None:
         self._is_new = is_new
         self._view = view
@@ -101,12 +107,10 @@ class Sightings:
                 logger.warning(
                     "Job %r leaves %r in %r: %s", self._job, name, self._view.root.address, wait.detail
                 )
-        if isinstance(self._batch, Companions | Subfolders):
-            units = list(self._batch.units(files, unfinished))
-        else:
-            units = list(map(Unit.single, files))
-        self.names = [unit.name for unit in units]
-        self.by_name = {unit.name: self._sighting(unit, now) for unit in filter(self._is_new, units)}
+        grouping = self._batch if isinstance(self._batch, Companions | Subfolders) else None
+        subjects: Sequence[Entry | Unit] = list(grouping.units(files, unfinished)) if grouping else files
+        self.names = [subject.name for subject in subjects]
+        self.by_name = {each.name: self._sighting(each, now) for each in filter(self._is_new, subjects)}
         self.markers, self.passed_over, self.listed, self._earlier = markers, passed_over, len(entries), {}
         self._settled = entries if self.is_idle else None
         self._excluded = excluded
@@ -125,24 +129,27 @@ class Sightings:
     def is_idle(self) -> bool:
         return not self.by_name and not self.passed_over
 
-    def _sighting(self, unit: Unit, now: float) -> Sighting:
-        known = self.by_name.get(unit.name)
-        if known is not None and known.unit.fingerprint == unit.fingerprint:
-            if known.unit.awaits and not unit.awaits:
-                return Sighting(unit, now)
-            known.unit = unit
+    def _sighting(self, subject: Entry | Unit, now: float) -> Sighting:
+        known = self.by_name.get(subject.name)
+        if known is not None and known.subject.fingerprint == subject.fingerprint:
+            if isinstance(subject, Unit) and known.unit.awaits and not subject.awaits:
+                return Sighting(subject, now)
+            known.subject = subject
             return known
-        mark, since = self._earlier.get(unit.name, (None, now))
-        if mark and mark == digest(unit.fingerprint):
-            return Sighting(unit, min(since, now), objected_since=min(since, now))
-        return Sighting(unit, now)
+        mark, since = self._earlier.get(subject.name, (None, now))
+        if mark and mark == digest(subject.fingerprint):
+            return Sighting(subject, min(since, now), objected_since=min(since, now))
+        return Sighting(subject, now)
 
     # A host that runs `drain` from cron must still, one day, give up on a file that never becomes ready.
 
     def remembered(self, sightings: Iterable[Sighting], wall_offset: float) -> str:
         unready = islice(sightings, MAX_REMEMBERED)
         return to_json(
-            {s.unit.name: [digest(s.unit.fingerprint), math.ceil(s.since + wall_offset)] for s in unready}
+            {
+                s.subject.name: [digest(s.subject.fingerprint), math.ceil(s.since + wall_offset)]
+                for s in unready
+            }
         )
 
     def remember(self, text: str, wall_offset: float) -> None:
@@ -152,4 +159,4 @@ class Sightings:
 
     def forget(self, sightings: Iterable[Sighting]) -> None:
         for sighting in sightings:
-            self.by_name.pop(sighting.unit.name, None)
+            self.by_name.pop(sighting.subject.name, None)

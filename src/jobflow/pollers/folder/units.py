@@ -28,8 +28,10 @@ class Unit(NamedTuple):
         return cls(name, entries, fingerprint, max(entry.modified for entry in entries), is_folder, awaits)
 
     @classmethod
-    def single(cls, file: Entry) -> "Unit":
-        return cls(file.name, (file,), file.fingerprint, file.modified)
+    def around(cls, subject: "Entry | Unit") -> "Unit":
+        if isinstance(subject, Unit):
+            return subject
+        return cls(subject.name, (subject,), subject.fingerprint, subject.modified)
 
     @property
     def marked_names(self) -> list[str]:
@@ -81,7 +83,7 @@ class Subfolders:
             if inside:
                 folders.setdefault(folder, []).append(file)
             else:
-                yield Unit.single(file)
+                yield Unit.around(file)
         busy = {path.partition("/")[0]: repr(path) for path in unfinished}
         for folder, members in folders.items():
             yield Unit.of(folder, sorted(members), is_folder=True, awaits=busy.get(folder))
