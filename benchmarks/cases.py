@@ -74,7 +74,7 @@ def _postgres() -> dict[str, list[Row]]:
 
 
 #: Both the start's time and its stalls come from this trial.
-START = ours("with_jobflow.start", n=10_000)
+START = ours("with_jobflow.start", n=10_000, times=60)
 
 
 def _scheduling() -> dict[str, list[Row]]:
@@ -84,19 +84,22 @@ def _scheduling() -> dict[str, list[Row]]:
             Row(f"{work}, skipped", "skipped", "", side, target="<= 0"),
         ]
 
-    journals = ["wal", "delete"]
+    journals = combinations(journal=["wal", "delete"])
     due, work = ours("with_jobflow.schedules", n=1_000), "1,000 schedules due at once"
     choices = combinations(journal=["wal"], threads=[1, 10])
     firing = Side("APScheduler", "with_apscheduler.schedules", {"n": 1_000}, choices=choices)
-    adding = Side(
-        "APScheduler", "with_apscheduler.start", {"n": 10_000}, choices=combinations(journal=journals)
+    shared, own = (
+        Side("APScheduler", "with_apscheduler.start", {"n": 10_000, "times": times}, choices=journals)
+        for times in (60, 10_000)
     )
+    all_different = ours("with_jobflow.start", n=10_000, times=10_000)
     return {
         "schedules": lateness(work, due, firing),
         "schedules-slow": lateness(f"{work}, slow disk", due.on_slow_disk(), firing.on_slow_disk()),
         "start": [
-            Row("Start with 10,000 scheduled jobs", "seconds", " s", START, adding, target="<= 0.1"),
+            Row("Start with 10,000 scheduled jobs", "seconds", " s", START, shared, target="<= 0.1"),
             Row("Of that, until the engine is entered", "entered", " s", START),
+            Row("The same, each with a cron expression of its own", "seconds", " s", all_different, own),
         ],
     }
 

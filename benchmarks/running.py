@@ -78,6 +78,7 @@ class Bench:
             name: max(SIZES[name], round(settings[name] * scale)) for name in SIZES.keys() & settings
         }
         environment = os.environ | {"PYTHONPATH": str(ROOT)} | (self.slow_disk if side.slow_disk else {})
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each trial would compile what it imports
         began = time.perf_counter()
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(dir=self.folder))

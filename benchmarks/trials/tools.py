@@ -89,6 +89,12 @@ def time_to_set_up(schedules: int) -> float:
     return 1.5 + schedules * 0.004
 
 
+def time_in_june(number: int, times: int) -> tuple[int, int, int]:
+    """The minute, hour and day of a yearly job. There are so many different `times`."""
+    day, minutes = divmod(120 + number % times, 1440)
+    return minutes % 60, minutes // 60, day + 1
+
+
 def lateness(n: int, due: float, starts: Sequence[tuple[int, float]]) -> Figures:
     """From each job's number and start time. A job that never started is infinitely late."""
     skipped = n - len(dict(starts))

@@ -8,7 +8,7 @@ from apscheduler.jobstores.sqlalchemy import SQLAlchemyJobStore
 from apscheduler.schedulers.background import BackgroundScheduler
 from sqlalchemy import create_engine, event
 
-from benchmarks.trials.tools import Figures, expect, lateness, time_to_set_up
+from benchmarks.trials.tools import Figures, expect, lateness, time_in_june, time_to_set_up
 
 starts: list[tuple[int, float]] = []  # a stored job's function must be importable, so it cannot be a closure
 
@@ -41,11 +41,12 @@ def schedules(n: int, journal: str, threads: int) -> Figures:
     return lateness(n, due, starts)
 
 
-def start(n: int, journal: str) -> Figures:
+def start(n: int, times: int, journal: str) -> Figures:
     began = time.perf_counter()
     scheduler = _scheduler(journal)
     for number in range(n):
-        scheduler.add_job(work, "cron", [number], id=str(number), minute=number % 60, hour=2, day=1, month=6)
+        minute, hour, day = time_in_june(number, times)
+        scheduler.add_job(work, "cron", [number], id=str(number), minute=minute, hour=hour, day=day, month=6)
     scheduler.start()  # stores the jobs, without waking the scheduler for each
     seconds = time.perf_counter() - began
     expect("jobs with a next run", sum(bool(job.next_run_time) for job in scheduler.get_jobs()), n)

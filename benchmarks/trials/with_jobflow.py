@@ -15,6 +15,7 @@ from benchmarks.trials.tools import (
     lateness,
     submit_to_start,
     ticking,
+    time_in_june,
     time_to_set_up,
     until,
 )
@@ -112,9 +113,10 @@ async def schedules(n: int) -> Figures:
     return lateness(n, due, starts)
 
 
-async def start(n: int) -> Figures:
+async def start(n: int, times: int) -> Figures:
     figures, began = Figures(), time.perf_counter()
-    jobs = [Job(str(number), nothing, schedule=Cron(f"{number % 60} 2 1 6 *", tz=UTC)) for number in range(n)]
+    expressions = ("{} {} {} 6 *".format(*time_in_june(number, times)) for number in range(n))
+    jobs = [Job(str(number), nothing, schedule=Cron(each, tz=UTC)) for number, each in enumerate(expressions)]
     engine = Engine(jobs, store=SQLITE)
     async with AsyncExitStack() as running:
         async with ticking(figures, "start_stall"):

@@ -11,7 +11,7 @@ from jobflow.core.store import Note, NoteChange, Store
 from jobflow.core.threads import Threads
 from jobflow.files.view import view_of
 
-Edit: TypeAlias = Callable[[JobEntry | None], JobEntry]
+Edit: TypeAlias = Callable[[str, JobEntry | None], JobEntry]
 
 #: The engine's own upkeep, as `status` lists it.
 SYSTEM_JOBS = {
@@ -38,15 +38,14 @@ def entry_for(
         state = earlier.state if unchanged or earlier.state != "finished" else "active"
         since, active_since = earlier.since if unchanged else now, earlier.active_since
     view, listened = view_of(job), earlier.events if earlier else {}
+    events = sorted(job.schedule.events) if job.schedule else ()
     return JobEntry(
         source=source,
         state=state,
         since=since,
         active_since=active_since,
         schedule=schedule,
-        events={
-            event: listened.get(event, now) for event in sorted(job.schedule.events if job.schedule else ())
-        },
+        events={event: listened.get(event, now) for event in events},
         poller=None if job.poller is None else str(job.poller),
         patterns=view.patterns.globs if view else (),
         ignore_case=view.patterns.ignore_case if view else False,
@@ -80,18 +79,19 @@ class Catalog:
     async def refresh(self) -> None:
         notes = await self._store.notes(JOBS, after=self.revision)
 
-        def decode() -> list[tuple[Note, JobEntry]]:
-            return [(note, JobEntry.decode(note)) for note in notes if self._is_news(note)]
+        def decode() -> dict[str, JobEntry]:
+            return {note.name: JobEntry.decode(note) for note in notes if self._is_news(note)}
 
-        self._learn(await self._threads.run_if_large(len(notes), decode))
+        self._learn(notes, await self._threads.run_if_large(len(notes), decode))
         self.revision = max(self.revision, notes[-1].revision) if notes else self.revision
 
     def _is_news(self, note: Note) -> bool:
         return note.revision > self._revisions.get(note.name, 0)
 
-    def _learn(self, entries: Iterable[tuple[Note, JobEntry]]) -> None:
-        news = [(note, entry) for note, entry in entries if self._is_news(note)]
-        for note, entry in news:
+    def _learn(self, notes: Iterable[Note], entries: Mapping[str, JobEntry]) -> None:
+        news = list(filter(self._is_news, notes))
+        for note in news:
+            entry = entries[note.name]
             if entry.source == "removed":
                 self.entries.pop(note.name, None)
                 self.removed[note.name] = entry
@@ -100,24 +100,25 @@ class Catalog:
                 self.entries[note.name] = entry
             self._revisions[note.name] = note.revision
         if news:
-            self.on_change([note.name for note, _ in news])
+            self.on_change([note.name for note in news])
 
-    async def edit(self, edits: Mapping[str, Edit]) -> None:
-        """Apply each edit to the latest entry, again if someone else got there first."""
-        while edits:
+    async def edit(self, names: Collection[str], edit: Edit) -> None:
+        """Apply the edit to each job's latest entry, again if someone else got there first."""
+        while names:
             await self.refresh()
-            changes, wanted = await self._threads.run_if_large(len(edits), self._changes, edits)
+            changes, wanted = await self._threads.run_if_large(len(names), self._changes, names, edit)
             written = await self._store.write_notes(changes, self._clock.time()) if changes else ()
-            self._learn((note, wanted[note.name]) for note in written if note)
-            lost = (change.note.name for change, note in zip(changes, written, strict=True) if note is None)
-            edits = {name: edits[name] for name in lost}
+            self._learn([note for note in written if note], wanted)
+            for note in filter(None, written):  # with no gap before them, these need not be read back
+                self.revision += note.revision == self.revision + 1
+            names = [name for name, note in zip(wanted, written, strict=True) if note is None]
 
-    def _changes(self, edits: Mapping[str, Edit]) -> tuple[list[NoteChange], dict[str, JobEntry]]:
+    def _changes(self, names: Iterable[str], edit: Edit) -> tuple[list[NoteChange], dict[str, JobEntry]]:
         changes, wanted = [], {}
-        for name, edit in edits.items():
+        for name in names:
             # The revision first: if the entry is newer, the write is refused and the edit is repeated.
             revision, earlier = self._revisions.get(name, 0), self.entries.get(name)
-            if (entry := edit(earlier)) != earlier:
+            if (entry := edit(name, earlier)) != earlier:
                 wanted[name] = entry
                 changes.append(NoteChange(Note(JOBS, name, entry.encode(), revision)))
         return changes, wanted

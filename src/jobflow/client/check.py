@@ -65,6 +65,8 @@ def _unknown_names(
     jobs: Mapping[str, Job], lanes: Sequence[Lane], elsewhere: Collection[str]
 ) -> Iterator[Fault]:
     for job in jobs.values():
+        if not (job.then or job.on_error) and job.start is None and job.stop is None:
+            continue
         targets = [("then", job.then), ("on_error", job.on_error)]
         watched = [("a condition", leaf.job) for leaf in _leaves(job) if isinstance(leaf, ItemAvailable)]
         for setting, name in targets + watched:

@@ -107,9 +107,8 @@ def job_wait(overview: Overview, job: str) -> Wait:
         return obstacle._replace(detail=f"waits because {obstacle.detail}")
     if running or overview.due(job):
         return Wait("running", f"is running {running} item(s), with {overview.due(job)} more due")
-    position = overview.positions.get(job)
-    late = job in overview.lookers and position and (position.next_slot or math.inf) < overview.now
-    if late and position and position.last_item:
+    position = overview.position(job)
+    if job in overview.lookers and position.last_item and (position.next_slot or math.inf) < overview.now:
         detail = f"is late for a slot, because item {position.last_item} of the last one has not ended"
         return Wait("last_slot", detail, blocker=position.last_item)
     if trouble := _trouble(overview, job):
@@ -124,12 +123,9 @@ def job_wait(overview: Overview, job: str) -> Wait:
     if unready := overview.intake(job).unready:
         return Wait("not_ready", f"waits for {unready} file(s) to become ready")
     if entry.schedule:
-        return Wait(
-            "schedule", f"waits for its schedule ({entry.schedule})", position.next_slot if position else None
-        )
-    return Wait(
-        "idle", f"has nothing to do, and looks for {entry.poller}" if entry.poller else "has nothing to do"
-    )
+        return Wait("schedule", f"waits for its schedule ({entry.schedule})", position.next_slot)
+    looking = f", and looks for {entry.poller}" if entry.poller else ""
+    return Wait("idle", f"has nothing to do{looking}")
 
 
 def _trouble(overview: Overview, job: str) -> str | None:

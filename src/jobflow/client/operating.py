@@ -77,10 +77,10 @@ def _state(state: str) -> str:
 async def set_state(session: Session, name: str, state: str) -> None:
     wanted = _state(state)
 
-    def edit(_: JobEntry | None) -> JobEntry:
+    def edit(*_: object) -> JobEntry:
         return _in_state(session.catalog.require(name), name, wanted, session.clock.time())
 
-    await session.do(partial(session.catalog.edit, {_changeable(name): edit}))
+    await session.do(partial(session.catalog.edit, [_changeable(name)], edit))
 
 
 def _require_stored(name: str, entry: JobEntry | None) -> None:
@@ -99,7 +99,7 @@ async def define(
     definition = make_definition(checks.label(kind, "kind"), settings, session.registry)
     job = build_job(name, definition, session.registry, stand_in=True)
 
-    def edit(earlier: JobEntry | None) -> JobEntry:
+    def edit(_: str, earlier: JobEntry | None) -> JobEntry:
         _require_stored(name, earlier)
         if earlier is not None and earlier.state in FINAL_STATES:
             raise StateError(f"{name!r} is {earlier.state}, which is final. Remove it, and define it anew.")
@@ -116,7 +116,7 @@ async def define(
     async def store() -> None:
         if not session.registry.has_handler(kind):
             await _require_kind_elsewhere(session, kind)
-        await session.catalog.edit({name: edit})
+        await session.catalog.edit([name], edit)
 
     await session.do(store)
 
@@ -134,7 +134,7 @@ async def _require_kind_elsewhere(session: Session, kind: str) -> None:
 async def remove(session: Session, name: str, items: str, *, retired: bool) -> None:
     store = session.store
 
-    def edit(_: JobEntry | None) -> JobEntry:
+    def edit(*_: object) -> JobEntry:
         entry = session.catalog.require(name)
         if not retired:
             _require_stored(name, entry)
@@ -152,7 +152,7 @@ async def remove(session: Session, name: str, items: str, *, retired: bool) -> N
         )
 
     async def delete() -> None:
-        edit(None)
+        edit()
         if retired and session.catalog.entries[name].source == "code":
             overview = await read_overview(session)
             if stations := overview.runners.get(name) or overview.lookers.get(name):
@@ -165,7 +165,7 @@ async def remove(session: Session, name: str, items: str, *, retired: bool) -> N
             now = session.clock.time()
             await store.update([rules.cancelled(record, now, None) for record in records], now)
             session.operated()
-        await session.catalog.edit({name: edit})
+        await session.catalog.edit([name], edit)
 
     _changeable(name)
     await session.do(delete, name)

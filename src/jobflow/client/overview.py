@@ -8,7 +8,7 @@ import attrs
 from jobflow.client.session import Session
 from jobflow.core.notes import LOCKS, POSITIONS, PROFILES, REPORTS, JobEntry, Position
 from jobflow.core.reports import Intake, Profile, Report
-from jobflow.core.store import Lease, Record, Tally, Where
+from jobflow.core.store import Lease, Note, Record, Tally, Where
 
 
 @attrs.frozen(kw_only=True)
@@ -21,7 +21,7 @@ class Overview:
     profiles: Mapping[str, Profile]
     reports: Mapping[str, Report]  # of live stations only
     pollers: Mapping[str, str]  # the station that holds each job's lock
-    positions: Mapping[str, Position]
+    positions: Mapping[str, Note]
     runners: Mapping[str, Sequence[str]]  # the live stations that work on each job
     lookers: Mapping[str, Sequence[str]]  # and those that may look for its work
 
@@ -37,6 +37,9 @@ class Overview:
         tally = self.tallies.get(job, {}).get("waiting")
         return tally.oldest_due if tally else None
 
+    def position(self, job: str) -> Position:
+        return Position.decode(self.positions[job]) if job in self.positions else Position()
+
     def lease_end(self, station: str | None) -> float:
         lease = self.leases.get(station or "")
         return self.now + (lease.remaining if lease else 0)
@@ -46,7 +49,8 @@ class Overview:
         return report.intakes.get(job, Intake()) if report else Intake()
 
 
-async def read_overview(session: Session) -> Overview:
+async def read_overview(session: Session, *, idle_jobs: bool = True) -> Overview:
+    """Without `idle_jobs`, it leaves out the positions of the jobs that have no items."""
     store, now = session.store, session.clock.time()
     tallies: dict[str, dict[str, Tally]] = defaultdict(dict)
     for tally in await store.tally(now):
@@ -67,10 +71,7 @@ async def read_overview(session: Session) -> Overview:
         for job in profiles[station].poll:
             lookers[job].append(station)
 
-    notes = await store.notes(POSITIONS)
-    positions = await session.threads.run_if_large(
-        len(notes), lambda: {n.name: Position.decode(n) for n in notes}
-    )
+    positions = await store.notes(POSITIONS, None if idle_jobs else tallies.keys())
     return Overview(
         now=now,
         entries=dict(session.catalog.entries),
@@ -80,7 +81,7 @@ async def read_overview(session: Session) -> Overview:
         profiles=profiles,
         reports={**reports, **own},
         pollers={note.name: note.value for note in await store.notes(LOCKS) if note.value in leases},
-        positions=positions,
+        positions={note.name: note for note in positions},
         runners=dict(runners),
         lookers=dict(lookers),
     )

@@ -114,7 +114,7 @@ def _status(overview: Overview) -> Status:
 
 
 def _job(overview: Overview, name: str) -> JobStatus:
-    entry, position = overview.entries.get(name), overview.positions.get(name)
+    entry = overview.entries.get(name)
     locks = [
         Lock("item", record.id, record.station or "", from_timestamp(overview.lease_end(record.station)))
         for record in overview.running.get(name, ())
@@ -129,7 +129,7 @@ def _job(overview: Overview, name: str) -> JobStatus:
         source=None if entry is None or entry.source == "removed" else entry.source,
         doing=job_wait(overview, name).detail,
         schedule=entry.schedule if entry else None,
-        next_slot=from_timestamp(position.next_slot) if position and scheduled else None,
+        next_slot=from_timestamp(overview.position(name).next_slot) if scheduled else None,
         counts={state.value: overview.count(name, state) for state in State},
         backlog=overview.due(name),
         oldest_wait=None if oldest is None else timedelta(seconds=max(0, overview.now - oldest)),

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
+from functools import lru_cache
 from typing import TypeAlias
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
@@ -122,6 +123,11 @@ def zone(value: Zone | None, name: str = "tz") -> tzinfo:
         )
     if not isinstance(value, str) or len(value) > 100:
         raise ConfigError(f"{name}={value!r:.100} is not a time zone. Use a name such as 'Europe/Berlin'.")
+    return _zone_named(value, name)
+
+
+@lru_cache(maxsize=1000)
+def _zone_named(value: str, name: str) -> tzinfo:
     text = value.strip().replace(" ", "_")
     if text.upper() in ("UTC", "Z"):
         return UTC
@@ -143,6 +149,8 @@ def zone(value: Zone | None, name: str = "tz") -> tzinfo:
 def plain_zone(value: Zone | None) -> Zone:
     """Check a zone and give its name, which a file can hold. A `tzinfo` without a name stays as it is."""
     found = zone(value)
+    if found is UTC:
+        return "UTC"
     if isinstance(found, timezone) and not found.utcoffset(None) % timedelta(minutes=1):
         return str(timezone(found.utcoffset(None)))
     key = getattr(found, "key", None) or getattr(found, "zone", None)  # zoneinfo, pytz

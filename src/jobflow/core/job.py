@@ -34,10 +34,12 @@ def _name(value: str) -> str:
 
 
 def _listed(value: object) -> Sequence[Any]:
-    return value if isinstance(value, list | tuple) else () if value is None else (value,)
+    return value if isinstance(value, list | tuple) else (value,)
 
 
 def _schedule(value: Schedule | Iterable[Schedule] | None) -> Schedule | None:
+    if value is None or isinstance(value, Schedule):
+        return value
     example = "Every('5m') or Cron('30 2 * * *', tz=...)"
     entries = [checks.instance(entry, "schedule", Schedule, example) for entry in _listed(value)]
     return reduce(operator.or_, entries) if entries else None
@@ -49,11 +51,11 @@ def _gathered(value: object, name: str, kind: type[AllOf | AnyOf]) -> Condition 
 
 
 def _start(value: Condition | Iterable[Condition] | None) -> Condition | None:
-    return _gathered(value, "start", AllOf)
+    return None if value is None else _gathered(value, "start", AllOf)
 
 
 def _stop(value: Condition | Iterable[Condition] | None) -> Condition | None:
-    return _gathered(value, "stop", AnyOf)
+    return None if value is None else _gathered(value, "stop", AnyOf)
 
 
 def _timeout(value: Duration | None) -> timedelta | None:
@@ -126,8 +128,9 @@ class Job:
     def __attrs_post_init__(self) -> None:
         checks.instance(self.retry, "retry", RetryPolicy, "RetryPolicy(retries=3)")
         checks.choice(self.on_crash, "on_crash", ("retry", "hold"))
-        for setting in ("concurrency", "max_per_turn", "max_per_poll"):
-            checks.optional_count(getattr(self, setting), setting)
+        checks.optional_count(self.concurrency, "concurrency")
+        checks.optional_count(self.max_per_turn, "max_per_turn")
+        checks.optional_count(self.max_per_poll, "max_per_poll")
         if checks.count(self.catch_up, "catch_up", least=0) > MAX_CATCH_UP:
             raise ConfigError(f"catch_up={self.catch_up} is too many runs. Use at most {MAX_CATCH_UP}.")
         if self.poller is not None:
@@ -141,7 +144,7 @@ class Job:
             checks.function(self.turn, "turn")
         if self.role is not None:
             checks.label(self.role, "role")
-        if not isinstance(self.run_in, Executor):
+        if self.run_in != "thread" and not isinstance(self.run_in, Executor):
             checks.choice(self.run_in, "run_in", ("thread", "process"))
         if self.on_error == self.name:
             raise ConfigError(f"on_error={self.name!r} is the job itself. To run it again, use retry=.")

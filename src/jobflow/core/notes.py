@@ -57,12 +57,12 @@ class JobEntry(NamedTuple):
         return self.schedule is not None and self.poller is None
 
     def encode(self) -> str:
-        return to_json(self._asdict())
+        return to_json(self)
 
     @classmethod
     def decode(cls, note: Note) -> Self:
-        fields = json.loads(note.value)
-        return cls(**fields | {"patterns": tuple(fields["patterns"])})
+        entry = cls(*json.loads(note.value))
+        return entry._replace(patterns=tuple(entry.patterns))
 
 
 class Position(NamedTuple):

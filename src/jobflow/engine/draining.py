@@ -96,7 +96,7 @@ class Drain:
                 if delay is None:
                     await self._crew.housekeeper.tidy()
                     await self._crew.reporter.publish()
-                    overview = await read_overview(station.session)
+                    overview = await read_overview(station.session, idle_jobs=False)
                     if self._is_idle(overview):
                         return overview
             except StoreUnavailableError:
@@ -176,7 +176,7 @@ class Drain:
             timed_out=overview is None,
         )
         try:
-            overview = overview or await read_overview(self._station.session)
+            overview = overview or await read_overview(self._station.session, idle_jobs=False)
         except StoreUnavailableError as error:
             return attrs.evolve(summary, problems=[Problem(str(error), None, None, None)])
         counts = {job: sum(overview.count(job, state) for state in UNFINISHED) for job in overview.tallies}

@@ -57,8 +57,8 @@ class _EngineSession(Session):
         for job in jobs:
             if (run is None or job.name in run) and (why := refusal(job)):
                 raise ConfigError(why)
-        now = self.clock.time()
-        await self.catalog.edit({job.name: partial(entry_for, job, now=now) for job in jobs})
+        now, by_name = self.clock.time(), {job.name: job for job in jobs}
+        await self.catalog.edit(by_name, lambda name, earlier: entry_for(by_name[name], earlier, now))
         self._registered = True
 
     async def audit(self, arrived: Iterable[str | bytes] | None) -> Audit:

@@ -18,7 +18,7 @@ from jobflow.core.store import Note, NoteChange, Record
 from jobflow.engine.station import Station
 from jobflow.engine.timetable import Owed, finish_if_idle, owed, read_positions
 
-_BATCH = 500
+_BATCH = 1000
 #: The seconds before a schedule that raised is asked again.
 _ERROR_RETRY = 60
 

@@ -49,9 +49,9 @@ async def finish_if_idle(station: Station, job: str) -> bool:
         if await station.store.find(where, 1):
             return False
 
-    def finished(entry: JobEntry | None) -> JobEntry:
+    def finished(_: str, entry: JobEntry | None) -> JobEntry:
         entry = entry or station.catalog.removed[job]
         return entry._replace(state="finished") if (entry.state, entry.since) == ("active", since) else entry
 
-    await station.catalog.edit({job: finished})
+    await station.catalog.edit([job], finished)
     return True

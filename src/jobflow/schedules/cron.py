@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from functools import lru_cache
 from itertools import takewhile
 
@@ -70,33 +70,45 @@ class Cron(Zoned):
             raise ConfigError(f"The cron expression {self.expression!r} is not allowed. {error}") from None
 
     def _next(self, after: datetime) -> datetime | None:
-        _, minute, hour, *_ = self._pattern.split()
-        if minute.startswith("*") or hour.startswith("*"):
-            return self._next_as_the_clock_runs(after)
-        walls = self._walls_after(calendar.wall_clock(after, self._zone))
-        slots = (fixed_slot(wall, self._zone) for wall in walls)
-        return next((slot for slot in slots if slot and slot > after), None)
-
-    def _next_as_the_clock_runs(self, after: datetime) -> datetime | None:
-        ahead: list[datetime] = []
-        for wall in self._walls_after(calendar.earliest_wall(after, self._zone)):
-            passes = calendar.passes(wall, self._zone)
-            ahead += (slot for slot in passes if slot > after)
-            # A second pass does not end the search: a later time's first pass comes before it.
-            if passes and passes[0] > after:
-                break
-        return min(ahead, default=None)
-
-    def _walls_after(self, start: datetime) -> Iterator[datetime]:
-        from cronsim import CronSim
-
-        return takewhile(lambda wall: wall.year <= start.year + _SEARCH_YEARS, CronSim(self._pattern, start))
+        if isinstance(self.tz, str):  # a `tzinfo` without a name need not be hashable
+            return _next_in_named_zone(self._pattern, self.tz, after)
+        return _next_slot(self._pattern, self._zone, after)
 
     def __str__(self) -> str:
         return f"{_in_words(self._pattern)} (cron {self.expression!r}, {calendar.format_zone(self.tz)})"
 
 
-# Thousands of jobs tend to share a few expressions.
+def _next_slot(pattern: str, zone: tzinfo, after: datetime) -> datetime | None:
+    _, minute, hour, *_ = pattern.split()
+    if minute.startswith("*") or hour.startswith("*"):
+        return _next_as_the_clock_runs(pattern, zone, after)
+    slots = (fixed_slot(wall, zone) for wall in _walls_after(pattern, calendar.wall_clock(after, zone)))
+    return next((slot for slot in slots if slot and slot > after), None)
+
+
+def _next_as_the_clock_runs(pattern: str, zone: tzinfo, after: datetime) -> datetime | None:
+    ahead: list[datetime] = []
+    for wall in _walls_after(pattern, calendar.earliest_wall(after, zone)):
+        passes = calendar.passes(wall, zone)
+        ahead += (slot for slot in passes if slot > after)
+        # A second pass does not end the search: a later time's first pass comes before it.
+        if passes and passes[0] > after:
+            break
+    return min(ahead, default=None)
+
+
+def _walls_after(pattern: str, start: datetime) -> Iterator[datetime]:
+    from cronsim import CronSim
+
+    return takewhile(lambda wall: wall.year <= start.year + _SEARCH_YEARS, CronSim(pattern, start))
+
+
+# Thousands of jobs tend to share a few expressions, and are asked about the same instants.
+@lru_cache(maxsize=_CACHED)
+def _next_in_named_zone(pattern: str, zone: str, after: datetime) -> datetime | None:
+    return _next_slot(pattern, calendar.zone(zone), after)
+
+
 @lru_cache(maxsize=_CACHED)
 def _in_words(pattern: str) -> str:
     from cronsim import CronSim

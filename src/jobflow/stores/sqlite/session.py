@@ -3,7 +3,7 @@
 import sqlite3
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, TypeVar
 
 from jobflow.core.store import SUSPECT_CRASHES, Claim, Exchange, Lease, Note, NoteChange, Record
@@ -15,7 +15,7 @@ T = TypeVar("T")
 # sqlite3 lets go of the GIL at every statement, and beside a busy thread takes milliseconds to get it back.
 # So records are written many to a statement, in a few fixed numbers that stay in the statement cache.
 _COUNTS = (256, 32, 4, 1)
-#: Up to this many updates are quicker one by one than with a savepoint.
+#: Up to this many changes are made one by one, which needs no undoing if one is stale.
 _FEW = 8
 _CHANGING = ("phase", *Record._fields[FIRST_MUTABLE:SEQ])
 
@@ -40,6 +40,13 @@ _UPDATE = {
     f"WHERE seq = column{len(_CHANGING) + 1} AND version = column{len(_CHANGING) + 2}"
     for count in _COUNTS
 }
+_CREATE_NOTES = {
+    count: f"INSERT INTO jobflow_notes (scope, name, value, revision) VALUES {_rows_of(count, 4)}"
+    for count in _COUNTS
+}
+_REPLACE_NOTE = """
+    UPDATE jobflow_notes SET value = ?3, revision = ?4 WHERE scope = ?1 AND name = ?2 AND revision = ?5
+"""
 _RELEASE_KEY = f"""
     UPDATE jobflow_records INDEXED BY jobflow_keys SET key = NULL
     WHERE origin = ? AND key = ? AND phase IN ({CANCELLED}, {DONE}) AND ended < ?
@@ -218,23 +225,33 @@ class SQLiteSession(Session):
         return promoted
 
     def write_notes(self, changes: Sequence[NoteChange], now: float) -> list[Note | None]:
-        create = "INSERT INTO jobflow_notes (revision, scope, name, value) VALUES (?, ?, ?, ?)"
-        replace = "UPDATE jobflow_notes SET revision = ?1, value = ?4 WHERE scope = ?2 AND name = ?3"
-        [(revision,)] = self.rows("SELECT revision FROM jobflow_meta")
+        [(latest,)] = self.rows("SELECT revision FROM jobflow_meta")
         written: list[Note | None] = []
-        for note, records in changes:
-            if note.revision:
-                accepted = self.execute(f"{replace} AND revision = ?5", revision + 1, *note)
+        for part in _parts(changes):
+            notes = [Note(*note[:3], revision) for revision, (note, _) in enumerate(part, latest + 1)]
+            latest += len(part)
+            if len(part) > _FEW and not any(note.revision for note, _ in part) and self._create_notes(notes):
+                written += notes
             else:
-                accepted = self.execute(f"{create} ON CONFLICT DO NOTHING", revision + 1, *note[:3])
-            if accepted:
-                revision += 1
-                self.add(records, now, None)
-            written.append(note._replace(revision=revision) if accepted else None)
+                written += map(self._write_note, notes, (note.revision for note, _ in part))
         if any(written):
-            self.execute("UPDATE jobflow_meta SET revision = ?", revision)
+            accepted = compress(changes, written)
+            self.add([record for _, records in accepted for record in records], now, None)
+            self.execute("UPDATE jobflow_meta SET revision = ?", latest)
             self.changed = True
         return written
+
+    def _create_notes(self, notes: Sequence[Note]) -> bool:
+        """Insert all the notes or, if one exists, none."""
+        try:
+            self.execute(_CREATE_NOTES[len(notes)], *chain.from_iterable(notes))
+        except sqlite3.IntegrityError:
+            return False
+        return True
+
+    def _write_note(self, note: Note, replaces: int) -> Note | None:
+        accepted = self.execute(_REPLACE_NOTE, *note, replaces) if replaces else self._create_notes([note])
+        return note if accepted else None
 
     def delete_notes(self, notes: Sequence[Note]) -> None:
         sql = "DELETE FROM jobflow_notes WHERE scope = ? AND name = ? AND revision = ?"
