@@ -57,7 +57,7 @@ def _postgres() -> dict[str, list[Row]]:
     batches = combinations(batch=[250, 1000, 2500], pool=pools)
     drain = pair("drain", ITEMS, combinations(concurrency=[256, 1024, 4096]), batches)
     submit = pair("submit_many", ITEMS, [], [])
-    latency = pair("latency", 100, [], combinations(batch=[1, 10], pool=pools))
+    latency = pair("latency", 400, [], combinations(batch=[1, 10], pool=pools))
     one, *more = (
         Side("1 process", "growth.processes", {"n": 2_500, "engines": engines}, postgres=True)
         for engines in (1, 2, 4, 8)

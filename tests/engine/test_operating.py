@@ -2,8 +2,9 @@ import threading
 from contextlib import asynccontextmanager, contextmanager
 
 import attrs
+import psycopg
 import pytest
-from support.flows import drop, files_in, forever, nothing, problems, states
+from support.flows import drop, eventually, files_in, forever, nothing, problems, states
 
 from jobflow import Client, ConfigError, Engine, Job, Kind, NotFoundError, StateError
 from jobflow.conditions import ItemAvailable
@@ -210,3 +211,45 @@ async def test_an_engine_that_cannot_build_a_job_any_more_lets_another_poll_it(s
             drop(inbox, "a")
             await clock.advance("5s")
             assert await states(second) == ["done"]
+
+
+async def test_a_client_that_knew_a_job_as_active_learns_at_once_that_it_takes_no_more(store):
+    async with Engine([Job("work", nothing)], store=store) as engine, Client(store) as client:
+        await client.submit("work")
+        await engine.set_state("work", "finished")
+        with pytest.raises(ConfigError, match="takes no more items"):
+            await client.submit("work")
+        assert len(await client.items()) == 1
+
+
+async def test_an_idle_engine_starts_no_item_that_was_submitted_just_after_a_hold(postgres_url):
+    async def control_is_done():
+        return set(await states(client, "control")) == {"done"}
+
+    jobs = [Job("work", nothing), Job("control", nothing)]
+    async with Engine(jobs, store=postgres_url), Client(postgres_url) as client:
+        for _ in range(10):
+            await client.set_state("work", "hold")
+            item = await client.submit("work")
+            await client.submit("control")
+            await eventually(control_is_done)
+            assert (await client.item(item)).state == "waiting"
+            await client.cancel(item)
+            await client.set_state("work", "active")
+            await client.submit("control")
+            await eventually(control_is_done)
+
+
+async def test_an_idle_engine_starts_the_most_urgent_item_of_a_transaction_first(postgres_url):
+    async def all_are_done():
+        return set(await states(client)) == {"done"}
+
+    started = []
+    jobs = [Job(name, lambda item: started.append(item.job)) for name in ("bulk", "urgent")]
+    async with Engine(jobs, store=postgres_url, slots=1), Client(postgres_url) as client:
+        for _ in range(10):
+            async with await psycopg.AsyncConnection.connect(postgres_url.partition("?")[0]) as connection:
+                await client.submit("bulk", connection=connection)
+                await client.submit("urgent", priority=1, connection=connection)
+            await eventually(all_are_done)
+    assert started == ["urgent", "bulk"] * 10

@@ -153,7 +153,7 @@ async def test_no_password_shows_whether_or_not_connecting_works(own_server, pos
     with pytest.raises(StoreUnavailableError, match='"missing" does not exist') as outage:
         await failing.open()
     with anyio.move_on_after(0.2):
-        await failing.watch("s", list)
+        await failing.watch("s", lambda *_: None)
 
     assert "Not listening" in caplog.text
     assert "hunter2" not in f"{working!r}{place}{caplog.text}{traceback.format_exception(outage.value)}"

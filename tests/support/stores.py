@@ -59,7 +59,7 @@ async def watching(store):
     calls = anyio.Semaphore(0)
     with anyio.fail_after(20):
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(store.watch, "watcher", calls.release)
+            tasks.start_soon(store.watch, "watcher", lambda *_: calls.release())
             await calls.acquire()
             yield calls
             tasks.cancel_scope.cancel()

@@ -153,17 +153,12 @@ class Client:
         return Items(await self._add(template.job, records, connection), self._session.item)
 
     async def _add(self, job: str, records: Sequence[Record], connection: object) -> Sequence[Record]:
-        session = self._session
-
-        async def add() -> Sequence[Record]:
-            admitted = self._admit(job, records)
-            return await session.store.add(admitted, session.clock.time(), connection=connection)
-
+        session, admitted = self._session, partial(self._admit, job, records)
         if connection is None:
-            return await self._on_loop(partial(session.do, add, job))
+            return await self._on_loop(partial(session.add, job, admitted))
         # Only the host can repeat a write in its own transaction.
         await self._on_loop(partial(session.do, session.store.open, job))
-        return await add()
+        return await session.store.add(admitted(), session.clock.time(), connection=connection)
 
     async def _on_loop(self, part: Callable[[], Awaitable[T]]) -> T:
         """All that a submit may suspend for. `jobflow.blocking` runs the rest on its caller's thread."""

@@ -16,7 +16,7 @@ from jobflow.core.history import with_entry
 from jobflow.core.item import UNFINISHED, Item, new_ids
 from jobflow.core.notes import FINAL_STATES, LOCKS, PROFILES, SYSTEM_PREFIX, JobEntry, JobState, Signal
 from jobflow.core.reports import Profile
-from jobflow.core.store import NoteChange, Record, Where
+from jobflow.core.store import Record, Where
 
 
 def _changeable(name: str) -> str:
@@ -182,9 +182,7 @@ async def unlock(session: Session, name: str, item: str | Item | None) -> int:
             wanted = (await session.record(item)).id
             running = [record for record in running if record.id == wanted]
         else:
-            locks = [
-                NoteChange(note._replace(value="")) for note in await store.notes(LOCKS, [name]) if note.value
-            ]
+            locks = [note.changed_to("") for note in await store.notes(LOCKS, [name]) if note.value]
             freed = sum(note is not None for note in await store.write_notes(locks, now))
         returned = [
             rules.returned(r)._replace(history=with_entry(r, "unlocked", now, station=r.station))

@@ -9,10 +9,10 @@ from jobflow.config import Registry
 from jobflow.core.clock import Clock
 from jobflow.core.errors import NotFoundError
 from jobflow.core.item import File, Item, new_ids
-from jobflow.core.notes import EVENTS, Signal
+from jobflow.core.notes import EVENTS, JOBS, Signal
 from jobflow.core.reports import Report
 from jobflow.core.rules import Routes
-from jobflow.core.store import Note, NoteChange, Record, Store
+from jobflow.core.store import Note, NoteChange, Record, Revision, Store
 from jobflow.core.threads import Threads
 
 T = TypeVar("T")
@@ -30,10 +30,20 @@ class Session:
         self.catalog = Catalog(self.store, clock, self.threads)
         self.routes = Routes(self.catalog.entries.get)
         self._patience = patience
+        self._introduced = False
 
     async def prepare(self, job: str | None = None) -> None:
         """Bring the catalog up to date, for an operation that may be about one job."""
+        await self._catch_up()
+
+    async def _catch_up(self) -> None:
         await self.catalog.refresh()
+        if not self._introduced:
+            await self._introduce()
+            self._introduced = True
+
+    async def _introduce(self) -> None:
+        """What must be done before the first operation."""
 
     async def do(self, operation: Callable[[], Awaitable[T]], job: str | None = None) -> T:
         """Run an operation, waiting a while for a store that is locked, full or restarting."""
@@ -43,6 +53,21 @@ class Session:
             return await operation()
 
         return await patiently(prepared, self._patience)
+
+    async def add(self, job: str, admitted: Callable[[], Sequence[Record]]) -> Sequence[Record]:
+        """Add what a job admits by the latest catalog. That is one call while the catalog stays the same."""
+
+        async def add(as_of: Revision | None = None) -> Sequence[Record]:
+            return await self.store.add(admitted(), self.clock.time(), as_of=as_of)
+
+        async def quickly_if_possible() -> Sequence[Record]:
+            trusted = self._introduced and self.routes.refusal(job) is None
+            if trusted and (stored := await add(Revision(JOBS, self.catalog.revision))):
+                return stored
+            await self._catch_up()
+            return await add()
+
+        return await patiently(quickly_if_possible, self._patience)
 
     def operated(self) -> None:
         """Called after an operator changed an item."""

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from types import FunctionType
 from typing import Any, Protocol, TypeVar
 
 from jobflow.core.errors import ConfigError, did_you_mean
@@ -70,15 +71,27 @@ def job_name(job: str | Named, name: str = "job") -> str:
     return label(getattr(job, "name", job), name)  # type: ignore[arg-type]
 
 
+def _flags(target: Callable[..., Any]) -> int | None:
+    """Those of a function that nothing wraps or marks. They say what `inspect` would, much faster."""
+    return target.__code__.co_flags if type(target) is FunctionType and not vars(target) else None
+
+
 def is_async(target: Callable[..., Any]) -> bool:
+    if (flags := _flags(target)) is not None:
+        return bool(flags & inspect.CO_COROUTINE)
     return inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(type(target).__call__)
 
 
+def is_generator(target: Callable[..., Any]) -> bool:
+    if (flags := _flags(target)) is not None:
+        return bool(flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR))
+    return inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target)
+
+
 def _accepted_counts(target: Callable[..., Any], name: str, argument: str) -> list[int]:
-    if inspect.isfunction(target) and not vars(target) and not target.__code__.co_kwonlyargcount:
-        # The usual cases, at a twentieth of the cost of a signature.
+    if (flags := _flags(target)) is not None and not flags & inspect.CO_VARARGS:
         code = target.__code__
-        if code.co_argcount <= 1 and not target.__defaults__ and not code.co_flags & inspect.CO_VARARGS:
+        if code.co_argcount <= 1 and not code.co_kwonlyargcount and not target.__defaults__:
             return [code.co_argcount]
     try:
         signature = inspect.signature(target)

@@ -1,6 +1,5 @@
 """A job: what to do, where and when to look, whether to work now, and what to do on failure."""
 
-import inspect
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
@@ -114,7 +113,7 @@ class Job:
     @takes_item.default
     def _takes_item(self) -> bool:
         checks.function(self.handler, "handler")
-        if inspect.isgeneratorfunction(self.handler) or inspect.isasyncgenfunction(self.handler):
+        if checks.is_generator(self.handler):
             raise ConfigError(
                 f"handler={checks.function_name(self.handler)} is a generator, so its body would never run. "
                 "To make an item of each value that it yields, use poller=Query(...)."

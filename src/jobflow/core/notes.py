@@ -75,7 +75,10 @@ class Position(NamedTuple):
     drained: int = 0  # the revision of the last drain that the job's poller has looked for
 
     def encode(self) -> str:
-        return to_json(self)
+        # Spelled out, since every slot comes this way and the encoder would take three times as long.
+        last_item = "null" if self.last_item is None else to_json(self.last_item)
+        next_slot = "null" if self.next_slot is None else self.next_slot
+        return f"[{self.through},{self.heard},{last_item},{next_slot},{self.drained}]"
 
     @classmethod
     def decode(cls, note: Note) -> Self:

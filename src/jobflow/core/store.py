@@ -3,7 +3,7 @@
 Times are seconds since the epoch. Text never holds NUL or a lone surrogate.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, NoReturn, Protocol
 
 from jobflow.core.data import NO_DATA, NO_TAGS, Tag
@@ -108,6 +108,16 @@ class Note(NamedTuple):
     value: str
     revision: int = 0  # set by the store; 0 stands for a note that does not exist
 
+    def changed_to(self, value: str, records: Sequence[Record] = ()) -> "NoteChange":
+        return NoteChange(Note(self.scope, self.name, value, self.revision), records)
+
+
+class Revision(NamedTuple):
+    """How far a reader has followed a scope's notes."""
+
+    scope: str
+    number: int
+
 
 class NoteChange(NamedTuple):
     """A note's new value, with the revision that it replaces, and the records to add if it is accepted."""
@@ -122,6 +132,11 @@ class Lease(NamedTuple):
     station: str
     remaining: float  # zero or less once it has lapsed
     silent_for: float  # since it was last renewed
+
+
+class Changed(Protocol):
+    def __call__(self, only_added_to: str | None = None, /) -> None:
+        """With a job, it also promises that nothing else was written since the last call but `exchange`s."""
 
 
 class Store(Protocol):
@@ -145,6 +160,7 @@ class Store(Protocol):
         now: float,
         *,
         reuse_keys_before: float | None = None,
+        as_of: Revision | None = None,
         connection: object = None,
     ) -> Sequence[Record]:
         """Insert records in order, and return for each the stored one.
@@ -152,6 +168,8 @@ class Store(Protocol):
         One whose id, or whose origin and key, is taken is not inserted: its holder is returned. A done or
         cancelled holder that ended before `reuse_keys_before` gives up its key instead. With the host's
         `connection`, write in its transaction, on the calling thread, and leave the commit to the host.
+
+        `as_of` never comes with a `connection`. If its scope has a later note, insert and return nothing.
         """
 
     async def update(self, records: Sequence[Record], now: float) -> Collection[str]:
@@ -213,9 +231,9 @@ class Store(Protocol):
     async def end_lease(self, station: str) -> None:
         """Forget a station's lease."""
 
-    async def watch(self, station: str, changed: Callable[[], None]) -> NoReturn:
+    async def watch(self, station: str, changed: Changed) -> NoReturn:
         """Call `changed` on this event loop soon after others write records or notes. It is only a hint.
 
         A write through this store object on this loop calls it before the write returns. The station's
-        own `exchange` need not call it.
+        own `exchange` need not call it. Naming a job is optional, and saves an idle engine a `survey`.
         """

@@ -29,6 +29,8 @@ class Dispatcher:
         self._bell = bell
         self._planner = Planner(station, runner, lanes)
         self._outdated = True  # whether the last survey may no longer be true
+        self._resting = False
+        self._newcomer: str | None = None  # the job that got an item, if that is all the news
         self._in_doubt = False  # whether the store may disagree about what runs here
         self._syncs: list[anyio.Event] = []
         self._synced: list[anyio.Event] = []
@@ -38,8 +40,9 @@ class Dispatcher:
         self.on_recorded: Callable[[Sequence[Record]], None] = lambda records: None
         self.on_notes: Callable[[str], None] = lambda scope: None
 
-    def nudge(self) -> None:
+    def nudge(self, only_added_to: str | None = None) -> None:
         """The store may have changed."""
+        self._newcomer = only_added_to if self._resting and not self._outdated else None
         self._outdated = True
         self._bell.ring()
 
@@ -61,10 +64,16 @@ class Dispatcher:
     async def step(self) -> None:
         clock = self._station.clock
         self._bell.clear()
+        self._resting = False
         self._lanes.verdicts.round += 1
         if self._in_doubt:
             await self._reconcile()
-        if self._outdated or (self.next_due is not None and self.next_due <= clock.time() + ROUNDING):
+        delay_is_over = self.next_due is not None and self.next_due <= clock.time() + ROUNDING
+        newcomer, self._newcomer = self._newcomer, None
+        if newcomer and not delay_is_over and (claims := self._planner.claims_if_unrivalled(newcomer)):
+            await self._exchange(claims)  # the survey follows, a round trip later
+            return
+        if self._outdated or delay_is_over:
             await self._survey()
         if not self._station.leaving:
             self._lanes.decide()
@@ -76,6 +85,7 @@ class Dispatcher:
             while self._synced:
                 self._synced.pop().set()
             self._station.progress()
+        self._resting = True
         await clock.wait(None if self.next_due is None else self.next_due - clock.time(), self._bell)
 
     async def _survey(self) -> None:

@@ -8,7 +8,7 @@ from jobflow.core.clock import ROUNDING
 from jobflow.core.context import Slot
 from jobflow.core.notes import EVENTS, JobEntry, Position, Signal
 from jobflow.core.slots import owed_signals
-from jobflow.core.store import Note, NoteChange
+from jobflow.core.store import Note
 from jobflow.core.times import from_timestamp
 from jobflow.engine.context import JobContext
 from jobflow.engine.station import Station
@@ -120,7 +120,7 @@ class Duties:
 
     async def _store(self, position: Position) -> None:
         if self._note is not None and position != self._position:
-            change = NoteChange(self._note._replace(value=position.encode()))
+            change = self._note.changed_to(position.encode())
             [self._note] = await self._station.store.write_notes([change], self._station.clock.time())
             self._position = position
             if self._note is None:  # another engine has had the lock meanwhile

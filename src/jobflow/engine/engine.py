@@ -39,27 +39,23 @@ class _EngineSession(Session):
     settings: Settings
     crew: Crew | None = None  # the latest run's
     running = False
-    _registered = False
 
     async def prepare(self, job: str | None = None) -> None:
-        if self.running and (job is None or self.catalog.is_active(job)):
-            return  # the dispatcher keeps the catalog up to date, but a refusal must not rest on old news
-        await super().prepare()
-        if not self._registered:
-            await self.register()
+        # The dispatcher keeps the catalog up to date, but a refusal must not rest on old news.
+        if not self.running or (job is not None and not self.catalog.is_active(job)):
+            await super().prepare()
 
-    async def register(self) -> None:
+    async def _introduce(self) -> None:
+        """Check this engine's jobs, and register them."""
         jobs = self.settings.jobs
         for doubt in await self.threads.run_if_large(len(jobs), self.settings.review, self.catalog.entries):
-            if not self._registered:
-                logger.warning("%s", doubt)
+            logger.warning("%s", doubt)
         run = self.settings.run
         for job in jobs:
             if (run is None or job.name in run) and (why := refusal(job)):
                 raise ConfigError(why)
         now, by_name = self.clock.time(), {job.name: job for job in jobs}
         await self.catalog.edit(by_name, lambda name, earlier: entry_for(by_name[name], earlier, now))
-        self._registered = True
 
     async def audit(self, arrived: Iterable[str | bytes] | None) -> Audit:
         """Not through `do`, which would register this engine's jobs."""

@@ -6,7 +6,7 @@ from datetime import timedelta
 from jobflow.core.clock import Bell
 from jobflow.core.data import to_json
 from jobflow.core.notes import EVENTS, PROFILES, REPORTS, Position, Signal
-from jobflow.core.store import Note, NoteChange
+from jobflow.core.store import Note
 from jobflow.engine.leases import Leases
 from jobflow.engine.roster import Roster
 from jobflow.engine.station import Station
@@ -116,7 +116,7 @@ class Reporter:
         profile_changed, self.profile_changed = self.profile_changed, False
         try:
             for scope, value in values.items():
-                while not await self._write(self._notes[scope]._replace(value=value)):
+                while not await self._write(scope, value):
                     # Another engine took this one for dead, or an earlier write's answer was lost.
                     stored = await station.store.notes(scope, [station.name])
                     self._notes[scope] = stored[0] if stored else Note(scope, station.name, "")
@@ -125,9 +125,10 @@ class Reporter:
             raise
         self._report = report
 
-    async def _write(self, note: Note) -> bool:
-        [written] = await self._station.store.write_notes([NoteChange(note)], self._station.clock.time())
-        self._notes[note.scope] = written or self._notes[note.scope]
+    async def _write(self, scope: str, value: str) -> bool:
+        change = self._notes[scope].changed_to(value)
+        [written] = await self._station.store.write_notes([change], self._station.clock.time())
+        self._notes[scope] = written or self._notes[scope]
         return written is not None
 
     async def leave(self) -> None:

@@ -214,7 +214,8 @@ class Lanes:
             self.by_job.update(dict.fromkeys(lane.names, keeper))
 
     def admit(self, job: Job) -> None:
-        if job.name not in self.by_job and any(part is not None for part in (job.start, job.stop, job.turn)):
+        takes_turns = job.start is not None or job.stop is not None or job.turn is not None
+        if takes_turns and job.name not in self.by_job:
             self.by_job[job.name] = LaneKeeper(self, [job.name])
 
     def refresh(self, job: str) -> None:

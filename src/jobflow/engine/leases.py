@@ -9,7 +9,7 @@ from jobflow.core import rules
 from jobflow.core.clock import Bell
 from jobflow.core.data import to_json
 from jobflow.core.notes import SEATS
-from jobflow.core.store import Lease, Note, NoteChange, Record, Where
+from jobflow.core.store import Lease, Note, Record, Where
 from jobflow.engine.station import Station
 
 logger = logging.getLogger("jobflow.engine")
@@ -123,7 +123,7 @@ class Leases:
         while True:
             note = next(iter(await store.notes(SEATS)), Note(SEATS, SEATS, "{}"))
             hosts = await edit(json.loads(note.value))
-            change = NoteChange(note._replace(value=to_json(hosts)))
+            change = note.changed_to(to_json(hosts))
             if change.note == note or any(await store.write_notes([change], self._station.clock.time())):
                 return hosts
 

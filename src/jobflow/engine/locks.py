@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from jobflow.core.errors import StoreUnavailableError
 from jobflow.core.notes import LOCKS
-from jobflow.core.store import Note, NoteChange
+from jobflow.core.store import Note
 from jobflow.engine.leases import Leases
 from jobflow.engine.station import STORE_RETRY, Station
 
@@ -35,7 +35,7 @@ class Locks:
             await self._refresh()
         note = self._notes.get(job) or Note(LOCKS, job, "")
         if note.value != station.name and not (note.value and await self._leases.is_alive(note.value)):
-            change = NoteChange(note._replace(value=station.name))
+            change = note.changed_to(station.name)
             self._learn(await station.store.write_notes([change], station.clock.time()))
             if not self.holds(job):
                 await self._refresh()
@@ -56,5 +56,5 @@ class Locks:
 
     async def release(self, jobs: Collection[str] | None = None) -> None:
         held = filter(self.holds, self._notes if jobs is None else jobs)
-        if changes := [NoteChange(self._notes[job]._replace(value="")) for job in held]:
+        if changes := [self._notes[job].changed_to("") for job in held]:
             self._learn(await self._station.store.write_notes(changes, self._station.clock.time()))

@@ -43,6 +43,13 @@ class Planner:
         self._plans += 1
         return self._shared_out(wanted, min(free, MAX_CLAIM)) if wanted else []
 
+    def claims_if_unrivalled(self, name: str) -> list[Claim]:
+        """For a job's new item, if the engine is so idle that no survey could say otherwise."""
+        station, lanes = self._station, self._lanes
+        rivals = map(station.may_run, station.work.keys() - lanes.dry)
+        busy = self._runner.attempts or self.suspects or station.leaving or any(rivals)
+        return [] if busy or name in lanes.by_job or not station.may_run(name) else [self._claim(name, 1)]
+
     def _shared_out(self, wanted: dict[str, int], free: int) -> list[Claim]:
         """Higher priorities first. Equal ones share evenly, starting with the job that has had least."""
         work, running = self._station.work, self._runner.by_job

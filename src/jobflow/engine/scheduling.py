@@ -12,9 +12,9 @@ from jobflow.core.clock import ROUNDING, Bell
 from jobflow.core.data import describe_error
 from jobflow.core.item import new_ids
 from jobflow.core.job import Job
-from jobflow.core.notes import EVENTS, JobEntry, Position
+from jobflow.core.notes import EVENTS, JobEntry, Position, Signal
 from jobflow.core.slots import owed_signals
-from jobflow.core.store import Note, NoteChange, Record
+from jobflow.core.store import Note, Record
 from jobflow.engine.station import Station
 from jobflow.engine.timetable import Owed, finish_if_idle, owed, read_positions
 
@@ -118,59 +118,61 @@ class Scheduler:
         notes = await read_positions(station, names)
         positions = {name: Position.decode(note) for name, note in notes.items()}
         plans = await self._threads.run(self._plan, jobs, positions, now)
-        last_ids = [
-            positions[name].last_item for name, plan in plans.items() if isinstance(plan, Owed) and plan.slots
-        ]
-        last_items = await station.store.get(list(filter(None, last_ids))) if any(last_ids) else {}
+        unended = await self._unended(positions[name] for name, plan in plans.items() if _has_slots(plan))
         events = await self._unread_events(positions)
 
         changes, exhausted, next_id = [], [], new_ids()
         for name, plan in plans.items():
             if isinstance(plan, Exception):
-                station.complain(
-                    name, "schedule", f"The schedule of {name!r} raised {describe_error(plan)}", plan
-                )
+                message = f"The schedule of {name!r} raised {describe_error(plan)}"
+                station.complain(name, "schedule", message, plan)
                 self._wake_at(name, now + _ERROR_RETRY)
                 continue
-            last = last_items.get(positions[name].last_item or "")
-            if last is None or last.state != "held":
-                station.resolve(name, "schedule")
-            if last is not None and last.ended is None:
-                self._stalled.add(name)
-                if last.state == "held":
-                    message = f"{name!r} is missing slots, because item {last.id} is held in {last.job!r}."
-                    station.complain(name, "schedule", message)
-                position, records = positions[name], []
-            else:
+            position, records = positions[name], []
+            if not self._stalls(name, unended.get(position.last_item)):
                 records = [rules.created(next_id(), name, now, slot=slot.timestamp()) for slot in plan.slots]
                 position = plan.position._replace(last_item=records[-1].id) if records else plan.position
                 self._wake_at(name, position.next_slot)
-                exhausted += [name] if plan.exhausted else []
-            if name in self._listeners and name in station.catalog.entries:
-                schedule = jobs[name][0].schedule
-                for revision, signal in owed_signals(
-                    name, schedule, events, position.heard, station.catalog.entries
-                ):
-                    records.append(
-                        rules.created(next_id(), name, now, slot=signal.at)._replace(data=signal.data)
-                    )
-                    position = position._replace(heard=revision)
+                if plan.exhausted:
+                    exhausted.append(name)
+            for revision, signal in self._signals_for(name, events, position) if events else ():
+                records.append(rules.created(next_id(), name, now, slot=signal.at)._replace(data=signal.data))
+                position = position._replace(heard=revision)
             if position != positions[name]:
-                changes.append(NoteChange(notes[name]._replace(value=position.encode()), records))
+                changes.append(notes[name].changed_to(position.encode(), records))
 
         written = await station.store.write_notes(changes, station.clock.time()) if changes else ()
         beaten = {change.note.name for change, note in zip(changes, written, strict=True) if note is None}
         self.review(beaten)
-        if events:
-            for name in self._listeners.keys() & set(names) - beaten:
-                self._listeners[name] = events[-1].revision
+        for name in self._listeners.keys() & set(names) - beaten if events else ():
+            self._listeners[name] = events[-1].revision
         for name in exhausted:
-            if (
-                name not in beaten
-                and name in station.catalog.entries
-                and not await finish_if_idle(station, name)
-            ):
+            is_ours = name not in beaten and name in station.catalog.entries
+            if is_ours and not await finish_if_idle(station, name):
                 self._stalled.add(name)
+
+    async def _unended(self, positions: Iterable[Position]) -> dict[str | None, Record]:
+        """The items of the last slots, if they are still going."""
+        ids = [position.last_item for position in positions if position.last_item]
+        records = await self._station.store.get(ids) if ids else {}
+        return {record.id: record for record in records.values() if record.ended is None}
+
+    def _stalls(self, name: str, unended: Record | None) -> bool:
+        """A slot waits for the item of the last one."""
+        if unended is not None and unended.state == "held":
+            message = f"{name!r} is missing slots, because item {unended.id} is held in {unended.job!r}."
+            self._station.complain(name, "schedule", message)
+        else:
+            self._station.resolve(name, "schedule")
+        if unended is not None:
+            self._stalled.add(name)
+        return unended is not None
+
+    def _signals_for(self, name: str, events: Sequence[Note], position: Position) -> list[tuple[int, Signal]]:
+        job, entries = self._station.jobs.get(name), self._station.catalog.entries
+        if job is None or name not in self._listeners:
+            return []
+        return owed_signals(name, job.schedule, events, position.heard, entries)
 
     def _plan(
         self, jobs: Mapping[str, tuple[Job, JobEntry]], positions: Mapping[str, Position], now: float
@@ -188,3 +190,7 @@ class Scheduler:
             max(self._listeners[name], p.heard) for name, p in positions.items() if name in self._listeners
         ]
         return await self._station.store.notes(EVENTS, after=min(cursors)) if cursors else ()
+
+
+def _has_slots(plan: Owed | Exception) -> bool:
+    return isinstance(plan, Owed) and bool(plan.slots)

@@ -25,15 +25,15 @@ def owed(job: Job, entry: JobEntry, position: Position, now: float, engine_start
     assert job.schedule is not None
     schedule = job.schedule.anchored(from_timestamp(entry.since))
     after, following = slots.resume_point(schedule, entry, position)
-    until, due = from_timestamp(now + ROUNDING), []
+    until, due, through = from_timestamp(now + ROUNDING), [], position.through
     if following is not None and following <= until:
         due = slots.latest_slots(schedule, after, until, job.catch_up or 1)
-        after, following = due[-1], slots.next_slot(schedule, due[-1])
-        position = position._replace(through=after.timestamp())
+        after, following, through = due[-1], slots.next_slot(schedule, due[-1]), due[-1].timestamp()
     if not job.catch_up:
         # A slot that came while this engine was up is only late, and is never skipped.
         due = [slot for slot in due if slot.timestamp() >= engine_start]
-    position = position._replace(next_slot=following.timestamp() if following else None)
+    next_slot = following.timestamp() if following else None
+    position = Position(through, position.heard, position.last_item, next_slot, position.drained)
     return Owed(due, position, following is None and schedule.ended_by(max(after, until)))
 
 

@@ -16,7 +16,7 @@ from jobflow.core.filesystem import FileSystem
 from jobflow.core.history import read_history
 from jobflow.core.parcel import Parcel, Piece
 from jobflow.core.poller import Found
-from jobflow.core.store import Note, NoteChange, Record
+from jobflow.core.store import Note, Record
 from jobflow.files.systems.local import CHUNK
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class Duplicates:
                 if content not in holders:
                     holders[content] = each.id
                     note = notes.get(content, Note(self._scope, content, ""))
-                    changes.append(NoteChange(note._replace(value=each.id)))
+                    changes.append(note.changed_to(each.id))
                 elif holders[content] != each.id:
                     each = attrs.evolve(each, duplicate=f"it is a duplicate of item {holders[content]}")
             marked.append(each)
@@ -61,7 +61,7 @@ class Duplicates:
         now = context.clock.time()
         if abs(now - float(tidied.value or math.inf)) >= TIDY_INTERVAL:
             await self._tidy(keep={_TIDIED, *holders})
-            changes.append(NoteChange(tidied._replace(value=str(now))))
+            changes.append(tidied.changed_to(str(now)))
         if changes:
             await store.write_notes(changes, now)
         return marked

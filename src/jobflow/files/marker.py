@@ -12,7 +12,7 @@ from jobflow.core.errors import FolderUnavailableError
 from jobflow.core.item import UNFINISHED
 from jobflow.core.notes import FOLDERS, PROFILES
 from jobflow.core.reports import Profile
-from jobflow.core.store import Note, NoteChange, Where
+from jobflow.core.store import Note, Where
 from jobflow.files.listing import make_durable, read_text, write_text
 from jobflow.files.names import OURS, join, leaf, parent
 from jobflow.files.systems import Place
@@ -66,7 +66,7 @@ class FolderMarker:
         value = to_json([folder_id, sorted({*places, address})])
         if value != note.value:
             await context.run_sync(self._make_final)
-            change = NoteChange(note._replace(value=value))
+            change = note.changed_to(value)
             if not any(await context.store.write_notes([change], context.clock.time())):
                 return await self.connect(create=create)
         entry = await context.run_sync(self._root.filesystem.stat, self._path)

@@ -75,7 +75,7 @@ class Cron(Zoned):
         return _next_slot(self._pattern, self._zone, after)
 
     def __str__(self) -> str:
-        return f"{_in_words(self._pattern)} (cron {self.expression!r}, {calendar.format_zone(self.tz)})"
+        return f"{_in_words(self._pattern)} (cron {self.expression!r}, {self._zone_in_words})"
 
 
 def _next_slot(pattern: str, zone: tzinfo, after: datetime) -> datetime | None:

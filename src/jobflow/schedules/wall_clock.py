@@ -36,6 +36,10 @@ class Zoned(CheckedSchedule):
     def _find_zone(self) -> tzinfo:
         return calendar.zone(self.tz)
 
+    @property
+    def _zone_in_words(self) -> str:
+        return self.tz if isinstance(self.tz, str) else calendar.format_zone(self.tz)
+
 
 class _OnDates(Zoned):
     __slots__ = ()
@@ -57,7 +61,7 @@ class _OnDates(Zoned):
             day += DAY
 
     def __str__(self) -> str:
-        return f"{self._dates_in_words()} at {self.at} ({calendar.format_zone(self.tz)})"
+        return f"{self._dates_in_words()} at {self.at} ({self._zone_in_words})"
 
 
 def _read_time(value: TimeOfDay) -> str:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from jobflow.core.store import (
     SUSPECT_CRASHES,
+    Changed,
     Claim,
     Exchange,
     Identity,
@@ -11,6 +12,7 @@ from jobflow.core.store import (
     Note,
     NoteChange,
     Record,
+    Revision,
     Survey,
     Tally,
     Where,
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "SUSPECT_CRASHES",
+    "Changed",
     "Claim",
     "Exchange",
     "Identity",
@@ -30,6 +33,7 @@ __all__ = [
     "Note",
     "NoteChange",
     "Record",
+    "Revision",
     "SQLiteStore",
     "Survey",
     "Tally",

@@ -10,6 +10,7 @@ import anyio
 
 from jobflow.core.data import Tag
 from jobflow.core.store import (
+    Changed,
     Claim,
     Exchange,
     Identity,
@@ -17,6 +18,7 @@ from jobflow.core.store import (
     Note,
     NoteChange,
     Record,
+    Revision,
     Survey,
     Tally,
     Where,
@@ -79,11 +81,12 @@ class SqlStore(ABC):
         now: float,
         *,
         reuse_keys_before: float | None = None,
+        as_of: Revision | None = None,
         connection: object = None,
     ) -> Sequence[Record]:
         if connection is not None:
             return await self._add_through(connection, records, now, reuse_keys_before)
-        return await self.write(lambda session: session.add(records, now, reuse_keys_before))
+        return await self.write(lambda session: session.add(records, now, reuse_keys_before, as_of))
 
     @abstractmethod
     async def _add_through(
@@ -147,7 +150,7 @@ class SqlStore(ABC):
     async def end_lease(self, station: str) -> None:
         await self.write(lambda session: session.end_lease(station))
 
-    async def watch(self, station: str, changed: Callable[[], None]) -> NoReturn:
+    async def watch(self, station: str, changed: Changed) -> NoReturn:
         with self._listeners.add(station, changed) as listener:
             if self._database.place is not None:
                 await self._watchers.run(self._database.watch, listener)

@@ -1,26 +1,28 @@
 """Who watches a store object, and on which event loop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from threading import Lock
 
+from jobflow.core.store import Changed
 from jobflow.core.threads import call_soon, current_loop
 
 
 class Listener:
-    def __init__(self, station: str, changed: Callable[[], None]) -> None:
+    def __init__(self, station: str, changed: Changed) -> None:
         self.station = station
         self.loop = current_loop()
         self.active = True
         self._changed = changed
 
-    def call(self) -> None:
+    def call(self, only_added_to: str | None = None) -> None:
         if self.active:
-            self._changed()
+            self._changed(only_added_to)
 
-    def call_soon(self) -> None:
+    def call_soon(self, only_added_to: str | None = None) -> None:
         """From any thread."""
-        call_soon(self.loop, self.call)
+        call_soon(self.loop, partial(self.call, only_added_to))
 
 
 class Listeners:
@@ -29,7 +31,7 @@ class Listeners:
         self.all: tuple[Listener, ...] = ()
 
     @contextmanager
-    def add(self, station: str, changed: Callable[[], None]) -> Iterator[Listener]:
+    def add(self, station: str, changed: Changed) -> Iterator[Listener]:
         listener = Listener(station, changed)
         with self._lock:
             self.all += (listener,)

@@ -12,7 +12,18 @@ from operator import attrgetter
 from typing import Any, ClassVar, cast
 
 from jobflow.core.data import Tag
-from jobflow.core.store import Claim, Exchange, Lease, Note, NoteChange, Record, Survey, Tally, Where
+from jobflow.core.store import (
+    Claim,
+    Exchange,
+    Lease,
+    Note,
+    NoteChange,
+    Record,
+    Revision,
+    Survey,
+    Tally,
+    Where,
+)
 from jobflow.stores.phases import DELAYED, DONE, FAILED, READY, STATES, SUSPECT, phases_of
 
 COLUMNS = ", ".join(Record._fields)
@@ -20,6 +31,10 @@ FIRST_MUTABLE = Record._fields.index("job")
 SEQ = Record._fields.index("seq")
 NO_LIMIT = 2**62
 
+#: Finds a scope's note that is later than a revision.
+LATER_NOTE = """
+    SELECT 1 FROM jobflow_notes WHERE scope = ? AND revision > ? AND revision > 0 ORDER BY revision LIMIT 1
+"""
 INDEXES = {
     "ready": f"phase <= {SUSPECT}",
     "delayed": f"phase = {DELAYED}",
@@ -97,7 +112,13 @@ class Session(ABC):
         """What `jobflow_ready_tags` holds for the text of a term."""
 
     @abstractmethod
-    def add(self, records: Sequence[Record], now: float, reuse_keys_before: float | None) -> list[Record]: ...
+    def add(
+        self,
+        records: Sequence[Record],
+        now: float,
+        reuse_keys_before: float | None = None,
+        as_of: Revision | None = None,
+    ) -> list[Record]: ...
 
     @abstractmethod
     def update(self, records: Sequence[Record], now: float) -> Collection[str]: ...

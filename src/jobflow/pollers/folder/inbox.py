@@ -16,7 +16,7 @@ from jobflow.core.filesystem import FileChangedError
 from jobflow.core.notes import SIGHTINGS
 from jobflow.core.poller import Found
 from jobflow.core.reports import Intake, Wait
-from jobflow.core.store import Note, NoteChange
+from jobflow.core.store import Note
 from jobflow.core.threads import sorted_gently
 from jobflow.files.handles import Candidate
 from jobflow.files.keeper import given_up
@@ -294,5 +294,5 @@ class Inbox:
             return
         value = self._seen.remembered(self._unready, self._wall_offset())
         if value != self._note.value:
-            change = NoteChange(self._note._replace(value=value))
+            change = self._note.changed_to(value)
             [self._note] = await self._context.store.write_notes([change], self._context.clock.time())

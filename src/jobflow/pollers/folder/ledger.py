@@ -65,7 +65,7 @@ class Ledger:
         """Store items together with the versions that they are for, unless another engine came between."""
         assert self._head is not None
         keyed = {key_of(name): version for name, version in versions.items()}
-        change = NoteChange(self._head._replace(value=to_json(keyed)), records)
+        change = self._head.changed_to(to_json(keyed), records)
         self._head = None
         [head] = await self._context.store.write_notes([change], self._context.clock.time())
         if head is not None and await self._write(keyed):

@@ -11,7 +11,7 @@ from jobflow.core.context import Context
 from jobflow.core.data import describe_error, to_json
 from jobflow.core.errors import JobflowError
 from jobflow.core.reports import Intake, Wait
-from jobflow.core.store import Note, NoteChange
+from jobflow.core.store import Note
 from jobflow.pollers.mail.bookmark import BOOKMARKS, Bookmark
 from jobflow.pollers.mail.keeper import MailKeeper
 from jobflow.pollers.mail.letter import read_letter
@@ -66,7 +66,7 @@ class Collector:
         bookmark = bookmark._replace(through=max([bookmark.through, *uids[:dealt_with]]))
         if bookmark.encode() != note.value:
             # If another engine got there first, its bookmark is as good.
-            change = NoteChange(note._replace(value=bookmark.encode()))
+            change = note.changed_to(bookmark.encode())
             await context.store.write_notes([change], context.clock.time())
         for _ in range(dealt_with):
             line.popleft()

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from secrets import token_hex
 from selectors import EVENT_READ, DefaultSelector
@@ -152,12 +152,14 @@ class PostgresDatabase:
             migrate(session, scripts, str(self.address))
 
     def _listen(self, session: PostgresSession, listener: Listener) -> None:
-        def hear(sender: str) -> None:
-            if sender != self._sender:  # this store object tells its own listeners directly
-                listener.call_soon()
+        def hear(payloads: Iterable[str]) -> None:
+            news = (payload.partition(" ") for payload in payloads)
+            # This store object tells its own listeners directly.
+            if jobs := {job for sender, _, job in news if sender != self._sender}:
+                listener.call_soon((jobs.pop() or None) if len(jobs) == 1 else None)
 
         # For those that arrive during a statement.
-        session.connection.add_notify_handler(lambda notification: hear(notification.payload))
+        session.connection.add_notify_handler(lambda notification: hear([notification.payload]))
         [(channel,)] = session.rows("SELECT 'jobflow_' || 'jobflow_meta'::regclass::oid")
         session.execute(f"LISTEN {channel}")
         listener.call_soon()  # for whatever was written while nobody listened
@@ -169,8 +171,7 @@ class PostgresDatabase:
                 # `notifies(timeout=...)` at this pace costs 2% of a core while nothing happens.
                 if selector.select(NOTIFY_INTERVAL):
                     pgconn.consume_input()
-                    while notification := pgconn.notifies():
-                        hear(notification.extra.decode())
+                    hear(notification.extra.decode() for notification in iter(pgconn.notifies, None))
                 if self._throttle.owed:
                     self._throttle.owed = False
                     self._throttle.sent()

@@ -11,15 +11,26 @@ from typing import Any
 
 from psycopg import RawCursor
 
-from jobflow.core.store import SUSPECT_CRASHES, Claim, Exchange, Lease, Note, NoteChange, Record
+from jobflow.core.store import SUSPECT_CRASHES, Claim, Exchange, Lease, Note, NoteChange, Record, Revision
 from jobflow.stores.phases import READY, SUSPECT, phase_of
 from jobflow.stores.postgres.batches import ADDED, batches, size_of, stored, to_insert
 from jobflow.stores.postgres.connection import SCAN_PATIENCE, Connection
-from jobflow.stores.session import COLUMNS, FIRST_MUTABLE, INDEXES, Session, compact_json, in_order
+from jobflow.stores.session import (
+    COLUMNS,
+    FIRST_MUTABLE,
+    INDEXES,
+    LATER_NOTE,
+    Session,
+    compact_json,
+    in_order,
+)
 
 #: The longest that a busy engine puts off telling the others of its exchanges.
 NOTIFY_INTERVAL = 0.05
 
+_ADD = f"SELECT {ADDED} FROM jobflow_add(?::jsonb, ?)"
+# The condition has nothing of the function's rows in it, so it is tested first and the call may be skipped.
+_ADD_AS_OF = f"{_ADD} WHERE ({LATER_NOTE}) IS NULL"
 _EXCHANGE = f"SELECT {COLUMNS} FROM jobflow_exchange(?::jsonb, ?::jsonb, ?, ?, ?)"
 _LEASES = "SELECT station, expires - now, now - renewed FROM jobflow_leases, jobflow_clock() AS now"
 
@@ -125,13 +136,22 @@ class PostgresSession(Session):
             "FROM pg_get_serial_sequence('jobflow_records', 'seq') AS name"
         )
 
-    def add(self, records: Sequence[Record], now: float, reuse_keys_before: float | None) -> list[Record]:
+    def add(
+        self,
+        records: Sequence[Record],
+        now: float,
+        reuse_keys_before: float | None = None,
+        as_of: Revision | None = None,
+    ) -> list[Record]:
         result: list[Record] = []
         parts = batches(records, size_of)
         with self._as_one(parts):
             for part in parts:
-                sql = f"SELECT {ADDED} FROM jobflow_add(?::jsonb, ?)"
-                rows = self.rows(sql, compact_json(to_insert(part, now)), reuse_keys_before)
+                arguments = compact_json(to_insert(part, now)), reuse_keys_before
+                if as_of is None or result:
+                    rows = self.rows(_ADD, *arguments)
+                elif not (rows := self.rows(_ADD_AS_OF, *arguments, *as_of)):
+                    break
                 self.changed |= any(row[0] for row in rows)
                 result += stored(part, rows)
         return result

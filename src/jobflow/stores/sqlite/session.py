@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, compress
 from typing import Any, TypeVar
 
-from jobflow.core.store import SUSPECT_CRASHES, Claim, Exchange, Lease, Note, NoteChange, Record
+from jobflow.core.store import SUSPECT_CRASHES, Claim, Exchange, Lease, Note, NoteChange, Record, Revision
 from jobflow.stores.phases import CANCELLED, DONE, READY, RUNNING, SUSPECT, phase_of
-from jobflow.stores.session import COLUMNS, FIRST_MUTABLE, INDEXES, SEQ, Session, in_order
+from jobflow.stores.session import COLUMNS, FIRST_MUTABLE, INDEXES, LATER_NOTE, SEQ, Session, in_order
 
 T = TypeVar("T")
 
@@ -145,7 +145,15 @@ class SQLiteSession(Session):
     def tag_term(self, text: str) -> str:
         return text
 
-    def add(self, records: Sequence[Record], now: float, reuse_keys_before: float | None) -> list[Record]:
+    def add(
+        self,
+        records: Sequence[Record],
+        now: float,
+        reuse_keys_before: float | None = None,
+        as_of: Revision | None = None,
+    ) -> list[Record]:
+        if as_of is not None and self.rows(LATER_NOTE, *as_of):
+            return []
         stored: list[Record] = []
         for part in _parts(records):
             stored += self._insert(part, now) or [
@@ -236,7 +244,7 @@ class SQLiteSession(Session):
                 written += map(self._write_note, notes, (note.revision for note, _ in part))
         if any(written):
             accepted = compress(changes, written)
-            self.add([record for _, records in accepted for record in records], now, None)
+            self.add([record for _, records in accepted for record in records], now)
             self.execute("UPDATE jobflow_meta SET revision = ?", latest)
             self.changed = True
         return written

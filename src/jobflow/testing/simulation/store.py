@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar, TypeVarTuple
 
 import anyio
 
-from jobflow.core.store import Claim, Exchange, Note, NoteChange, Record, Survey
+from jobflow.core.store import Changed, Claim, Exchange, Note, NoteChange, Record, Survey
 from jobflow.engine.dispatching import WATCHED_SCOPES
 from jobflow.stores import SQLiteStore
 
@@ -72,7 +72,7 @@ class SimulatedStore(SQLiteStore):
             known = self._survey = await super().survey(now, {*WATCHED_SCOPES, *scopes})
         return known
 
-    async def watch(self, station: str, changed: Callable[[], None]) -> NoReturn:
+    async def watch(self, station: str, changed: Changed) -> NoReturn:
         self._audiences[host_of(station)].wake = changed
         while True:
             await anyio.sleep_forever()

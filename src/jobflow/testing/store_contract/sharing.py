@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 import anyio
 import anyio.to_thread
 
-from jobflow.core.store import Claim, Note, NoteChange, Record, Store, Where
+from jobflow.core.store import Claim, Note, NoteChange, Record, Revision, Store, Where
 from jobflow.testing.store_contract.support import AWKWARD, NOW, STATION, add, claim, expect, ids, record
 
 _SOON = 10
@@ -19,6 +19,21 @@ async def _write(store: Store, note: Note, *records: Record) -> Note:
 
 
 class SharingContract:
+    async def test_adding_as_of_a_revision_does_nothing_once_its_scope_has_moved_on(
+        self, store: Store
+    ) -> None:
+        [first] = await store.write_notes([NoteChange(Note("ours", "a", ""))], NOW)
+        assert first is not None
+        as_of = Revision("ours", first.revision)
+        await store.write_notes([NoteChange(Note("theirs", "a", ""))], NOW)
+        expect(ids(await store.add([record("1")], NOW, as_of=as_of)), ["1"])
+
+        await store.write_notes([NoteChange(Note("ours", "b", ""))], NOW)
+
+        for count in (1, 5000):
+            expect(ids(await store.add([record(f"late{n}") for n in range(count)], NOW, as_of=as_of)), [])
+        expect(ids(await store.find(Where())), ["1"])
+
     async def test_a_note_is_written_only_over_the_revision_that_was_read(self, store: Store) -> None:
         first = await _write(store, Note(AWKWARD, AWKWARD, "1"))
         second = await _write(store, first._replace(value=AWKWARD))
@@ -100,7 +115,7 @@ class SharingContract:
         calls: list[None] = []
         heard = []
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(store.watch, STATION, lambda: calls.append(None))
+            tasks.start_soon(store.watch, STATION, lambda *_: calls.append(None))
             await anyio.wait_all_tasks_blocked()
             for name, write in writes.items():
                 calls.clear()
@@ -117,7 +132,7 @@ class SharingContract:
         wake = anyio.Semaphore(0)
         with anyio.fail_after(_SOON):
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(store.watch, STATION, wake.release)
+                tasks.start_soon(store.watch, STATION, lambda *_: wake.release())
                 await anyio.wait_all_tasks_blocked()
                 for name in "123":
                     await anyio.to_thread.run_sync(anyio.run, add, store, record(name))

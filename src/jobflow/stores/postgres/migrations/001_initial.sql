@@ -112,9 +112,12 @@ CREATE FUNCTION jobflow_clock() RETURNS float8 LANGUAGE sql AS $$
     SELECT date_part('epoch', clock_timestamp())
 $$;
 
-CREATE FUNCTION jobflow_notify() RETURNS void LANGUAGE plpgsql AS $$
+-- The payload is the sender, a space, and the job if all that happened is that it got one more record.
+CREATE FUNCTION jobflow_notify(job text DEFAULT '') RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM pg_notify('jobflow_' || 'jobflow_meta'::regclass::oid, current_setting('jobflow.sender', true));
+    PERFORM pg_notify(
+        'jobflow_' || 'jobflow_meta'::regclass::oid, concat(current_setting('jobflow.sender', true), ' ', job)
+    );
 END $$;
 
 CREATE FUNCTION jobflow_insert(records jsonb) RETURNS bigint[] LANGUAGE plpgsql AS $$
@@ -171,7 +174,7 @@ BEGIN
         LOOP -- again, if the holder is deleted between two statements
             seqs := jobflow_insert(jsonb_build_array(r));
             IF seqs IS NOT NULL THEN
-                PERFORM jobflow_notify();
+                PERFORM jobflow_notify(CASE WHEN jsonb_array_length(records) = 1 THEN r->>8 END);
                 EXIT;
             END IF;
             SELECT * INTO holder FROM jobflow_records WHERE id = r->>1;
