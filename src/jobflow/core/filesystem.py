@@ -1,8 +1,8 @@
 """The filesystem seam: the few calls that the life of a file needs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, runtime_checkable
 
 
 class Entry(NamedTuple):
@@ -16,6 +16,28 @@ class Entry(NamedTuple):
     #: and a rename keeps it.
     fingerprint: str = ""
     identity: str = ""  # tells a file from a look-alike, such as an inode number; empty if there is none
+
+
+class Entries(Sequence[Entry]):
+    """A listing kept as plain tuples. Garbage collections stop all threads, but pass over those."""
+
+    def __init__(self, rows: Iterable[tuple[Any, ...]]) -> None:
+        self._rows = [tuple(row) for row in rows]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(Entry._make, self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Entries(self._rows[index]) if isinstance(index, slice) else Entry._make(self._rows[index])
+
+    def __eq__(self, other: object) -> bool:
+        return self._rows == (other._rows if isinstance(other, Entries) else other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
 
 
 class FileChangedError(OSError):

@@ -68,9 +68,9 @@ class Duplicates:
 
     async def _tidy(self, keep: set[str]) -> None:
         store = self._context.store
-        notes = [note for note in await store.notes(self._scope) if note.name not in keep]
+        notes = await store.notes(self._scope)
         for start in range(0, len(notes), _PAGE):
-            page = notes[start : start + _PAGE]
+            page = [note for note in notes[start : start + _PAGE] if note.name not in keep]
             records = await store.get([note.value for note in page])
             if spent := [note for note in page if note.value not in records]:
                 await store.delete_notes(spent)

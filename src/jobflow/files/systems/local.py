@@ -14,7 +14,7 @@ from typing import BinaryIO, Literal, TypeAlias
 
 import attrs
 
-from jobflow.core.filesystem import Entry
+from jobflow.core.filesystem import Entries, Entry
 from jobflow.files.systems.failures import not_a_file, os_error
 
 Kind: TypeAlias = Literal["file", "folder", "link", "other", "unsafe"]
@@ -43,19 +43,8 @@ class LocalFileSystem:
     renames = True
 
     def list(self, folder: str) -> Sequence[Entry]:
-        entries = []
         with _scanning(folder) as scan:
-            for found in scan:
-                try:
-                    # A Windows listing has no file ids, and its sizes lag behind a writer.
-                    status = os.lstat(found) if _WINDOWS else found.stat(follow_symlinks=False)
-                except FileNotFoundError:
-                    continue
-                except OSError:
-                    entries.append(Entry(found.name, "unsafe"))
-                else:
-                    entries.append(_entry(found.name, status))
-        return entries
+            return Entries(_examined(scan))
 
     def stat(self, path: str) -> Entry | None:
         try:
@@ -138,6 +127,19 @@ def sync_folder(folder: str) -> None:
     except OSError as error:
         if error.errno not in {*_NO_SUCH_CALL, errno.EACCES}:
             raise
+
+
+def _examined(scan: Iterator[os.DirEntry[str]]) -> Iterator[Entry]:
+    for found in scan:
+        try:
+            # A Windows listing has no file ids, and its sizes lag behind a writer.
+            status = os.lstat(found) if _WINDOWS else found.stat(follow_symlinks=False)
+        except FileNotFoundError:
+            continue
+        except OSError:
+            yield Entry(found.name, "unsafe")
+        else:
+            yield _entry(found.name, status)
 
 
 def _entry(name: str, status: os.stat_result) -> Entry:

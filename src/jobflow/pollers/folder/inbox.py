@@ -3,10 +3,8 @@
 import logging
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from itertools import chain, islice
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import attrs
 
@@ -17,24 +15,18 @@ from jobflow.core.notes import SIGHTINGS
 from jobflow.core.poller import Found
 from jobflow.core.reports import Intake, Wait
 from jobflow.core.store import Note
-from jobflow.core.threads import sorted_gently
 from jobflow.files.handles import Candidate
 from jobflow.files.keeper import given_up
 from jobflow.files.names import join, leaf
 from jobflow.files.readiness import Objection, Readiness, ask
 from jobflow.files.view import FolderView, views_of
-from jobflow.pollers.folder.sightings import Sighting, Sightings
+from jobflow.pollers.folder.backlog import Sighting
+from jobflow.pollers.folder.sightings import Sightings
 from jobflow.pollers.folder.takers import Taker
 from jobflow.pollers.folder.units import Batch, Subfolders, Unit
 
 logger = logging.getLogger(__name__)
 
-ORDERS: Mapping[str, Callable[[Sighting], Any]] = {
-    "oldest": lambda seen: (seen.subject.modified, seen.subject.name),
-    "newest": lambda seen: (-seen.subject.modified, seen.subject.name),
-    "name": lambda seen: seen.subject.name,
-    "name_descending": lambda seen: seen.subject.name,
-}
 #: Items taken before they are recorded, so that the first of a large backlog starts soon.
 CHUNK, REMOTE_CHUNK = 250, 10
 #: A listing of more entries than this is reused while it has files to give, for this many seconds an entry.
@@ -62,9 +54,11 @@ class Inbox:
         self._context = context
         self._taker = taker
         self._seen = Sightings(view, policy.batch, policy.ready.marker_suffix, context.job.name, taker.is_new)
-        self._line: deque[Sighting] = deque()  # sorted, and not judged since the last listing
-        self._young: list[Sighting] = []  # not yet quiet for long enough
-        self._unready: list[Sighting] = []
+        # The names in the backlog:
+        self._line: deque[str] = deque()  # sorted, and not judged since the last listing
+        self._young: list[str] = []  # not yet quiet for long enough
+        self._unready: list[str] = []
+        self._young_since = math.inf
         self._listed_at = -math.inf
         self._fresh = False  # whether this look made the listing
         self._overtaken = False  # whether files went while this look was taking them
@@ -124,26 +118,28 @@ class Inbox:
         )
 
     def _list(self) -> None:
-        clock, order = self._context.clock, self._policy.order
+        clock = self._context.clock
         others = views_of(list(self._context.jobs.values())) if self._view.recursive else {}
         excluded = self._view.excluded(others.values())
         self._seen.refresh(excluded, clock.monotonic)
         self._listed_at = clock.monotonic()
         self._context.slot.memory.setdefault("listed", self._listed_at)
-        self._line = deque(sorted_gently(self._seen.by_name.values(), ORDERS[order]))
-        if order == "name_descending":
-            self._line.reverse()
-        self._young, self._unready = [], []
+        self._line = deque(self._seen.backlog.in_order(self._policy.order))
+        self._young, self._unready, self._young_since = [], [], math.inf
 
     def _groups(self, now: float) -> Iterator[tuple[Sequence[Sighting], str | None]]:
         """The next items' files, each with the reason if it is to fail."""
         size = self._policy.batch if isinstance(self._policy.batch, int) else 1
         group: list[Sighting] = []
+        backlog, quiet = self._seen.backlog, self._policy.ready.quiet_seconds
         while self._line:
-            seen = self._line.popleft()
-            if now - seen.since < self._policy.ready.quiet_seconds:
-                self._young.append(seen)
-            elif not self._fresh and not self._unchanged(seen.unit):
+            name = self._line.popleft()
+            if now - backlog.since(name) < quiet:
+                self._young.append(name)
+                self._young_since = min(self._young_since, backlog.since(name))
+                continue
+            seen = backlog[name]
+            if not self._fresh and not self._unchanged(seen.unit):
                 self._seen.forget([seen])
             elif (objection := self._judge(seen, now)) is None:
                 group.append(seen)
@@ -153,18 +149,24 @@ class Inbox:
             elif self._is_hopeless(seen, objection, now) and not group:
                 yield [seen], given_up(seen.unit.name, objection.reason, self._policy.give_up_after)
             else:
-                self._unready.append(seen)
+                self._leave(seen)
         if group:
             yield group, None
 
+    def _leave(self, seen: Sighting) -> None:
+        self._seen.backlog.put(seen)
+        self._unready.append(seen.unit.name)
+
     def _unchanged(self, unit: Unit) -> bool:
         root = self._view.root
-        with suppress(OSError):
-            now = (root.filesystem.stat(join(root.path, file.name)) for file in unit.files)
-            return all(
-                e and e.fingerprint == file.fingerprint for e, file in zip(now, unit.files, strict=True)
-            )
-        return False
+        try:
+            for file in unit.files:
+                entry = root.filesystem.stat(join(root.path, file.name))
+                if entry is None or entry.fingerprint != file.fingerprint:
+                    return False
+        except OSError:
+            return False
+        return True
 
     def _has_lost_a_file(self, unit: Unit) -> bool:
         root = self._view.root
@@ -194,11 +196,8 @@ class Inbox:
                 if name not in self._seen.markers:
                     yield Objection(f"it waits for its marker {leaf(name) + rule.marker_suffix!r}")
         for file in unit.files:
-            yield ask(
-                rule,
-                Candidate(root.filesystem, join(root.path, file.name), file.name, file.size),
-                unchanged_for,
-            )
+            candidate = Candidate(root.filesystem, join(root.path, file.name), file.name, file.size)
+            yield ask(rule, candidate, unchanged_for)
 
     def _take(self, group: Sequence[Sighting], failure: str | None) -> list[Found]:
         try:
@@ -208,7 +207,7 @@ class Inbox:
                 intact = [seen for seen in group if self._unchanged(seen.unit)]
                 if len(intact) < len(group):  # the others need not wait for the next listing
                     self._seen.forget(seen for seen in group if seen not in intact)
-                    self._line.extendleft(reversed(intact))
+                    self._line.extendleft(seen.unit.name for seen in reversed(intact))
                     if any(self._has_lost_a_file(seen.unit) for seen in group):
                         # Another engine may be halfway through this batch, so sweep before taking the rest.
                         self._overtaken = True
@@ -220,53 +219,24 @@ class Inbox:
             logger.debug("Job %r leaves %r for now: %s", self._context.job.name, name, objection.reason)
             for seen in group:
                 seen.objection = objection
-            self._unready += group
+                self._leave(seen)
             return []
         self._seen.forget(group)
         return [] if found is None else [found]
 
     def _plan_next_look(self) -> None:
         """A slot lasts until all that its first listing showed is taken or judged unready."""
-        context = self._context
+        context, since = self._context, self._seen.backlog.since
         first_listing = context.slot.memory.get("listed", self._listed_at)
-        if any(seen.since <= first_listing for seen in self._line):
+        if any(since(name) <= first_listing for name in self._line):
             paced = self._policy.limit is not None and not context.slot.draining
             context.look_again(None if paced else 0)
-        elif owed := [seen.since for seen in self._young if seen.since <= first_listing]:
-            ready_at = min(owed) + self._policy.ready.quiet_seconds
+        elif self._young_since <= first_listing:
+            ready_at = self._young_since + self._policy.ready.quiet_seconds
             rested_at = self._listed_at + self._seen.listed * LISTING_REST
             context.look_again(max(ready_at, rested_at) - context.clock.monotonic())
 
     def _intake(self) -> Intake:
-        if self._seen.is_idle:
-            return Intake(stranded=self._taker.stranded)
-        offset, quiet = self._wall_offset(), self._policy.ready.quiet_seconds
-        left = chain(
-            (
-                (file.name, Wait("not_ready", seen.objection.reason))
-                for seen in self._unready
-                for file in seen.unit.files
-                if seen.objection
-            ),
-            (
-                (
-                    file.name,
-                    Wait(
-                        "not_ready",
-                        "it has not been quiet for long enough",
-                        round(seen.since + offset + quiet, 1),
-                    ),
-                )
-                for seen in self._young
-                for file in seen.unit.files
-            ),
-            self._seen.passed_over.items(),
-            (
-                (file.name, Wait("queued", "files ahead of it are being taken first"))
-                for seen in self._line
-                for file in seen.unit.files
-            ),
-        )
         reasons = Counter(wait.reason for wait in self._seen.passed_over.values())
         return Intake(
             unready=len(self._unready) + len(self._young),
@@ -274,8 +244,25 @@ class Inbox:
             other_case=reasons["other_case"],
             blocked=reasons["blocked"],
             stranded=self._taker.stranded,
-            left=dict(islice(left, MAX_NAMED)),
+            left=dict(islice(self._left(), MAX_NAMED)),
         )
+
+    def _left(self) -> Iterator[tuple[str, Wait]]:
+        """Each file that was seen and not taken, and why. Those that may need a person come early."""
+        backlog, quiet = self._seen.backlog, self._policy.ready.quiet_seconds
+
+        def files(name: str, wait: Wait) -> Iterator[tuple[str, Wait]]:
+            return ((file.name, wait) for file in backlog[name].unit.files)
+
+        for name in self._unready:
+            if objection := backlog[name].objection:
+                yield from files(name, Wait("not_ready", objection.reason))
+        for name in self._young:
+            ready_at = round(backlog.since(name) + self._wall_offset() + quiet, 1)
+            yield from files(name, Wait("not_ready", "it has not been quiet for long enough", ready_at))
+        yield from self._seen.passed_over.items()
+        for name in self._line:
+            yield from files(name, Wait("queued", "files ahead of it are being taken first"))
 
     def _wall_offset(self) -> float:
         return self._context.clock.time() - self._context.clock.monotonic()
@@ -283,9 +270,7 @@ class Inbox:
     async def _load_sightings(self) -> None:
         if self._note is None:
             name = self._context.job.name
-            self._note = next(
-                iter(await self._context.store.notes(SIGHTINGS, [name])), Note(SIGHTINGS, name, "{}")
-            )
+            [self._note] = await self._context.store.notes(SIGHTINGS, [name]) or [Note(SIGHTINGS, name, "{}")]
             self._seen.remember(self._note.value, self._wall_offset())
 
     async def _save_sightings(self) -> None:

@@ -8,8 +8,8 @@ head is folded into the names' notes before it is next replaced.
 import hashlib
 import json
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, Self
 
 from jobflow.core.context import Context
 from jobflow.core.data import to_json
@@ -27,6 +27,10 @@ class Version(NamedTuple):
     markers: str = ""
     missing_since: float | None = None
 
+    @classmethod
+    def decode(cls, text: str) -> Self:
+        return cls(*json.loads(text))
+
 
 def key_of(text: str) -> str:
     """Of one length, since a path may be longer than a store can index."""
@@ -38,12 +42,13 @@ class Ledger:
         self._context = context
         self._scope = f"seen:{context.job.name}"
         self._head: Note | None = None  # None while what we hold may be out of date
-        self._versions: dict[str, Version] = {}
+        self._versions: dict[str, str] = {}  # as stored, which garbage collections pass over
         self._revisions: dict[str, int] = {}
         self._next_review = -math.inf
 
     def version_of(self, name: str) -> Version | None:
-        return self._versions.get(key_of(name))
+        text = self._versions.get(key_of(name))
+        return None if text is None else Version.decode(text)
 
     async def open(self, *, doubt: bool) -> None:
         """Catch up with the store. With `doubt`, another engine may have polled since we did."""
@@ -51,15 +56,20 @@ class Ledger:
         if doubt and any(note != self._head for note in await store.notes(self._scope, [_HEAD])):
             self._head = None
         while self._head is None:
-            notes = {note.name: note for note in await store.notes(self._scope)}
-            head = notes.pop(_HEAD, Note(self._scope, _HEAD, "{}"))
-            self._versions = {key: Version(*json.loads(note.value)) for key, note in notes.items()}
-            self._revisions = {key: note.revision for key, note in notes.items()}
-            latest = {key: Version(*version) for key, version in json.loads(head.value).items()}
-            if await self._write(
-                {k: v for k, v in latest.items() if self._revisions.get(k, 0) < head.revision}
-            ):
+            head = await self._context.run_sync(self._load, await store.notes(self._scope))
+            unfolded = {
+                key: Version(*version)
+                for key, version in json.loads(head.value).items()
+                if self._revisions.get(key, 0) < head.revision
+            }
+            if await self._write(unfolded):
                 self._head = head
+
+    def _load(self, notes: Sequence[Note]) -> Note:
+        """Returns the head."""
+        self._versions = {note.name: note.value for note in notes}
+        self._revisions = {note.name: note.revision for note in notes}
+        return Note(self._scope, _HEAD, self._versions.pop(_HEAD, "{}"), self._revisions.pop(_HEAD, 0))
 
     async def add(self, versions: Mapping[str, Version], records: Sequence[Record]) -> bool:
         """Store items together with the versions that they are for, unless another engine came between."""
@@ -77,33 +87,40 @@ class Ledger:
             NoteChange(Note(self._scope, key, to_json(version), self._revisions.get(key, 0)))
             for key, version in versions.items()
         ]
-        written = (
-            await self._context.store.write_notes(changes, self._context.clock.time()) if changes else ()
-        )
+        if not changes:
+            return True
+        written = await self._context.store.write_notes(changes, self._context.clock.time())
         for note in filter(None, written):
-            self._versions[note.name], self._revisions[note.name] = versions[note.name], note.revision
+            self._versions[note.name], self._revisions[note.name] = note.value, note.revision
         return all(written)
 
-    async def review(self, present: Callable[[], Collection[str]]) -> None:
+    async def review(self, present: Collection[str]) -> None:
         """Now and then, forget the names that have long been missing from complete listings."""
         context, head = self._context, self._head
         if head is None or context.clock.monotonic() < self._next_review:
             return
-        keys, now = await context.run_sync(lambda: set(map(key_of, present()))), context.clock.time()
-        changes, forgotten, latest = {}, [], json.loads(head.value)
-        for key, version in self._versions.items():
+        changes, forgotten = await context.run_sync(self._compare, present, head, context.clock.time())
+        self._head, pending, sound = None, list(changes.items()), True
+        for start in range(0, len(pending), _PAGE):
+            sound &= await self._write(dict(pending[start : start + _PAGE]))
+        for start in range(0, len(forgotten), _PAGE):
+            page = forgotten[start : start + _PAGE]
+            await context.store.delete_notes([Note(self._scope, k, "", self._revisions[k]) for k in page])
+            for key in page:
+                del self._versions[key], self._revisions[key]
+        self._head = head if sound else None
+        self._next_review = context.clock.monotonic() + _REVIEW_INTERVAL
+
+    def _compare(
+        self, present: Collection[str], head: Note, now: float
+    ) -> tuple[dict[str, Version], list[str]]:
+        """The versions whose names have gone or come back, and the keys of those to forget."""
+        keys, latest = set(map(key_of, present)), json.loads(head.value)
+        changes, forgotten = {}, []
+        for key, text in self._versions.items():
+            version = Version.decode(text)
             if (key in keys) != (version.missing_since is None):
                 changes[key] = version._replace(missing_since=None if key in keys else now)
             elif version.missing_since and now - version.missing_since >= FORGET_AFTER and key not in latest:
                 forgotten.append(key)
-        self._head, pending, sound = None, list(changes.items()), True
-        for start in range(0, len(pending), _PAGE):
-            sound &= await self._write(dict(pending[start : start + _PAGE]))
-        if forgotten:
-            await context.store.delete_notes(
-                [Note(self._scope, k, "", self._revisions[k]) for k in forgotten]
-            )
-        for key in forgotten:
-            del self._versions[key], self._revisions[key]
-        self._head = head if sound else None
-        self._next_review = context.clock.monotonic() + _REVIEW_INTERVAL
+        return changes, forgotten

@@ -23,7 +23,8 @@ from jobflow.files.patterns import TEMPORARY, Patterns, PatternText, split_patte
 from jobflow.files.readiness import Quiet, Readiness, readiness
 from jobflow.files.systems import Place
 from jobflow.files.view import FolderView
-from jobflow.pollers.folder.inbox import ORDERS, Inbox, Policy
+from jobflow.pollers.folder.backlog import ORDERS
+from jobflow.pollers.folder.inbox import Inbox, Policy
 from jobflow.pollers.folder.takers import InPlaceTaker, QueueTaker, Taker
 from jobflow.pollers.folder.units import Batch, Companions, Subfolders
 from jobflow.pollers.folder.watching import Listener, listen

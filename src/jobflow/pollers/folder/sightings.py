@@ -3,18 +3,17 @@
 import json
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
-
-import attrs
+from typing import NamedTuple
 
 from jobflow.core.data import describe_error, to_json
-from jobflow.core.filesystem import Entry
+from jobflow.core.filesystem import Entries, Entry
 from jobflow.core.reports import Wait
 from jobflow.files.in_place import missing_folder
 from jobflow.files.names import OURS, digest, leaf
-from jobflow.files.readiness import Objection
 from jobflow.files.view import FolderView
+from jobflow.pollers.folder.backlog import Backlog, Sighting
 from jobflow.pollers.folder.units import Batch, Companions, Subfolders, Unit
 
 logger = logging.getLogger(__name__)
@@ -22,6 +21,7 @@ logger = logging.getLogger(__name__)
 MAX_REMEMBERED = 1000
 
 _LITTER = ("thumbs.db", "ehthumbs.db", "desktop.ini", ".ds_store")
+_IGNORED = Wait("ignored", "its name marks it as hidden or temporary")
 _NOT_PLAIN = {
     "link": "it is a link, and links are not followed",
     "other": "it is not a plain file",
@@ -29,18 +29,42 @@ _NOT_PLAIN = {
 }
 
 
-@attrs.define(eq=False)
-class Sighting:
-    # A single file's unit is made when needed. In a large backlog those would double the objects that a
-    # garbage collection must walk, and that stops the event loop too.
-    subject: Entry | Unit
-    since: float  # on our monotonic clock: a file's own times may be a year old, or another host's
-    objection: Objection | None = None
-    objected_since: float = math.inf
+class _Listing(NamedTuple):
+    entries: Entries
+    subfolders: list[str]
 
-    @property
-    def unit(self) -> Unit:
-        return Unit.around(self.subject)
+
+class _Sieve:
+    """Tells the inputs in one listing from the rest, and keeps what must be known of the rest."""
+
+    def __init__(self, view: FolderView, marker_suffix: str | None) -> None:
+        self._view = view
+        self._marker_suffix = marker_suffix
+        self.markers: dict[str, Entry] = {}
+        self.unfinished: list[str] = []  # what a subfolder must wait for
+        self.passed_over: dict[str, Wait] = {}
+
+    def unreadable(self, folder: str, error: OSError) -> None:
+        self.unfinished.append(f"{folder}/")
+        self.passed_over[f"{folder}/"] = Wait("blocked", f"it cannot be listed ({describe_error(error)})")
+
+    def is_input(self, entry: Entry) -> bool:
+        view, name = self._view, leaf(entry.name)
+        if self._marker_suffix and name.endswith(self._marker_suffix) and entry.kind == "file":
+            self.markers[entry.name.removesuffix(self._marker_suffix)] = entry
+        elif view.ignores(name):
+            if not name.startswith((OURS, "._")) and name.lower() not in _LITTER:
+                self.unfinished.append(entry.name)
+                self.passed_over[entry.name] = _IGNORED
+        elif not view.patterns.matches(name):
+            if view.patterns.matches_in_any_case(name):
+                detail = f"it matches {view.patterns} only in another letter case"
+                self.passed_over[entry.name] = Wait("other_case", detail)
+        elif entry.kind != "file":
+            self.passed_over[entry.name] = Wait("blocked", _NOT_PLAIN[entry.kind])
+        else:
+            return True
+        return False
 
 
 class Sightings:
@@ -50,7 +74,7 @@ class Sightings:
         batch: Batch | None,
         marker_suffix: str | None,
         job: str,
-        is_new: Callable[[Entry | Unit], bool],
+        is_new: Callable[[Unit], bool],
     ) -> None:
         self._is_new = is_new
         self._view = view
@@ -58,98 +82,83 @@ class Sightings:
         self._marker_suffix = marker_suffix
         self._job = job
         self._earlier: dict[str, tuple[str, float]] = {}
-        self.by_name: dict[str, Sighting] = {}
+        self.backlog = Backlog()
         self.markers: dict[str, Entry] = {}
         self.passed_over: dict[str, Wait] = {}
         self.listed = 0
         self._excluded = frozenset[str]()
-        self._settled: list[Entry] | None = None  # the last listing, if it held nothing to take
-        self.names: list[str] = []  # of all units, new or not
+        self._settled: _Listing | None = None  # the last listing, if it held nothing to take
+        self.names: Sequence[str] = ()  # of all units, new or not
         self.subfolders: list[str] = []
         self.is_complete = False  # whether the listing can be trusted to show what is missing
 
     def refresh(self, excluded: frozenset[str], monotonic: Callable[[], float]) -> None:
         """List the folder. It blocks. A listing that fails changes nothing."""
-        passed_over: dict[str, Wait] = {}
-
-        def unreadable(folder: str, error: OSError) -> None:
-            passed_over[f"{folder}/"] = Wait("blocked", f"it cannot be listed ({describe_error(error)})")
-
-        subfolders: list[str] = []
+        sieve = _Sieve(self._view, self._marker_suffix)
         try:
-            entries = list(self._view.entries(excluded, unreadable, subfolders.append))
+            listing = self._list(excluded, sieve.unreadable)
         except (FileNotFoundError, NotADirectoryError):
             raise missing_folder(self._view.root) from None
-        if entries == self._settled and not passed_over and subfolders == self.subfolders:
+        if listing == self._settled and not sieve.passed_over:
             return
-        self.subfolders, self.is_complete = subfolders, bool(entries) and not passed_over
+        self.subfolders = listing.subfolders
+        self.is_complete = bool(listing.entries) and not sieve.passed_over
         now = monotonic()  # after the listing, which may have been slow
-        files, markers, unfinished = [], {}, list(passed_over)
-        for entry in entries:
-            name = leaf(entry.name)
-            if self._marker_suffix and name.endswith(self._marker_suffix) and entry.kind == "file":
-                markers[entry.name.removesuffix(self._marker_suffix)] = entry
-            elif self._view.ignores(name):
-                if not name.startswith((OURS, "._")) and name.lower() not in _LITTER:
-                    unfinished.append(entry.name)
-                    passed_over[entry.name] = Wait("ignored", "its name marks it as hidden or temporary")
-            elif not self._view.patterns.matches(name):
-                if self._view.patterns.matches_in_any_case(name):
-                    detail = f"it matches {self._view.patterns} only in another letter case"
-                    passed_over[entry.name] = Wait("other_case", detail)
-            elif entry.kind != "file":
-                passed_over[entry.name] = Wait("blocked", _NOT_PLAIN[entry.kind])
-            else:
-                files.append(entry)
 
+        files = filter(sieve.is_input, listing.entries)
+        if isinstance(self._batch, Companions | Subfolders):
+            units = self._batch.units(list(files), sieve.unfinished)
+        else:
+            units = map(Unit.single, files)
+        names, backlog = [], Backlog()
+        for unit in units:
+            names.append(unit.name)
+            if self._is_new(unit):
+                backlog.put(self._sighting(unit, now))
+
+        self._log_news(sieve.passed_over)
+        self.names, self.backlog = tuple(names), backlog
+        self.markers, self.passed_over = sieve.markers, sieve.passed_over
+        self.listed, self._earlier, self._excluded = len(listing.entries), {}, excluded
+        self._settled = None if backlog or sieve.passed_over else listing
+
+    def _list(self, excluded: frozenset[str], on_error: Callable[[str, OSError], None] | None) -> _Listing:
+        subfolders: list[str] = []
+        return _Listing(Entries(self._view.entries(excluded, on_error, subfolders.append)), subfolders)
+
+    def _log_news(self, passed_over: Mapping[str, Wait]) -> None:
+        folder = self._view.root.address
         for name, wait in passed_over.items():
             if wait.reason != "ignored" and name not in self.passed_over:
-                logger.warning(
-                    "Job %r leaves %r in %r: %s", self._job, name, self._view.root.address, wait.detail
-                )
-        grouping = self._batch if isinstance(self._batch, Companions | Subfolders) else None
-        subjects: Sequence[Entry | Unit] = list(grouping.units(files, unfinished)) if grouping else files
-        self.names = [subject.name for subject in subjects]
-        self.by_name = {each.name: self._sighting(each, now) for each in filter(self._is_new, subjects)}
-        self.markers, self.passed_over, self.listed, self._earlier = markers, passed_over, len(entries), {}
-        self._settled = entries if self.is_idle else None
-        self._excluded = excluded
+                logger.warning("Job %r leaves %r in %r: %s", self._job, name, folder, wait.detail)
 
     @property
     def is_settled(self) -> bool:
+        """Whether the last listing held nothing to take, and nothing to report."""
         return self._settled is not None
 
     def is_as_listed(self) -> bool:
-        """Whether a folder that had nothing to take is still the same. It blocks, and changes nothing."""
-        subfolders: list[str] = []
-        entries = list(self._view.entries(self._excluded, None, subfolders.append))
-        return entries == self._settled and subfolders == self.subfolders
+        """Whether a folder that was settled is still the same. It blocks, and changes nothing."""
+        return self._list(self._excluded, None) == self._settled
 
-    @property
-    def is_idle(self) -> bool:
-        return not self.by_name and not self.passed_over
-
-    def _sighting(self, subject: Entry | Unit, now: float) -> Sighting:
-        known = self.by_name.get(subject.name)
-        if known is not None and known.subject.fingerprint == subject.fingerprint:
-            if isinstance(subject, Unit) and known.unit.awaits and not subject.awaits:
-                return Sighting(subject, now)
-            known.subject = subject
+    def _sighting(self, unit: Unit, now: float) -> Sighting:
+        known = self.backlog.get(unit.name)
+        if known is not None and known.unit.fingerprint == unit.fingerprint:
+            if known.unit.awaits and not unit.awaits:
+                return Sighting(unit, now)
+            known.unit = unit
             return known
-        mark, since = self._earlier.get(subject.name, (None, now))
-        if mark and mark == digest(subject.fingerprint):
-            return Sighting(subject, min(since, now), objected_since=min(since, now))
-        return Sighting(subject, now)
+        mark, since = self._earlier.get(unit.name, (None, now))
+        if mark and mark == digest(unit.fingerprint):
+            return Sighting(unit, min(since, now), objected_since=min(since, now))
+        return Sighting(unit, now)
 
     # A host that runs `drain` from cron must still, one day, give up on a file that never becomes ready.
 
-    def remembered(self, sightings: Iterable[Sighting], wall_offset: float) -> str:
-        unready = islice(sightings, MAX_REMEMBERED)
+    def remembered(self, unready: Iterable[str], wall_offset: float) -> str:
+        sightings = map(self.backlog.__getitem__, islice(unready, MAX_REMEMBERED))
         return to_json(
-            {
-                s.subject.name: [digest(s.subject.fingerprint), math.ceil(s.since + wall_offset)]
-                for s in unready
-            }
+            {s.unit.name: [digest(s.unit.fingerprint), math.ceil(s.since + wall_offset)] for s in sightings}
         )
 
     def remember(self, text: str, wall_offset: float) -> None:
@@ -159,4 +168,4 @@ class Sightings:
 
     def forget(self, sightings: Iterable[Sighting]) -> None:
         for sighting in sightings:
-            self.by_name.pop(sighting.subject.name, None)
+            self.backlog.discard(sighting.unit.name)

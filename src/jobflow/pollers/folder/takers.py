@@ -45,7 +45,7 @@ class Taker(Protocol):
     def require(self) -> None:
         """Raise if the whole folder is out of reach."""
 
-    def is_new(self, subject: Entry | Unit) -> bool: ...
+    def is_new(self, unit: Unit) -> bool: ...
 
     def objection(self, unit: Unit, markers: Mapping[str, Entry]) -> Objection | None: ...
 
@@ -88,7 +88,7 @@ class QueueTaker:
     def require(self) -> None:
         self._keeper.marker.require()
 
-    def is_new(self, subject: Entry | Unit) -> bool:
+    def is_new(self, unit: Unit) -> bool:
         return True
 
     def objection(self, unit: Unit, markers: Mapping[str, Entry]) -> Objection | None:
@@ -169,9 +169,9 @@ class InPlaceTaker:
     def require(self) -> None:
         self._keeper.require()
 
-    def is_new(self, subject: Entry | Unit) -> bool:
-        known = self._ledger.version_of(subject.name)
-        return known is None or known.files != _stamp(Unit.around(subject).files)
+    def is_new(self, unit: Unit) -> bool:
+        known = self._ledger.version_of(unit.name)
+        return known is None or known.files != _stamp(unit.files)
 
     def objection(self, unit: Unit, markers: Mapping[str, Entry]) -> Objection | None:
         known = self._ledger.version_of(unit.name)
@@ -192,7 +192,7 @@ class InPlaceTaker:
                 found = await self._duplicates.mark(found)
             return await self._ledger.add(self._taken, [self._record_of(each) for each in found])
         if seen.is_complete:
-            await self._ledger.review(lambda: seen.names)
+            await self._ledger.review(seen.names)
         return True
 
     def _record_of(self, found: Found) -> Record:

@@ -28,10 +28,8 @@ class Unit(NamedTuple):
         return cls(name, entries, fingerprint, max(entry.modified for entry in entries), is_folder, awaits)
 
     @classmethod
-    def around(cls, subject: "Entry | Unit") -> "Unit":
-        if isinstance(subject, Unit):
-            return subject
-        return cls(subject.name, (subject,), subject.fingerprint, subject.modified)
+    def single(cls, file: Entry) -> "Unit":
+        return cls(file.name, (file,), file.fingerprint, file.modified)
 
     @property
     def marked_names(self) -> list[str]:
@@ -83,7 +81,7 @@ class Subfolders:
             if inside:
                 folders.setdefault(folder, []).append(file)
             else:
-                yield Unit.around(file)
+                yield Unit.single(file)
         busy = {path.partition("/")[0]: repr(path) for path in unfinished}
         for folder, members in folders.items():
             yield Unit.of(folder, sorted(members), is_folder=True, awaits=busy.get(folder))

@@ -1,0 +1,74 @@
+"""The units that wait in a folder, kept so that a hundred thousand of them do not stop the event loop.
+
+A full garbage collection stops every thread while it walks all objects, but it passes over flat tuples of
+text and numbers. So that is what is kept here, and a `Sighting` is made only while it is looked at.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import attrs
+
+from jobflow.core.filesystem import Entry
+from jobflow.core.threads import sorted_gently
+from jobflow.files.readiness import Objection
+from jobflow.pollers.folder.units import Unit
+
+#: Each order's key, from a unit's name and its time of modification.
+ORDERS: Mapping[str, Callable[[str, float], Any]] = {
+    "oldest": lambda name, modified: (modified, name),
+    "newest": lambda name, modified: (-modified, name),
+    "name": lambda name, modified: name,
+    "name_descending": lambda name, modified: name,
+}
+
+# A row is six facts, the fields of an objection, and then those of each file.
+_NO_OBJECTION = (None,) * len(Objection._fields)
+_OBJECTION, _FILES, _WIDTH = 6, 6 + len(Objection._fields), len(Entry._fields)
+
+
+@attrs.define(eq=False)
+class Sighting:
+    unit: Unit
+    since: float  # on our monotonic clock: a file's own times may be a year old, or another host's
+    objection: Objection | None = None
+    objected_since: float = math.inf
+
+
+class Backlog:
+    """Sightings by their units' names. A change to one counts once it is `put` back."""
+
+    def __init__(self) -> None:
+        self._rows: dict[str, tuple[Any, ...]] = {}
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, name: str) -> Sighting:
+        row = self._rows[name]
+        since, modified, fingerprint, is_folder, awaits, objected_since = row[:_OBJECTION]
+        files = tuple([Entry._make(row[at : at + _WIDTH]) for at in range(_FILES, len(row), _WIDTH)])
+        objection = None if row[_OBJECTION] is None else Objection._make(row[_OBJECTION:_FILES])
+        unit = Unit(name, files, fingerprint, modified, is_folder, awaits)
+        return Sighting(unit, since, objection, objected_since)
+
+    def get(self, name: str) -> Sighting | None:
+        return self[name] if name in self._rows else None
+
+    def put(self, seen: Sighting) -> None:
+        name, files, fingerprint, modified, is_folder, awaits = seen.unit
+        facts = seen.since, modified, fingerprint, is_folder, awaits, seen.objected_since
+        self._rows[name] = (*facts, *(seen.objection or _NO_OBJECTION), *chain.from_iterable(files))
+
+    def discard(self, name: str) -> None:
+        self._rows.pop(name, None)
+
+    def since(self, name: str) -> float:
+        return self._rows[name][0]  # type: ignore[no-any-return]
+
+    def in_order(self, order: str) -> Iterator[str]:
+        key, rows = ORDERS[order], self._rows
+        names = sorted_gently(rows, lambda name: key(name, rows[name][1]))
+        return reversed(list(names)) if order == "name_descending" else names
