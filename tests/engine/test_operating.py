@@ -248,7 +248,7 @@ async def test_an_idle_engine_starts_the_most_urgent_item_of_a_transaction_first
     jobs = [Job(name, lambda item: started.append(item.job)) for name in ("bulk", "urgent")]
     async with Engine(jobs, store=postgres_url, slots=1), Client(postgres_url) as client:
         for _ in range(10):
-            async with await psycopg.AsyncConnection.connect(postgres_url.partition("?")[0]) as connection:
+            with psycopg.connect(postgres_url.partition("?")[0]) as connection:
                 await client.submit("bulk", connection=connection)
                 await client.submit("urgent", priority=1, connection=connection)
             await eventually(all_are_done)

@@ -291,6 +291,11 @@ def test_a_condition_that_asks_the_world_needs_an_assumed_answer(condition):
     assert 3600 <= wait(assume={condition: When(lambda context: context.now.hour >= 9)}) <= 3605
 
 
+def test_a_loop_of_steps_that_take_no_time_is_refused():
+    with pytest.raises(ConfigError, match="500 attempts in no time"):
+        simulate([job("a", then="a")], arrivals={"a": Arrivals(backlog=1)}, handling={"a": 0})
+
+
 def test_work_that_no_station_runs_is_a_problem():
     result = simulate(
         [job("a", then="b"), job("b")],

@@ -11,9 +11,11 @@ import attrs
 from jobflow.client.catalog import SYSTEM_JOBS
 from jobflow.client.link import pages
 from jobflow.client.overview import Overview, read_overview
-from jobflow.client.printing import PrintedExplanation
 from jobflow.client.session import Session
 from jobflow.core.data import storable, to_json
+from jobflow.core.display.characters import visible
+from jobflow.core.display.model import Block, Facts
+from jobflow.core.display.printable import Printable
 from jobflow.core.errors import ConfigError, NotFoundError
 from jobflow.core.item import UNFINISHED, Item
 from jobflow.core.job import Job
@@ -27,7 +29,7 @@ from jobflow.files.patterns import TEMPORARY, Patterns
 
 
 @attrs.frozen(kw_only=True)
-class Explanation(PrintedExplanation):
+class Explanation(Printable):
     """One sentence, and its facts. The reference in the docs lists the values of `reason`."""
 
     sentence: str
@@ -38,6 +40,15 @@ class Explanation(PrintedExplanation):
     item_id: str | None = None
     blocker: str | None = None
     until: datetime | None = None
+
+    def _blocks(self) -> Iterator[Block]:
+        yield self.sentence
+        about = {"reason": self.reason, "job": self.job, "item": self.item_id, "blocker": self.blocker}
+        yield Facts({**about, "until": self.until})
+
+    def __str__(self) -> str:
+        """A terminal gets the sentence alone."""
+        return visible(self.sentence)
 
 
 async def explain(session: Session, subject: Job | Item | str | os.PathLike[str]) -> Explanation:

@@ -1,27 +1,25 @@
-"""How a status, an explanation, a drain's summary and a check's faults print."""
+"""How a status and a check's faults print."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jobflow.core.display.characters import visible
 from jobflow.core.display.items import marked
-from jobflow.core.display.model import Block, Cell, Facts, Marked, Table, counted
+from jobflow.core.display.model import Block, Cell, Marked, Table, counted
 from jobflow.core.display.printable import Printable
+from jobflow.core.item import State
 from jobflow.core.times import format_instant, from_timestamp
 
 if TYPE_CHECKING:
     from jobflow.client.check import Fault
-    from jobflow.client.explain import Explanation
     from jobflow.client.status import JobStatus, Problem, Status
 
 _NAMES_LISTED = 5
-_STATES = ("waiting", "running", "held", "done", "failed", "cancelled")
 
 
 def status_blocks(status: "Status") -> Iterator[Block]:
     verdict = counted(len(status.problems), "problem") if status.problems else "healthy"
     yield Marked(f"Status at {format_instant(status.at)}: {verdict}", "good" if status.healthy else "bad")
-    yield _problems(status.problems)
+    yield problems_table(status.problems)
 
     # A long list is cut, so the jobs that may need a person come first.
     troubled = {problem.job for problem in status.problems}
@@ -52,7 +50,7 @@ def _is_eventful(job: "JobStatus") -> bool:
     return unfinished or any(job.intake) or job.state in ("hold", "failed")
 
 
-def _problems(problems: Sequence["Problem"]) -> Table:
+def problems_table(problems: Sequence["Problem"]) -> Table:
     return Table(
         problems,
         {
@@ -73,7 +71,7 @@ def _items(jobs: Sequence["JobStatus"]) -> Table:
             "backlog": lambda job: job.backlog,
             "oldest wait": lambda job: job.oldest_wait,
             "per minute": lambda job: float(job.per_minute),
-            **{state: lambda job, state=state: job.counts[state] for state in _STATES},
+            **{state.value: lambda job, state=state: job.counts[state] for state in State},
         },
         "Items",
     )
@@ -165,52 +163,6 @@ def job_record(job: "JobStatus") -> dict[str, Any]:
         "locks": len(job.locks),
         **{f"files_{name}": count for name, count in files.items()},
     }
-
-
-class PrintedExplanation(Printable):
-    """The base of `Explanation`: its sentence in a terminal, and its facts too in a notebook."""
-
-    __slots__ = ()
-
-    def _blocks(self: Any) -> Iterator[Block]:
-        yield self.sentence
-        yield Facts(
-            {
-                "reason": self.reason,
-                "job": self.job,
-                "item": self.item_id,
-                "blocker": self.blocker,
-                "until": self.until,
-            }
-        )
-
-    def __str__(self: Any) -> str:
-        return visible(self.sentence)
-
-
-class PrintedSummary(Printable):
-    """The base of a drain's `Summary`."""
-
-    __slots__ = ()
-
-    def _blocks(self: Any) -> Iterator[Block]:
-        remaining: Mapping[str, int] = self.remaining
-        reasons: Sequence[Explanation] = self.reasons
-        counts = f"{self.done:,} done, {self.failed:,} failed, {sum(remaining.values()):,} remaining"
-        yield Marked(
-            f"{'Timed out' if self.timed_out else 'Drained'}: {counts}",
-            "bad" if self.failed or self.problems or self.timed_out else "waiting" if reasons else "good",
-        )
-        yield _problems(self.problems)
-        yield Table(
-            reasons,
-            {
-                "job": lambda reason: reason.job,
-                "items": lambda reason: remaining.get(reason.job) if reason.kind == "job" else None,
-                "why": lambda reason: reason.sentence,
-            },
-            "Remaining",
-        )
 
 
 class Faults(Printable, list["Fault"]):

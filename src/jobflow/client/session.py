@@ -96,7 +96,7 @@ class Session:
             changed = rule(await self.record(item), now)
             if not await self.store.update([changed], now):
                 self.operated()
-                return self.item(changed._replace(version=changed.version + 1))
+                return self.item(changed.as_updated())
 
     def signal_sender(self, signal: Signal) -> Callable[[], Awaitable[int]]:
         """A call that stores the signal once, however often it is repeated, and gives its revision."""

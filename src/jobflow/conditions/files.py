@@ -13,17 +13,13 @@ from jobflow.core.parcel import Parcel
 from jobflow.core.store import Record, Where
 from jobflow.files.destination import Location
 from jobflow.files.names import leaf, parent
-from jobflow.files.patterns import TEMPORARY, Patterns, PatternText, split_patterns
+from jobflow.files.patterns import TEMPORARY, Patterns, split_patterns
 from jobflow.files.systems import locate
 from jobflow.files.view import FolderView, views_of
 
 _PAGE = 500
 #: A search of many entries is repeated no sooner than this many seconds for each entry that it read.
 _REST, _MANY = 0.001, 1000
-
-
-def _pattern(value: PatternText) -> tuple[str, ...]:
-    return split_patterns(value)
 
 
 @attrs.define
@@ -43,7 +39,7 @@ class FileAvailable(Condition):
     """
 
     location: Location = attrs.field(eq=False)
-    pattern: tuple[str, ...] = attrs.field(default=("*",), converter=_pattern)
+    pattern: tuple[str, ...] = attrs.field(default=("*",), converter=split_patterns)
     recursive: bool = attrs.field(default=False, kw_only=True)
     ignore_case: bool = attrs.field(default=False, kw_only=True)
     filesystem: object = attrs.field(default=None, kw_only=True, eq=id)

@@ -17,7 +17,7 @@ from jobflow.core.times import Duration, duration
 from jobflow.files.destination import Location
 from jobflow.files.listing import walk
 from jobflow.files.names import OURS, join, leaf
-from jobflow.files.patterns import Patterns, PatternText, split_patterns
+from jobflow.files.patterns import Patterns, split_patterns
 from jobflow.files.systems import Place, locate
 
 _log = logging.getLogger(__name__)
@@ -27,10 +27,6 @@ _MOST_ERRORS_KEPT = 10
 
 def _max_age(value: Duration) -> timedelta:
     return duration(value, "max_age", positive=True)
-
-
-def _pattern(value: PatternText) -> tuple[str, ...]:
-    return split_patterns(value)
 
 
 def _is_ours(path: str) -> bool:
@@ -44,7 +40,7 @@ class Cleanup:
 
     folder: Location = attrs.field(repr=False)
     max_age: timedelta = attrs.field(converter=_max_age)
-    pattern: tuple[str, ...] = attrs.field(default=("*",), kw_only=True, converter=_pattern)
+    pattern: tuple[str, ...] = attrs.field(default=("*",), kw_only=True, converter=split_patterns)
     recursive: bool = attrs.field(default=False, kw_only=True)
     ignore_case: bool = attrs.field(default=False, kw_only=True)
     storage_options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True, repr=False)

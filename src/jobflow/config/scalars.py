@@ -49,9 +49,8 @@ def _converter() -> "Converter":
     for wanted, hook in hooks.items():
         converter.register_structure_hook(wanted, hook)
 
-    def list_of(
-        value: Any, wanted: Any
-    ) -> list[Any]:  # inside a TypedDict, where "abc" would be three letters
+    def list_of(value: Any, wanted: Any) -> list[Any]:
+        """Inside a TypedDict, where "abc" would otherwise be three letters."""
         return [converter.structure(member, get_args(wanted)[0]) for member in _only(list)(value, list)]
 
     converter.register_structure_hook_func(lambda hint: _class_of(hint) is list, list_of)

@@ -9,6 +9,7 @@ from typing import Any
 
 from jobflow.config.forms import Form
 from jobflow.config.registry import Registry
+from jobflow.core.checks import is_error_class
 from jobflow.core.errors import ConfigError, did_you_mean
 from jobflow.core.outcomes import Retry
 
@@ -46,10 +47,6 @@ def anchored(path: str, base: str | None) -> str:
     if base is None or _URL.match(path) or os.path.isabs(os.path.expanduser(path)):
         return path
     return os.path.normpath(os.path.join(base, path))
-
-
-def is_error_class(value: object) -> bool:
-    return isinstance(value, type) and issubclass(value, BaseException)
 
 
 def plain_errors() -> dict[str, Any]:

@@ -71,6 +71,10 @@ def job_name(job: str | Named, name: str = "job") -> str:
     return label(getattr(job, "name", job), name)  # type: ignore[arg-type]
 
 
+def is_error_class(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, BaseException)
+
+
 def _flags(target: Callable[..., Any]) -> int | None:
     """Those of a function that nothing wraps or marks. They say what `inspect` would, much faster."""
     return target.__code__.co_flags if type(target) is FunctionType and not vars(target) else None

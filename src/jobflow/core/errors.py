@@ -37,3 +37,10 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     return "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, list(known), n=1))
+
+
+def ungrouped(error: BaseException) -> BaseException:
+    """An error without the groups that task groups have put around it alone."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
+
+#: "unsafe" is a name that the backend cannot address.
+Kind: TypeAlias = Literal["file", "folder", "link", "other", "unsafe"]
 
 
 class Entry(NamedTuple):
     """One name in a folder."""
 
     name: str
-    kind: Literal["file", "folder", "link", "other", "unsafe"]  # unsafe: the backend cannot address the name
+    kind: Kind
     size: int = 0
     modified: float = 0.0  # seconds since the epoch by the filesystem's clock; 0 if it does not say
     #: Changes whenever the content does: size and mtime, an ETag or a hash. `list` and `stat` agree on it,

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from jobflow.core.checks import count
+from jobflow.core.checks import count, is_error_class
 from jobflow.core.errors import ConfigError
 from jobflow.core.outcomes import Retry
 from jobflow.core.times import Duration, duration
@@ -54,15 +54,11 @@ def _delay(value: Duration | Exponential, name: str = "delay") -> Delay:
     return value if isinstance(value, Exponential) else duration(value, name)
 
 
-def _is_error_class(value: object) -> bool:
-    return isinstance(value, type) and issubclass(value, BaseException)
-
-
 def _delays(delays: Mapping[Any, Duration | Exponential]) -> Mapping[Cause, Delay]:
     if not isinstance(delays, Mapping):
         raise ConfigError(f"delays={delays!r} is not a dict. Use one such as {{429: '1m', OSError: '5s'}}.")
     for cause in delays:
-        if not (isinstance(cause, int | str) or _is_error_class(cause)):
+        if not (isinstance(cause, int | str) or is_error_class(cause)):
             raise ConfigError(f"delays has the key {cause!r}. Use an error code or an exception class.")
     return {cause: _delay(delay, f"delays[{cause!r}]") for cause, delay in delays.items()}
 
@@ -71,7 +67,7 @@ def _error_classes(
     on: type[BaseException] | Iterable[type[BaseException]],
 ) -> tuple[type[BaseException], ...]:
     classes: tuple[Any, ...] = tuple(on) if isinstance(on, Iterable) else (on,)
-    if not all(map(_is_error_class, classes)):
+    if not all(map(is_error_class, classes)):
         raise ConfigError(f"on={on!r} is not allowed. Use an exception class, or a tuple of them.")
     return classes
 

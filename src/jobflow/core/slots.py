@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
+from jobflow.core.calendar import TICK
 from jobflow.core.notes import JobEntry, Position, Signal
 from jobflow.core.schedule import Schedule
 from jobflow.core.store import Note
 from jobflow.core.times import from_timestamp
 
-_TICK = timedelta(microseconds=1)
 _LONG_AGO = datetime(1970, 1, 2, tzinfo=UTC)
 
 
@@ -28,7 +28,7 @@ def resume_point(schedule: Schedule, entry: JobEntry, position: Position) -> tup
         # A one-off whose time had passed when its job was first seen is late, not void.
         only = next_slot(schedule, _LONG_AGO)
         if only and only.timestamp() > position.through and next_slot(schedule, only) is None:
-            return only - _TICK, only
+            return only - TICK, only
     return start, first
 
 
@@ -38,7 +38,7 @@ def latest_slots(schedule: Schedule, after: datetime, until: datetime, most: int
     if len(slots) <= most:
         return slots
     low, high = after, until
-    while len(slots) != most and high - low > _TICK:  # bisect for a start that leaves exactly `most`
+    while len(slots) != most and high - low > TICK:  # bisect for a start that leaves exactly `most`
         middle = low + (high - low) // 2
         slots = _first_slots(schedule, middle, until, most + 1)
         low, high = (middle, high) if len(slots) > most else (low, middle)

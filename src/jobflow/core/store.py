@@ -48,6 +48,10 @@ class Record(NamedTuple):
     seq: int = 0  # set by the store: the order of arrival, never reused
     version: int = 0  # set by the store: one more with each claim and update, so it is an attempt's token
 
+    def as_updated(self) -> "Record":
+        """What the store holds once it has accepted this as an update."""
+        return self._replace(version=self.version + 1)
+
 
 class Identity(NamedTuple):
     id: str  # 8 random hex digits, chosen when the store was created

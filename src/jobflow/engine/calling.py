@@ -57,39 +57,38 @@ class Caller:
 
     async def _call(self, attempt: Attempt, item: Item, role: AbstractContextManager[Any]) -> Any:
         job = attempt.job
-        pool = None
-        if job.run_in != "thread":
-            if not isinstance(job.run_in, ThreadPoolExecutor):
-                return await self._call_elsewhere(attempt, item)
-            pool = job.run_in
+        if job.run_in != "thread" and not isinstance(job.run_in, ThreadPoolExecutor):
+            return await self._call_elsewhere(attempt, item)
         arguments = (item,) if job.takes_item else ()
         if job.is_async:
             with role:
                 return await job.handler(*arguments)
-
-        def in_role() -> tuple[Any]:
-            with role:  # in the handler's own thread, to which a login or an impersonation may be bound
-                return (job.handler(*arguments),)  # wrapped, since trio refuses a coroutine from a thread
-            return (None,)  # the role swallowed an exception
-
-        attempt.in_thread = True
-        try:
-            if pool is None:
-                [result] = await self._threads.run(in_role)
-            else:
-                from jobflow.engine.workers.elsewhere import in_pool
-
-                [result] = await self._threads.run(in_pool, pool, in_role, attempt)
-        finally:
-            attempt.in_thread = False
+        result = await self._call_in_thread(attempt, arguments, role)
         if not inspect.isawaitable(result):
             return result
-        # As from `lambda item: export(item, target)`: its work is still to come.
+        # As from `lambda item: export(item, target)`: its work is still to come, and needs the role again.
         if attempt.should_stop:
             attempt.cancel()
         again: Any = _NO_ROLE if role is _NO_ROLE else self._roles[str(job.role)]()
         with again:
             return await result
+
+    async def _call_in_thread(
+        self, attempt: Attempt, arguments: tuple[Item, ...], role: AbstractContextManager[Any]
+    ) -> Any:
+        def in_role() -> Any:
+            with role:  # in the handler's own thread, to which a login or an impersonation may be bound
+                return attempt.job.handler(*arguments)
+
+        attempt.in_thread = True
+        try:
+            if isinstance(pool := attempt.job.run_in, str):
+                return await self._threads.run(in_role)
+            from jobflow.engine.workers.elsewhere import in_pool
+
+            return await self._threads.run(in_pool, pool, in_role, attempt)
+        finally:
+            attempt.in_thread = False
 
     async def _call_elsewhere(self, attempt: Attempt, item: Item) -> Any:
         if self._elsewhere is None:

@@ -50,10 +50,10 @@ class Chores:
                 queue.setdefault(record.id, record)
 
     def add_recorded(self, records: Sequence[Record]) -> None:
-        """Records that this engine has just written, which the store gave their next version."""
-        now = self._station.clock.time()
-        due = (r for r in records if r.chore_at is not None and r.chore_at <= now + ROUNDING)
-        self.add(record._replace(version=record.version + 1) for record in due if record.ended is not None)
+        """Records that this engine has just written."""
+        now = self._station.clock.time() + ROUNDING
+        ended = (record for record in records if record.ended is not None)
+        self.add(r.as_updated() for r in ended if r.chore_at is not None and r.chore_at <= now)
 
     def forgive(self) -> None:
         for failing in self._failing.values():
@@ -70,21 +70,15 @@ class Chores:
         origins = {context.job.name for context in self._roster.keeper_contexts()}
         origins = {o for o in origins if o in self._folders.served or o not in station.jobs}
         busy, pending = set(self._queues), set()
-        if not origins - busy:
+        if not (ours := origins - busy):
             return False
         async for page in pages(station.store, Where(chore_by=now)):
             for record in page:
                 pending.add(record.id)
-                if (
-                    record.origin not in origins
-                    or record.origin in busy
-                    or self._folders.is_doubted(record.origin)
-                ):
+                if record.origin not in ours or self._folders.is_doubted(record.origin):
                     continue
-                if (
-                    record.station in self._leases.live
-                    and (record.chore_at or 0) > now - station.settings.lease
-                ):
+                is_recent = (record.chore_at or 0) > now - station.settings.lease
+                if is_recent and record.station in self._leases.live:
                     elsewhere = True  # its own engine is at it, and a copy made twice would be filed twice
                 elif self._failing.get(record.origin, {}).get(record.id, (0, 0))[1] <= monotonic:
                     self.add([record])

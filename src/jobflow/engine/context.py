@@ -1,13 +1,12 @@
 """The `Context` that an engine gives to one job's poller and conditions."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from copy import copy
 from datetime import datetime
 from functools import cached_property
 from typing import Any, TypeVar, TypeVarTuple
 
 from jobflow.core import rules
-from jobflow.core.context import Slot
+from jobflow.core.context import Context, Slot
 from jobflow.core.data import Tag, storable
 from jobflow.core.errors import StoreUnavailableError
 from jobflow.core.history import with_entry
@@ -16,7 +15,6 @@ from jobflow.core.job import Job
 from jobflow.core.poller import Found
 from jobflow.core.reports import Intake
 from jobflow.core.store import Record, Where
-from jobflow.core.threads import Threads
 from jobflow.engine.glances import Glances
 from jobflow.engine.station import STORE_RETRY, Station
 
@@ -27,19 +25,23 @@ Args = TypeVarTuple("Args")
 THREADS_PER_JOB = 8
 
 
-class _Borrower:
-    """Threads for one job's conditions.
+class _ForConditions:
+    """A job's context with other threads, so that a condition which hangs cannot stop the poller.
 
     A thousand jobs that ask now and then would each start a thread for it, so they share. A job borrows only
     one at a time, which is all that it can cost the others by hanging.
     """
 
-    def __init__(self, station: Station) -> None:
+    def __init__(self, context: "JobContext", station: Station) -> None:
+        self._context = context
         self._shared = station.shared_threads
         self._own = station.threads(THREADS_PER_JOB, patience=2)
         self._borrowing = False
 
-    async def run(self, function: Callable[[*Args], T], *args: *Args) -> T:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    async def run_sync(self, function: Callable[[*Args], T], *args: *Args) -> T:
         if self._borrowing:
             return await self._own.run(function, *args)
         self._borrowing = True
@@ -56,7 +58,7 @@ class _Borrower:
 class JobContext:
     def __init__(self, station: Station, job: Job) -> None:
         self._station = station
-        self._threads: Threads | _Borrower = station.threads(THREADS_PER_JOB, patience=2)
+        self._threads = station.threads(THREADS_PER_JOB, patience=2)
         self.job = job
         self.station = station.name
         self.clock = station.clock
@@ -71,11 +73,8 @@ class JobContext:
         self.keeper = job.poller.keeper(self) if job.poller else None
 
     @cached_property
-    def for_conditions(self) -> "JobContext":
-        """The same with threads of its own, so that a condition which hangs cannot stop the poller."""
-        twin = copy(self)
-        twin._threads = _Borrower(self._station)
-        return twin
+    def for_conditions(self) -> Context:
+        return _ForConditions(self, self._station)
 
     @property
     def jobs(self) -> Mapping[str, Job]:
@@ -99,9 +98,8 @@ class JobContext:
         station, total = self._station, 0
         for name in list(station.work) if job is None else [job]:
             if total < limit and name in station.work and station.catalog.is_active(name):
-                total += (
-                    1 if limit == 1 and not tags else await self.store.count_ready(name, tags, limit - total)
-                )
+                known = limit == 1 and not tags  # by the last survey
+                total += 1 if known else await self.store.count_ready(name, tags, limit - total)
         return total
 
     def look_again(self, after: float | None = None) -> None:
@@ -145,7 +143,7 @@ class JobContext:
         for record in added:
             if record.ended is not None and not record.version:
                 self._station.ended[record.state] += 1
-                self._station.hooks.ended(record, record._replace(version=record.version - 1))
+                self._station.hooks.ended(record, record)
 
     def record_of(self, found: Found) -> Record:
         return self._record_of(found, new_ids()(), self.clock.time())

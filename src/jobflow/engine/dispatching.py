@@ -140,7 +140,7 @@ class Dispatcher:
         if station.hooks.streams:
             for attempt, outcome in finished:
                 if outcome is not None and outcome.id not in stale:
-                    station.hooks.ended(attempt.record, outcome)
+                    station.hooks.ended(attempt.record, outcome.as_updated())
             for record in claimed:
                 station.hooks.started(record)
         self._start(claims, claimed)
@@ -157,9 +157,8 @@ class Dispatcher:
                 self._in_doubt = True
                 continue
             lane = lanes.by_job.get(record.job)
-            self._runner.start(
-                Attempt(record, job, lane.started(record.job) if lane else None, station.clock)
-            )
+            turn = lane.started(record.job) if lane else None
+            self._runner.start(Attempt(record, job, turn, station.clock))
         self.claimed += len(claimed)
 
         short = len(claimed) < sum(claim.limit for claim in claims)

@@ -1,7 +1,7 @@
 """`drain`: working until nothing that this engine may run is left."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import anyio
 import attrs
@@ -9,9 +9,11 @@ import attrs
 from jobflow.client.explain import Explanation, explain_job, explain_left_files
 from jobflow.client.link import pages
 from jobflow.client.overview import Overview, read_overview
-from jobflow.client.printing import PrintedSummary
+from jobflow.client.printing import problems_table
 from jobflow.client.status import Problem, problems_in
 from jobflow.core.clock import Bell
+from jobflow.core.display.model import Block, Marked, Table
+from jobflow.core.display.printable import Printable
 from jobflow.core.errors import StateError, StoreUnavailableError
 from jobflow.core.item import UNFINISHED
 from jobflow.core.parcel import UNSETTLED
@@ -27,7 +29,7 @@ _RECHECK = 0.1
 
 
 @attrs.frozen(kw_only=True)
-class Summary(PrintedSummary):
+class Summary(Printable):
     """What a drain did, and what remains and why."""
 
     done: int  # items that this engine ended during the drain
@@ -36,6 +38,24 @@ class Summary(PrintedSummary):
     reasons: Sequence[Explanation]  # for those jobs, and for the files that were seen and left
     problems: Sequence[Problem]
     timed_out: bool
+
+    def _blocks(self) -> Iterator[Block]:
+        counts = f"{self.done:,} done, {self.failed:,} failed, {sum(self.remaining.values()):,} remaining"
+        went_wrong = self.failed or self.problems or self.timed_out
+        yield Marked(
+            f"{'Timed out' if self.timed_out else 'Drained'}: {counts}",
+            "bad" if went_wrong else "waiting" if self.reasons else "good",
+        )
+        yield problems_table(self.problems)
+        yield Table(
+            self.reasons,
+            {
+                "job": lambda reason: reason.job,
+                "items": lambda reason: self.remaining.get(reason.job) if reason.kind == "job" else None,
+                "why": lambda reason: reason.sentence,
+            },
+            "Remaining",
+        )
 
 
 class Drain:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jobflow.core import rules
 from jobflow.core.data import describe_error, encode_data, storable
-from jobflow.core.errors import ConfigError
+from jobflow.core.errors import ConfigError, ungrouped
 from jobflow.core.outcomes import Fail, Goto, Hold, Snooze
 from jobflow.core.store import Record
 from jobflow.core.times import format_duration
@@ -35,15 +35,12 @@ def after_return(station: Station, attempt: Attempt, record: Record, result: Any
 
 
 def after_error(station: Station, attempt: Attempt, record: Record, error: BaseException) -> Record:
-    job, now = attempt.job, station.clock.time()
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]  # from a task group inside the handler
+    job, now, error = attempt.job, station.clock.time(), ungrouped(error)
     if isinstance(error, Snooze):
         return rules.returned(record, now + error.delay.total_seconds(), "its handler snoozed it")
-    trace = (
-        storable("".join(traceback.format_exception(error)), MAX_TRACEBACK) if error.__traceback__ else None
-    )
-
+    trace = None
+    if error.__traceback__:
+        trace = storable("".join(traceback.format_exception(error)), MAX_TRACEBACK)
     if isinstance(error, Fail):
         summary, to, delay = storable(str(error), 2000) or "Fail", error.to, None
     else:

@@ -9,77 +9,31 @@ from typing import Self
 import anyio
 from anyio.abc import TaskGroup
 
-from jobflow.client.catalog import entry_for
 from jobflow.client.client import Client, StoreLocation
-from jobflow.client.link import patiently
 from jobflow.client.session import Session
 from jobflow.config import Kinds, Registry
 from jobflow.core import checks
 from jobflow.core.clock import Clock
 from jobflow.core.errors import ConfigError, StateError, did_you_mean
-from jobflow.core.item import File
 from jobflow.core.job import ContextFactory, Job
 from jobflow.core.lane import Lane, flatten
-from jobflow.core.parcel import Parcel
-from jobflow.core.reports import Report
 from jobflow.core.store import Record, Store
 from jobflow.core.times import Duration, duration, retention
-from jobflow.engine.auditing import Audit, audit, tally_arrivals
-from jobflow.engine.calling import refusal
+from jobflow.engine.auditing import Audit
 from jobflow.engine.crew import Crew
 from jobflow.engine.draining import Drain, Summary
 from jobflow.engine.hooks import BUFFER, EventStream, Hooks, Middleware, Subscriber
 from jobflow.engine.progress import require_tqdm
+from jobflow.engine.session import EngineSession
 from jobflow.engine.settings import Selection, Settings, host_name, selection
 
 logger = logging.getLogger("jobflow.engine")
 
 
-class _EngineSession(Session):
-    settings: Settings
-    crew: Crew | None = None  # the latest run's
-    running = False
-
-    async def prepare(self, job: str | None = None) -> None:
-        # The dispatcher keeps the catalog up to date, but a refusal must not rest on old news.
-        if not self.running or (job is not None and not self.catalog.is_active(job)):
-            await super().prepare()
-
-    async def _introduce(self) -> None:
-        """Check this engine's jobs, and register them."""
-        jobs = self.settings.jobs
-        for doubt in await self.threads.run_if_large(len(jobs), self.settings.review, self.catalog.entries):
-            logger.warning("%s", doubt)
-        run = self.settings.run
-        for job in jobs:
-            if (run is None or job.name in run) and (why := refusal(job)):
-                raise ConfigError(why)
-        now, by_name = self.clock.time(), {job.name: job for job in jobs}
-        await self.catalog.edit(by_name, lambda name, earlier: entry_for(by_name[name], earlier, now))
-
-    async def audit(self, arrived: Iterable[str | bytes] | None) -> Audit:
-        """Not through `do`, which would register this engine's jobs."""
-        tally = None if arrived is None else await self.threads.run(tally_arrivals, arrived)
-        return await patiently(partial(audit, self, self.settings.jobs, tally), self._patience)
-
-    def operated(self) -> None:
-        if self.crew and self.running:
-            self.crew.operated()
-
-    def files_of(self, record: Record) -> Sequence[File] | None:
-        context = self.crew and self.crew.roster.keeper_context(record.origin)
-        return (
-            context.keeper.files(Parcel.decode(record.parcel or "")) if context and context.keeper else None
-        )
-
-    def own_reports(self) -> Mapping[str, Report]:
-        return {self.crew.station.name: self.crew.station.report()} if self.crew and self.running else {}
-
-
 class Engine(Client):
     """Runs jobs for as long as its `async with` block lasts. The reference describes each setting."""
 
-    _session: _EngineSession
+    _session: EngineSession
 
     def __init__(
         self,
@@ -159,7 +113,7 @@ class Engine(Client):
         return EventStream(self._hooks, buffer)
 
     def _make_session(self, store: Store, clock: Clock, registry: Registry, patience: float) -> Session:
-        return _EngineSession(store, clock, registry, patience)
+        return EngineSession(store, clock, registry, patience)
 
     async def __aenter__(self) -> Self:
         if self._owner is not None:
@@ -242,6 +196,7 @@ class Engine(Client):
         `retries=True` also waits out retry delays and snoozes. When `timeout` passes, the summary says so.
         Outside `async with`, the engine runs for just this call.
         """
+        seconds = None if timeout is None else duration(timeout, "timeout").total_seconds()
         if progress:
             require_tqdm()
         if self.running and not self._session.running:
@@ -250,5 +205,4 @@ class Engine(Client):
             async with self:
                 return await self.drain(retries=retries, timeout=timeout, progress=progress)
         assert self._session.crew is not None
-        seconds = None if timeout is None else duration(timeout, "timeout").total_seconds()
         return await Drain(self._session.crew, retries=retries, timeout=seconds).run(progress=progress)

@@ -19,6 +19,7 @@ from jobflow.core.item import Item
 from jobflow.core.store import Record
 from jobflow.core.threads import Threads
 from jobflow.core.times import from_timestamp
+from jobflow.engine.guard import contained
 
 logger = logging.getLogger("jobflow.engine")
 
@@ -103,6 +104,7 @@ class Hooks:
         self.emit(events.AttemptStarted(self._clock.now(), self._item(record)))
 
     def ended(self, before: Record, after: Record) -> None:
+        """`after` is the record as the store has it."""
         kind: type[events.AttemptEnded]
         if after.ended is not None:
             kind = _ENDINGS[after.state]
@@ -113,21 +115,14 @@ class Hooks:
         else:
             kind = events.ItemRetrying if after.attempt == before.attempt else events.ItemReturned
         started_at = from_timestamp(before.started or before.due)
-        self.emit(
-            kind(
-                self._clock.now(),
-                self._item(after._replace(version=after.version + 1)),
-                before.job,
-                started_at,
-            )
-        )
+        self.emit(kind(self._clock.now(), self._item(after), before.job, started_at))
 
     async def feed(self, subscriber: Subscriber, stream: EventStream) -> None:
         """Each subscriber has a task, and a plain one a thread, so that none can hold up a job."""
         threads = Threads(1, self._clock, patience=0.5)
         async with anyio.create_task_group() as tasks:
             if isinstance(subscriber, Monitor):
-                tasks.start_soon(_contained, subscriber, subscriber.run)
+                tasks.start_soon(_logging_errors, subscriber, subscriber.run)
             async for first in stream:
                 batch = [first, *stream.take_buffered(_BATCH)]
                 if checks.is_async(subscriber):
@@ -135,7 +130,7 @@ class Hooks:
                 else:
                     calls = await threads.run(_tell, subscriber, batch)
                 for call in calls:
-                    await _contained(subscriber, call)
+                    await _logging_errors(subscriber, call)
                 await anyio.lowlevel.checkpoint()
             tasks.cancel_scope.cancel()
 
@@ -163,12 +158,9 @@ async def _awaited(awaitable: Awaitable[object]) -> None:
     await awaitable
 
 
-async def _contained(subscriber: Subscriber, call: Callable[[], Awaitable[object]]) -> None:
+async def _logging_errors(subscriber: Subscriber, call: Callable[[], Awaitable[object]]) -> None:
     try:
-        await call()
-    except (KeyboardInterrupt, GeneratorExit):
-        raise
-    except BaseException:
-        # A cancellation that is not ours escaped from something that it awaited, and would end the engine.
-        await anyio.lowlevel.checkpoint()
+        with contained():
+            await call()
+    except Exception:
         logger.exception("The subscriber %s raised", checks.function_name(subscriber))

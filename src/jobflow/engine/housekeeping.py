@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from jobflow.core.clock import Bell
 from jobflow.core.data import to_json
-from jobflow.core.notes import EVENTS, PROFILES, REPORTS, Position, Signal
+from jobflow.core.notes import EVENTS, FINAL_STATES, PROFILES, REPORTS, Position, Signal
 from jobflow.core.store import Note
 from jobflow.engine.leases import Leases
 from jobflow.engine.roster import Roster
@@ -49,11 +49,9 @@ class Housekeeper:
         await self._forget_stations()
 
     async def _prune(self, job: str | None, states: tuple[str, ...], keep: float) -> None:
-        station = self._station
+        store, before = self._station.store, self._station.clock.time() - keep
         # In small transactions, so that other writers get their turn.
-        while (
-            await station.store.prune(job, states, station.clock.time() - keep, _PRUNE_BATCH) == _PRUNE_BATCH
-        ):
+        while await store.prune(job, states, before, _PRUNE_BATCH) == _PRUNE_BATCH:
             pass
 
     async def _prune_events(self) -> None:
@@ -63,7 +61,7 @@ class Housekeeper:
         signals = {note: Signal.decode(note) for note in await station.store.notes(EVENTS)}
         listeners: dict[str | None, list[str]] = {}
         for name, entry in station.catalog.entries.items():
-            for event in entry.events if entry.state not in ("failed", "finished") else ():
+            for event in entry.events if entry.state not in FINAL_STATES else ():
                 listeners.setdefault(event, []).append(name)
         audiences = {note: [s.job] if s.job else listeners.get(s.event, []) for note, s in signals.items()}
         positions = await read_positions(station, {job for jobs in audiences.values() for job in jobs})

@@ -146,11 +146,9 @@ class LaneKeeper:
             return None
         if turn.phase == "outside":
             turn.enter(self._lanes.roster.context(job.name))
-        return (
-            _ENTERING
-            if turn.in_transit
-            else Wait("problem", f"it hangs {turn.phase} the context of its turn")
-        )
+        if turn.in_transit:
+            return _ENTERING
+        return Wait("problem", f"it hangs {turn.phase} the context of its turn")
 
     def _objection(self, job: Job, turn: Turn, *, starting: bool) -> Wait | None:
         verdicts = self._lanes.verdicts

@@ -89,7 +89,7 @@ class Leases:
             before = {record.id: record for record in orphans}
             for record in updates:
                 if record.id not in stale:
-                    station.hooks.ended(before[record.id], record)
+                    station.hooks.ended(before[record.id], record.as_updated())
             logger.warning(
                 "Took back %d item(s) from the dead engine(s) %s", len(updates) - len(stale), list(by_station)
             )

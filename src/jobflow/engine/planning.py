@@ -33,8 +33,8 @@ class Planner:
         wanted = {job: limit for job, limit in self._lanes.permits() if job in station.work}
         for name in self.plain_work - self._lanes.dry:
             if station.may_run(name):
-                room = (station.jobs[name].concurrency or free + runner.by_job[name]) - runner.by_job[name]
-                if room > 0:
+                limit = station.jobs[name].concurrency
+                if (room := limit - len(runner.valid[name]) if limit else free) > 0:
                     wanted[name] = room
         if not runner.suspects and not self.suspects:
             self._waiting_since = None
@@ -52,7 +52,7 @@ class Planner:
 
     def _shared_out(self, wanted: dict[str, int], free: int) -> list[Claim]:
         """Higher priorities first. Equal ones share evenly, starting with the job that has had least."""
-        work, running = self._station.work, self._runner.by_job
+        work, running = self._station.work, self._runner.valid
         if len(wanted) == 1 and not self._lanes.by_job:
             self.contended = False
             return [self._claim(name, min(limit, free)) for name, limit in wanted.items()]
@@ -61,9 +61,7 @@ class Planner:
         # A lane that is about to ask for a slot must not lose it to less urgent work.
         pending = [max(work.get(name, -math.inf) for name in lane.turns) for lane in self._lanes.pending()]
         claims = []
-        for name in sorted(
-            wanted, key=lambda name: (-work[name], running[name], self._served.get(name, 0), name)
-        ):
+        for name in sorted(wanted, key=lambda n: (-work[n], len(running[n]), self._served.get(n, 0), n)):
             offer = free - sum(priority > work[name] for priority in pending)
             if offer <= 0:
                 break
@@ -75,9 +73,8 @@ class Planner:
 
     def _claim(self, name: str, limit: int, *, suspects: bool = False) -> Claim:
         job = self._station.jobs[name]
-        return Claim(
-            name, limit, job.concurrency, job.timeout.total_seconds() if job.timeout else None, suspects
-        )
+        timeout = job.timeout.total_seconds() if job.timeout else None
+        return Claim(name, limit, job.concurrency, timeout, suspects)
 
     def _quarantine(self, wanted: dict[str, int]) -> list[Claim] | None:
         """Run an item that may be killing its process by itself, so that no other is blamed for it.

@@ -163,10 +163,8 @@ class Polling:
             return
         if earlier is not None:
             # The new slot takes the open one's place. What finished during that one is still not new.
-            duty.slot.began, duty.slot.draining = (
-                earlier.slot.began,
-                duty.slot.draining or earlier.slot.draining,
-            )
+            duty.slot.began = earlier.slot.began
+            duty.slot.draining |= earlier.slot.draining
             duty = duty._replace(through=max(duty.through, earlier.through))
         duty.slot.requested |= taking_over
         self._duty, self._context.slot, self._next_look = duty, duty.slot, -math.inf
@@ -236,11 +234,9 @@ class Polling:
             self._lookout.drop(self._hint)
 
     def _hand_to_lookout(self) -> bool:
-        context = self._context
+        context, unchanged = self._context, self._context.unchanged
         usual = context.job.schedule is None and context.interval == self._station.settings.poll_interval
-        return (
-            usual and context.unchanged is not None and self._lookout.take_over(self._hint, context.unchanged)
-        )
+        return usual and unchanged is not None and self._lookout.take_over(self._hint, unchanged)
 
     async def _wait_for_holder(self) -> None:
         """Another engine polls this job, so a drain here asks that one to look."""

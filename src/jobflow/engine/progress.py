@@ -33,9 +33,7 @@ async def show_progress(crew: Crew) -> None:
     total = delayed = 0
 
     def dealt_with() -> int:
-        return sum(
-            crew.station.ended[state] - before[state] for state in ("done", "failed", "cancelled", "held")
-        )
+        return sum(station.ended[state] - before[state] for state in ("done", "failed", "cancelled", "held"))
 
     async def recount() -> None:
         nonlocal total, delayed
@@ -47,14 +45,11 @@ async def show_progress(crew: Crew) -> None:
     with tqdm(total=0, unit="item", desc="drain", file=_stream(), dynamic_ncols=True) as bar:
 
         def draw() -> None:
-            counts = {state: crew.station.ended[state] - before[state] for state in ("failed", "held")}
+            counts = {state: station.ended[state] - before[state] for state in ("failed", "held")}
+            counts["delayed"] = delayed
             bar.n = dealt_with()
             bar.total = max(bar.n, total)
-            bar.set_postfix_str(
-                ", ".join(
-                    f"{count} {name}" for name, count in (counts | {"delayed": delayed}).items() if count
-                )
-            )
+            bar.set_postfix_str(", ".join(f"{count} {name}" for name, count in counts.items() if count))
 
         try:
             while True:

@@ -1,7 +1,7 @@
 """The attempts in progress: starting them, stopping them, and collecting their outcomes."""
 
 import logging
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -36,13 +36,13 @@ class Runner:
         self._next_deadline: float | None = None
         self._tasks = AttemptTasks(station.tasks, self._run)
         self.attempts: set[Attempt] = set()
-        self.by_job: Counter[str] = Counter()
+        self.valid: defaultdict[str, set[Attempt]] = defaultdict(set)  # by job: those that were not revoked
         self.suspects = 0
         self.outcomes: list[tuple[Attempt, Record | None]] = []  # None if there is nothing to record
 
     def start(self, attempt: Attempt) -> None:
         self.attempts.add(attempt)
-        self.by_job[attempt.record.job] += 1
+        self.valid[attempt.record.job].add(attempt)
         self.suspects += attempt.record.crashes >= SUSPECT_CRASHES
         self._tasks.start(attempt)
 
@@ -61,10 +61,8 @@ class Runner:
         except Exception as error:
             # A fault of ours, or of a subclassed policy. It must not take the engine's other work with it.
             logger.exception("Item %s could not be dealt with", attempt.record.id)
-            now = self._station.clock.time()
-            outcome = rules.failed(
-                attempt.record, attempt.job, self._station.routes, now, describe_error(error)
-            )
+            now, why = self._station.clock.time(), describe_error(error)
+            outcome = rules.failed(attempt.record, attempt.job, self._station.routes, now, why)
         except BaseException:
             if attempt.cause is None:  # its task was cancelled from outside, as by its own handler
                 outcome = after_error(self._station, attempt, attempt.record, StrayError("it was cancelled"))
@@ -79,7 +77,7 @@ class Runner:
             return
         attempt.concluded, attempt.scope = True, None
         self.attempts.remove(attempt)
-        self.by_job[attempt.record.job] -= attempt.cause != "revoked"
+        self.valid[attempt.record.job].discard(attempt)
         self.suspects -= attempt.record.crashes >= SUSPECT_CRASHES
         if attempt.cause is not None:
             self._station.resolve(attempt.record.job, attempt.record.id)
@@ -134,7 +132,7 @@ class Runner:
 
     def stop(self, attempt: Attempt, cause: Cause) -> None:
         if cause == "revoked":  # only valid attempts count towards a job's concurrency
-            self.by_job[attempt.record.job] -= 1
+            self.valid[attempt.record.job].discard(attempt)
         attempt.stop(cause)
         if attempt.in_thread and cause != "leaving":
             record, why = attempt.record, "passed its timeout" if cause == "timeout" else "is no longer valid"

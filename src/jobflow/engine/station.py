@@ -114,9 +114,8 @@ class Station:
         while self._passed and now - self._passed[0][0] > RATE_WINDOW:
             self._passed.popleft()
         passed = sum((counts for _, counts in self._passed), Counter[str]())
-        minutes = (
-            min(RATE_WINDOW, max(1, (self.clock.time() - self.started_at) // _BUCKET + 1) * _BUCKET) / 60
-        )
+        buckets = max(1, (self.clock.time() - self.started_at) // _BUCKET + 1)
+        minutes = min(RATE_WINDOW, buckets * _BUCKET) / 60
         return Report(
             troubles=[*filter(None, [self.session.link.trouble]), *self._troubles.values()],
             waits=self.waits | self.paused,

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Hashable, Iterator
 from itertools import islice
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import anyio
 
 from jobflow.core.clock import ROUNDING, Bell
 from jobflow.core.condition import Condition
+from jobflow.core.context import Context
 from jobflow.core.data import describe_error
-from jobflow.engine.context import JobContext
 from jobflow.engine.guard import contained
 from jobflow.engine.station import Station
 
@@ -22,8 +22,6 @@ SLOW = 0.05
 ABANDON_AFTER = 60
 #: How many of the conditions that keep jobs waiting are asked again at one time. The rest take turns.
 RECHECKS = 20
-
-_HANGS = f"hangs: it has not answered in {PATIENCE}s"
 
 
 class PendingError(Exception):
@@ -40,11 +38,18 @@ class Watcher(Protocol):
     def reconsider(self) -> None: ...
 
 
+class _NoAnswer(NamedTuple):
+    why: str
+
+
+_HANGS = _NoAnswer(f"hangs: it has not answered in {PATIENCE}s")
+
+
 class _Question:
-    def __init__(self, leaf: Condition, context: JobContext) -> None:
+    def __init__(self, leaf: Condition, context: Context) -> None:
         self.leaf = leaf
         self.context = context
-        self.answer: bool | str = "has not been asked"  # text says why there is none
+        self.answer: bool | _NoAnswer = _NoAnswer("has not been asked")
         self.answer_round = -1  # when the asking began
         self.rests_until = -math.inf  # not asked again before this
         self.recent_until = -math.inf  # asked again, but not waited for, before this
@@ -55,7 +60,7 @@ class _Question:
         self.watchers: set[Watcher] = set()
         self.waiters: set[Watcher] = set()
 
-    def settle(self, answer: bool | str) -> None:
+    def settle(self, answer: bool | _NoAnswer) -> None:
         told = self.waiters if answer == self.answer else self.waiters | self.watchers
         self.answer, self.waiters = answer, set()
         for watcher in told:
@@ -75,14 +80,12 @@ class Verdicts:
         self._last_tick = -math.inf
         self.round = 0  # an answer serves all the lanes that decide at one time
 
-    def answer(
-        self, leaf: Condition, context: JobContext, watcher: Watcher, since: int, *, fresh: bool
-    ) -> bool:
+    def answer(self, leaf: Condition, context: Context, watcher: Watcher, since: int, *, fresh: bool) -> bool:
         """An answer that was asked for in the round `since` or later. The watcher is told of a change.
 
         Unless it must be `fresh`, a slow condition's recent answer will do while it is asked again.
         """
-        key = leaf if leaf.shared else (id(leaf), context)
+        key = leaf if leaf.shared else (id(leaf), id(context))  # the question keeps both alive
         question = self._questions.get(key) or self._questions.setdefault(key, _Question(leaf, context))
         question.watchers.add(watcher)
         self._watching.setdefault(watcher, set()).add(question)
@@ -93,8 +96,8 @@ class Verdicts:
             if not question.hangs and (fresh or now >= question.recent_until):
                 question.waiters.add(watcher)
                 raise PendingError
-        if isinstance(question.answer, str):
-            raise UnansweredError(leaf, question.answer)
+        if isinstance(question.answer, _NoAnswer):
+            raise UnansweredError(leaf, question.answer.why)
         return question.answer
 
     def changes_at(self, leaf: Condition) -> float | None:
@@ -125,7 +128,7 @@ class Verdicts:
 
     async def _evaluate(self, question: _Question, asked_at: float, asked_in: int) -> None:
         clock, leaf = self._station.clock, question.leaf
-        answer: bool | str = _HANGS
+        answer: bool | _NoAnswer = _HANGS
         changes_at, reuse = None, 0.0
         with question.scope:
             try:
@@ -135,7 +138,7 @@ class Verdicts:
                     change, reuse = leaf.changes_at(asked), float(leaf.reuse_for)
                     changes_at = change.timestamp() if change else None
             except Exception as error:
-                answer = f"raised {describe_error(error)}"
+                answer = _NoAnswer(f"raised {describe_error(error)}")
         now = clock.monotonic()
         question.asked_at, question.answer_round, question.hangs = None, asked_in, answer == _HANGS
         question.rests_until = now + reuse if reuse else -math.inf

@@ -1,6 +1,5 @@
 """A census of jobs' folders: every file that is there, and what the records say of it. It changes nothing."""
 
-import hashlib
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,13 +15,12 @@ from jobflow.core.parcel import Parcel, Piece, Shelf
 from jobflow.core.store import Record
 from jobflow.files.filing import REASON_SUFFIX
 from jobflow.files.keeper import Custody
-from jobflow.files.listing import read_text, walk
+from jobflow.files.listing import content_hash, read_text, walk
 from jobflow.files.marker import MARKER
 from jobflow.files.names import OURS, digest, job_folder, join, leaf
 from jobflow.files.recovery import item_id_of
 from jobflow.files.shelves import is_same
 from jobflow.files.systems import Place
-from jobflow.files.systems.local import CHUNK
 from jobflow.files.view import FolderView, view_of
 
 Kind: TypeAlias = Literal["stranded", "missing", "unfiled", "lost", "twice", "unknown"]
@@ -160,7 +158,7 @@ class Census:
         address, content = join(place.address, entry.name), None
         if self._hashes is not None and (content := self._hashes.get((address, entry))) is None:
             try:
-                content = _sha256(place, entry.name)
+                content = content_hash(place.filesystem, join(place.path, entry.name)).hex()
             except FileNotFoundError:  # it has moved on
                 return None
             self._hashes[address, entry] = content
@@ -179,9 +177,8 @@ class Census:
 
     def _match_piece(self, site: Site, record: Record, parcel: Parcel, piece: Piece) -> None:
         def note(kind: Kind, detail: str, address: str) -> None:
-            self._noted.append(
-                Discrepancy(kind, detail, site.job, (address,), record.id, None, record.version)
-            )
+            line = Discrepancy(kind, detail, site.job, (address,), record.id, None, record.version)
+            self._noted.append(line)
 
         state = "failed" if record.state == "cancelled" else record.state
         filed = parcel.shelf is not None and not parcel.recall_from
@@ -226,14 +223,6 @@ class Census:
                 version = self._versions.get(item_id or "")
                 yield Discrepancy("stranded", spot.why_stranded, spot.job, (address,), item_id, None, version)
         yield from self._noted
-
-
-def _sha256(place: Place, name: str) -> str:
-    content = hashlib.sha256()
-    with place.filesystem.open(join(place.path, name)) as stream:
-        while chunk := stream.read(CHUNK):
-            content.update(chunk)
-    return content.hexdigest()
 
 
 def _may_be_elsewhere(parcel: Parcel) -> bool:

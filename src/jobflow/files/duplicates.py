@@ -17,7 +17,7 @@ from jobflow.core.history import read_history
 from jobflow.core.parcel import Parcel, Piece
 from jobflow.core.poller import Found
 from jobflow.core.store import Note, Record
-from jobflow.files.systems.local import CHUNK
+from jobflow.files.listing import content_hash
 
 logger = logging.getLogger(__name__)
 
@@ -81,18 +81,15 @@ class Duplicates:
             return None
         hashes = []
         for piece in found.parcel.inputs:
-            path, content = self._path_of(found.parcel, piece), hashlib.sha256()
+            path = self._path_of(found.parcel, piece)
             try:
-                with self._filesystem.open(path) as stream:
-                    while chunk := stream.read(CHUNK):
-                        content.update(chunk)
+                hashes.append(content_hash(self._filesystem, path))
                 entry = self._filesystem.stat(path)
             except OSError as error:
                 logger.warning("Cannot tell whether %r is a duplicate: %r", piece.name, error)
                 return None
             if entry is None or entry.fingerprint != piece.fingerprint:
                 return None
-            hashes.append(content.digest())
         return hashlib.sha256(b"".join(sorted(hashes))).hexdigest() if hashes else None
 
 

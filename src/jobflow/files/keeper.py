@@ -103,12 +103,10 @@ class QueueKeeper:
     def _handle(self, parcel: Parcel, piece: Piece, cleanup: ExitStack | None) -> StoredFile:
         if parcel.shelf is not None and piece.filed_as is not None:
             shelves = self._filer.shelves[parcel.shelf]
-            return StoredFile(
-                shelves.filesystem, shelves.path_of(piece.filed_as), piece.name, piece.size, cleanup
-            )
-        return StoredFile(
-            self.queue.filesystem, self._path_of(parcel, piece), piece.name, piece.size, cleanup
-        )
+            filesystem, path = shelves.filesystem, shelves.path_of(piece.filed_as)
+        else:
+            filesystem, path = self.queue.filesystem, self.queue.path_of(parcel.unique, piece.name)
+        return StoredFile(filesystem, path, piece.name, piece.size, cleanup)
 
     def _path_of(self, parcel: Parcel, piece: Piece) -> str:
         return self.queue.path_of(parcel.unique, piece.name)

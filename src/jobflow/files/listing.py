@@ -1,5 +1,6 @@
 """Walking a folder, and the small file operations that several steps share."""
 
+import hashlib
 import io
 from collections.abc import Callable, Iterator
 
@@ -66,6 +67,15 @@ def same_content(filesystem: FileSystem, path: str, other_filesystem: FileSystem
             if not chunk:
                 return True
     return False
+
+
+def content_hash(filesystem: FileSystem, path: str) -> bytes:
+    """A file's SHA-256."""
+    content = hashlib.sha256()
+    with filesystem.open(path) as stream:
+        while chunk := stream.read(CHUNK):
+            content.update(chunk)
+    return content.digest()
 
 
 def write_text(filesystem: FileSystem, path: str, text: str) -> None:

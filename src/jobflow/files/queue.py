@@ -115,10 +115,8 @@ class QueueFolder:
 
     def is_at_source(self, move: Move) -> bool:
         entry = self.filesystem.stat(join(self.root.path, move.source))
-        return entry is not None and (entry.fingerprint, entry.modified) == (
-            move.entry.fingerprint,
-            move.entry.modified,
-        )
+        seen = move.entry.fingerprint, move.entry.modified
+        return entry is not None and (entry.fingerprint, entry.modified) == seen
 
     def _move_all(self, unique: str, manifest: Manifest) -> list[Move]:
         refusal, moved, announced = None, [], False

@@ -71,9 +71,8 @@ def read(text: str, tz: Zone | None) -> RuleSet:
 
     def instant(when: date) -> datetime:
         when = when if isinstance(when, datetime) else datetime.combine(when, start.time())
-        if (
-            not EARLIEST.date() <= when.date() <= LATEST.date()
-        ):  # such as the 99991231 that stands for "never"
+        # Calendars write 99991231 for "never".
+        if not EARLIEST.date() <= when.date() <= LATEST.date():
             return LATEST if when.year > 1 else EARLIEST
         return rule_instant(when.replace(tzinfo=None), when.tzinfo or zone)
 

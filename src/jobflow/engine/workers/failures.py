@@ -10,6 +10,7 @@ from typing import Any, Self
 import attrs
 
 from jobflow.core.data import describe_error, storable
+from jobflow.core.errors import ungrouped
 
 _MAX_TRACEBACK = 6000
 #: What steers the engine: a retry's code, and the arguments of `Fail` and `Snooze`.
@@ -30,8 +31,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-            error = error.exceptions[0]
+        error = ungrouped(error)
         # Raised again in the engine, an interrupt or a cancellation would be taken for the host's own.
         harmless = isinstance(error, Exception | SystemExit)
         return cls(

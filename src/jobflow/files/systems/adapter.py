@@ -5,7 +5,6 @@ they act on `scan1.pdf` when given `scan[1].pdf`; `exists`, `isdir` and `find` t
 """
 
 import errno
-import hashlib
 import io
 import posixpath
 import threading
@@ -18,9 +17,10 @@ from typing import Any, BinaryIO, TypeVar
 
 from fsspec import AbstractFileSystem
 
-from jobflow.core.filesystem import Entry
+from jobflow.core.filesystem import Entry, Kind
+from jobflow.files.listing import content_hash
 from jobflow.files.systems.failures import Guard, changed, not_a_file, os_error
-from jobflow.files.systems.local import CHUNK, Kind
+from jobflow.files.systems.local import CHUNK
 from jobflow.files.systems.streams import Download, reader
 
 T = TypeVar("T")
@@ -174,16 +174,8 @@ class FsspecAdapter:
         # seconds cannot: two files may have one name, size and second.
         if not version and modified and (self.renames or modified % 1):
             version = modified
-        return Entry(
-            name, kind, size, modified, f"{size}-{version or self._digest(path)}", str(info.get("ino") or "")
-        )
-
-    def _digest(self, path: str) -> str:
-        digest = hashlib.sha256()
-        with self.open(path) as file:
-            while chunk := file.read(CHUNK):
-                digest.update(chunk)
-        return digest.hexdigest()
+        fingerprint = f"{size}-{version or content_hash(self, path).hex()}"
+        return Entry(name, kind, size, modified, fingerprint, str(info.get("ino") or ""))
 
     def _download(self, path: str, offset: int) -> Download:
         file = self._open_to_read(path)

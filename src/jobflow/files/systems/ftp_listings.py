@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from jobflow.core.filesystem import Entry
-from jobflow.files.systems.local import Kind
+from jobflow.core.filesystem import Entry, Kind
 
 _FACTS = re.compile(r"((?:[^ ;=]+=[^;]*;)+) (.*)", re.S)
 _UNIX = re.compile(

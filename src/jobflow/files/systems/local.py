@@ -10,14 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from stat import S_IFDIR, S_IFLNK, S_IFMT, S_IFREG
-from typing import BinaryIO, Literal, TypeAlias
+from typing import BinaryIO
 
 import attrs
 
-from jobflow.core.filesystem import Entries, Entry
+from jobflow.core.filesystem import Entries, Entry, Kind
 from jobflow.files.systems.failures import not_a_file, os_error
-
-Kind: TypeAlias = Literal["file", "folder", "link", "other", "unsafe"]
 
 CHUNK = 1 << 20
 

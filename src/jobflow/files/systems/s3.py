@@ -34,18 +34,8 @@ _SLOWEST_UPLOAD = 64 << 10  # bytes a second
 _ORIGIN_MARK = "jobflow-source"
 _KEPT_HEADERS = ("CacheControl", "ContentDisposition", "ContentEncoding", "ContentLanguage", "ContentType")
 _OPTIONS = (
-    *(
-        "key",
-        "secret",
-        "token",
-        "username",
-        "password",
-        "anon",
-        "profile",
-        "endpoint_url",
-        "use_ssl",
-        "session",
-    ),
+    *("key", "secret", "token", "username", "password", "anon", "profile"),
+    *("endpoint_url", "use_ssl", "session"),
     *("client_kwargs", "config_kwargs", "s3_additional_kwargs", "requester_pays", "cache_regions", "timeout"),
 )
 

@@ -34,10 +34,6 @@ REMOTE_INTERVAL = 5
 MAX_WATCHED = 100
 
 
-def _pattern(value: PatternText) -> tuple[str, ...]:
-    return split_patterns(value)
-
-
 def _ignore(value: PatternText) -> tuple[str, ...]:
     return split_patterns(value, "ignore") if value else ()
 
@@ -60,7 +56,7 @@ class Folder(Poller):
     """Takes the files that arrive in a folder, and files them in `done` or `failed` when their items end."""
 
     location: Location
-    pattern: tuple[str, ...] = attrs.field(default=("*",), converter=_pattern)
+    pattern: tuple[str, ...] = attrs.field(default=("*",), converter=split_patterns)
     recursive: bool = attrs.field(default=False, kw_only=True)
     ignore_case: bool = attrs.field(default=False, kw_only=True)
     ignore: tuple[str, ...] = attrs.field(default=TEMPORARY, kw_only=True, converter=_ignore)

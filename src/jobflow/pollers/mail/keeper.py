@@ -17,7 +17,6 @@ from typing import Any
 
 import attrs
 
-from jobflow.core import rules
 from jobflow.core.data import to_json
 from jobflow.core.errors import FolderUnavailableError
 from jobflow.core.item import new_ids
@@ -136,16 +135,8 @@ class MailKeeper(QueueKeeper):
             await super().record([found])
 
     def _record_of(self, found: Found) -> Record:
-        context, custody = self._context, self._custody
-        return rules.created(
-            str(found.id),
-            context.job.name,
-            context.clock.time(),
-            found.data,
-            priority=custody.priority,
-            tags=custody.tags,
-            slot=context.slot.at.timestamp(),
-        )._replace(parcel=found.parcel and found.parcel.encode())
+        custody = self._custody
+        return self._context.record_of(attrs.evolve(found, priority=custody.priority, tags=custody.tags))
 
     def _receipt_name(self, digest: str) -> str:
         return f"{digest} {self._context.job.name}"

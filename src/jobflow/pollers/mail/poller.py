@@ -17,7 +17,7 @@ from jobflow.core.poller import Found, Poller
 from jobflow.core.times import Duration, Forever, duration, retention
 from jobflow.files.destination import Destination, Location, resolve
 from jobflow.files.keeper import Custody
-from jobflow.files.patterns import Patterns, PatternText, split_patterns
+from jobflow.files.patterns import Patterns, split_patterns
 from jobflow.files.readiness import Immediately
 from jobflow.pollers.mail.keeper import MailKeeper
 
@@ -28,10 +28,6 @@ PORTS = {"implicit": 993, "starttls": 143, "none": 143}
 _HOST = re.compile(r"[\w.-]+|[0-9A-Fa-f.]*:[0-9A-Fa-f.]*:[0-9A-Fa-f:.]*")
 _KEYWORD = re.compile(r"[\w$.-]{1,64}", re.ASCII)
 _SYSTEM_FLAGS = ("\\Seen", "\\Flagged", "\\Answered")
-
-
-def _pattern(value: PatternText) -> tuple[str, ...]:
-    return split_patterns(value)
 
 
 def _keep(value: Duration) -> timedelta | Forever:
@@ -75,7 +71,7 @@ class Mailbox(Poller):
     """
 
     host: str
-    pattern: tuple[str, ...] = attrs.field(default=("*",), converter=_pattern)
+    pattern: tuple[str, ...] = attrs.field(default=("*",), converter=split_patterns)
     username: str = attrs.field(kw_only=True)
     folder: Location = attrs.field(kw_only=True)
     password: str | None = attrs.field(default=None, kw_only=True)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+from collections import Counter
 from collections.abc import Coroutine, Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager
 from itertools import groupby
@@ -31,6 +32,8 @@ from jobflow.testing.simulation.store import Audience, SimulatedStore, host_of
 T = TypeVar("T")
 
 MAX_ATTEMPTS = 5 * MAX_ITEMS
+#: The most attempts in a row for one item that take no time. An endless loop of them would stop the clock.
+MAX_UNTIMED = 500
 #: The seconds between an engine's routine rounds. Only assumed conditions and schedules gain by quick ones.
 _SLOW_ROUNDS, _QUICK_ROUNDS = 60, 5
 _MOMENT = 1e-6
@@ -54,6 +57,7 @@ class Run:
         self._tasks: set[asyncio.Task[None]] = set()
         self._seen = Observations()
         self._attempts = 0
+        self._untimed: Counter[str] = Counter()
         self._errors: list[BaseException] = []
         self._over = Bell()
 
@@ -163,6 +167,12 @@ class Run:
             self._attempts += 1
             if self._attempts > MAX_ATTEMPTS:
                 raise ConfigError(f"The simulation passed {MAX_ATTEMPTS:,} attempts. Simulate less time.")
+            self._untimed[item.id] = 0 if seconds else self._untimed[item.id] + 1
+            if self._untimed[item.id] > MAX_UNTIMED:
+                raise ConfigError(
+                    f"An item has gone through {MAX_UNTIMED} attempts in no time, the last in {job.name!r}. "
+                    "Give one step of that loop a handling time."
+                )
         except Exception as error:  # the engine would take it for the item's failure
             self._abort(error)
             return await asyncio.Future()

@@ -1,0 +1,61 @@
+"""What an engine adds to a client's session: its jobs and, while it runs, its crew."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+
+from jobflow.client.catalog import entry_for
+from jobflow.client.link import patiently
+from jobflow.client.session import Session
+from jobflow.core.errors import ConfigError
+from jobflow.core.item import File
+from jobflow.core.parcel import Parcel
+from jobflow.core.reports import Report
+from jobflow.core.store import Record
+from jobflow.engine.auditing import Audit, audit, tally_arrivals
+from jobflow.engine.calling import refusal
+from jobflow.engine.crew import Crew
+from jobflow.engine.settings import Settings
+
+logger = logging.getLogger("jobflow.engine")
+
+
+class EngineSession(Session):
+    settings: Settings
+    crew: Crew | None = None  # the latest run's
+    running = False
+
+    async def prepare(self, job: str | None = None) -> None:
+        # The dispatcher keeps the catalog up to date, but a refusal must not rest on old news.
+        if not self.running or (job is not None and not self.catalog.is_active(job)):
+            await super().prepare()
+
+    async def _introduce(self) -> None:
+        """Check this engine's jobs, and register them."""
+        jobs = self.settings.jobs
+        for doubt in await self.threads.run_if_large(len(jobs), self.settings.review, self.catalog.entries):
+            logger.warning("%s", doubt)
+        run = self.settings.run
+        for job in jobs:
+            if (run is None or job.name in run) and (why := refusal(job)):
+                raise ConfigError(why)
+        now, by_name = self.clock.time(), {job.name: job for job in jobs}
+        await self.catalog.edit(by_name, lambda name, earlier: entry_for(by_name[name], earlier, now))
+
+    async def audit(self, arrived: Iterable[str | bytes] | None) -> Audit:
+        """Not through `do`, which would register this engine's jobs."""
+        tally = None if arrived is None else await self.threads.run(tally_arrivals, arrived)
+        return await patiently(partial(audit, self, self.settings.jobs, tally), self._patience)
+
+    def operated(self) -> None:
+        if self.crew and self.running:
+            self.crew.operated()
+
+    def files_of(self, record: Record) -> Sequence[File] | None:
+        context = self.crew and self.crew.roster.keeper_context(record.origin)
+        return (
+            context.keeper.files(Parcel.decode(record.parcel or "")) if context and context.keeper else None
+        )
+
+    def own_reports(self) -> Mapping[str, Report]:
+        return {self.crew.station.name: self.crew.station.report()} if self.crew and self.running else {}
