@@ -149,6 +149,7 @@ def _backlog() -> dict[str, list[Row]]:
             Row(f"{work}, drained", "seconds", " s", *whole, target="<= 12"),
             Row(f"{work}, first start", "first_start", " s", whole[0], target="<= 2"),
             _stall("a backlog of 100,000 files", "stall", whole[0]),
+            _stall("the same with `done=None`", "stall", pair(done=None)[0]),
         ],
         "backlog-capped": [
             Row(f"{few}, CPU for each file taken", "cpu_ms_per_file", " ms", *capped, target="<= 12"),

@@ -83,7 +83,7 @@ def _peak_memory() -> int:
     return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-async def backlog(n: int, max_per_poll: int | None = None) -> Figures:
+async def backlog(n: int, max_per_poll: int | None = None, done: str | None = "done") -> Figures:
     """Drain a folder of `n` files or, with `max_per_poll`, take 20 polls' worth of them."""
     figures, tally, starts = Figures(), Tally(n), list[float]()
     fill_inbox(n)
@@ -93,7 +93,7 @@ async def backlog(n: int, max_per_poll: int | None = None) -> Figures:
         expect("bytes read", len(item.file.read_bytes()), FILE_SIZE)
         tally.mark(int(item.file.name))
 
-    inbox = Folder("inbox", ready=Immediately(), max_per_poll=max_per_poll)
+    inbox = Folder("inbox", ready=Immediately(), max_per_poll=max_per_poll, done=done)
     job = Job("work", work, poller=inbox, concurrency=64, poll_interval=0.01 if max_per_poll else None)
     began, cpu = time.perf_counter(), time.process_time()
     async with ticking(figures, "stall"), Engine([job], store=SQLITE) as engine:
@@ -104,7 +104,8 @@ async def backlog(n: int, max_per_poll: int | None = None) -> Figures:
         expect("files in done", len(os.listdir("inbox/done")), len(starts))
     else:
         tally.check()
-        check_filed(n)
+        if done:
+            check_filed(n)
     return {**figures, "first_start": starts[0] - began}
 
 

@@ -199,23 +199,51 @@ async def test_a_large_file_is_never_held_in_memory(inbox, other_device, clock):
     assert peak < size / 4
 
 
-async def test_a_look_that_hangs_on_one_file_holds_up_no_other(inbox, disk):
-    released = threading.Event()
-    disk.before["stat", "a"] = lambda path: ".jobflow" in path and released.wait(60)
-    for name in "abc":
-        drop(inbox, name)
-    job = Job("read", nothing, poller=Folder(inbox, filesystem=disk, ready=Immediately()), concurrency=3)
-    async with Engine([job], store=":memory:") as engine:
+async def test_looks_that_hang_on_some_files_hold_up_no_other(inbox, disk):
+    released, hanging = threading.Event(), set()
 
-        async def others_are_done():
-            return len(await engine.items(state="done")) == 2
+    def hang(path):
+        if ".jobflow" in path:
+            hanging.add(path)
+            released.wait(60)
 
+    async def is_stuck():
+        return any(path.endswith(name) for path in list(hanging))
+
+    async def other_is_done():
+        return len(await engine.items(state="done")) == 1
+
+    job = Job("read", nothing, poller=Folder(inbox, filesystem=disk, ready=Immediately()), concurrency=None)
+    async with Engine([job], store=":memory:", poll_interval=0.02) as engine:
         try:
-            await eventually(others_are_done)
+            for name in "abcdef":
+                disk.before["stat", name] = hang
+                drop(inbox, f".{name}").rename(inbox / name)
+                await eventually(is_stuck)
+            drop(inbox, ".well").rename(inbox / "well")
+            await eventually(other_is_done)
         finally:
             released.set()
         await engine.drain()
-    assert set(files_in(inbox / "done")) == {"a", "b", "c"}
+    assert set(files_in(inbox / "done")) == {*"abcdef", "well"}
+
+
+async def test_keep_spares_a_file_that_took_the_name_just_after_a_copy_was_filed(
+    inbox, disk, other_device, clock
+):
+    def replace_the_copy(_):
+        if (other_device / "a").exists() and not replaced:
+            replaced.append(drop(other_device, "new", "theirs").rename(other_device / "a"))
+
+    replaced = []
+    drop(inbox, "a", "ours")
+    removal = disk.remove_folder
+    disk.remove_folder = lambda folder: replace_the_copy(folder) or removal(folder)
+    folder = Folder(inbox, filesystem=disk, ready=Immediately(), done=str(other_device), keep="1h")
+    async with Engine([Job("read", nothing, poller=folder)], store=":memory:", clock=clock) as engine:
+        await engine.drain()
+        await clock.advance("2h")
+    assert files_in(other_device) == {"a": b"theirs"}
 
 
 async def test_a_filing_that_a_retry_overtakes_is_no_problem_and_leaves_nothing(inbox, disk):

@@ -187,3 +187,14 @@ async def test_a_problem_is_told_when_it_begins_and_when_it_ends():
         release.set()
         await eventually(lambda: engine.items(state="failed"))
         assert names([await anext(stream), await anext(stream)]) == ["ProblemResolved", "ItemFailed"]
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_subscriber_that_cancels_its_own_task_stops_no_job(anyio_backend):
+    async def cancels_itself(event):
+        asyncio.current_task().cancel()
+        await asyncio.sleep(0)
+
+    engine = Engine([Job("work", nothing)], store=":memory:", subscribers=[cancels_itself])
+    await engine.submit_many("work", range(20))
+    assert (await engine.drain(timeout=30)).done == 20

@@ -296,6 +296,14 @@ def test_a_loop_of_steps_that_take_no_time_is_refused():
         simulate([job("a", then="a")], arrivals={"a": Arrivals(backlog=1)}, handling={"a": 0})
 
 
+def test_attempts_that_take_no_time_may_be_repeated_after_delays():
+    stubborn = job("a", retry=RetryPolicy(retries=600, delay="1m"))
+    result = simulate(
+        [stubborn], arrivals={"a": Arrivals(backlog=1)}, handling={"a": 0}, failures={"a": 1}, duration="11h"
+    )
+    assert (result.jobs["a"].retries, result.jobs["a"].failed) == (600, 1)
+
+
 def test_work_that_no_station_runs_is_a_problem():
     result = simulate(
         [job("a", then="b"), job("b")],

@@ -4,7 +4,7 @@ import json
 import reprlib
 from collections.abc import Mapping
 from math import isfinite
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from jobflow.core.errors import ConfigError
 
@@ -70,6 +70,12 @@ def _room_after(value: object, room: int, depth: int) -> int:
         if room < 0:
             break
     return room
+
+
+def fields_that_differ(value: NamedTuple) -> dict[str, object]:
+    """The fields of a named tuple, apart from those at their defaults."""
+    defaults, fields = value._field_defaults, zip(value._fields, value, strict=True)
+    return {name: held for name, held in fields if name not in defaults or held != defaults[name]}
 
 
 def check_tag(name: object, value: object) -> None:

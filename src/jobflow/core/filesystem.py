@@ -98,8 +98,8 @@ class FileSystem(Protocol):
     def remove(self, path: str) -> None:
         """Delete one file, if it is there."""
 
-    def remove_folder(self, folder: str) -> None:
-        """Delete a folder if it is there and empty."""
+    def remove_folder(self, folder: str) -> bool:
+        """Delete a folder if it is there and empty. True says that it was, and False promises nothing."""
 
     def local_path(self, path: str) -> Path | None:
         """The same file on this machine's disk, if that is where it is."""

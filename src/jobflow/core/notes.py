@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple, Self
 
-from jobflow.core.data import to_json
+from jobflow.core.data import fields_that_differ, to_json
 from jobflow.core.store import Note
 
 # The scopes, each with what names its notes and what they hold.
@@ -57,12 +57,12 @@ class JobEntry(NamedTuple):
         return self.schedule is not None and self.poller is None
 
     def encode(self) -> str:
-        return to_json(self)
+        return to_json(fields_that_differ(self))
 
     @classmethod
     def decode(cls, note: Note) -> Self:
-        entry = cls(*json.loads(note.value))
-        return entry._replace(patterns=tuple(entry.patterns))
+        fields = json.loads(note.value)
+        return cls(**fields | {"patterns": tuple(fields.get("patterns", ()))})
 
 
 class Position(NamedTuple):

@@ -4,7 +4,7 @@ import json
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
-from jobflow.core.data import to_json
+from jobflow.core.data import fields_that_differ, to_json
 
 Shelf: TypeAlias = Literal["done", "failed"]
 #: Only inputs are shown to handlers. An extra is a file that a handler wrote beside its input.
@@ -49,11 +49,7 @@ class Parcel(NamedTuple):
         return tuple([piece for piece in self.pieces if piece.role == "input"])
 
     def encode(self) -> str:
-        fields: dict[str, object] = {"unique": self.unique, "pieces": self.pieces}
-        for name, default in self._field_defaults.items():
-            if (value := getattr(self, name)) != default:
-                fields[name] = value
-        return to_json(fields)
+        return to_json(fields_that_differ(self))
 
     @staticmethod
     @lru_cache(maxsize=1024)  # each step reads its parcel several times

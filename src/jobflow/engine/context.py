@@ -69,12 +69,16 @@ class JobContext:
         self.next_look: float | None = None
         self.unchanged: Callable[[], bool] | None = None
         self.warning: str | None = None
-        self.glances = Glances(self, station.tasks)
         self.keeper = job.poller.keeper(self) if job.poller else None
 
     @cached_property
     def for_conditions(self) -> Context:
         return _ForConditions(self, self._station)
+
+    @cached_property
+    def glances(self) -> Glances:
+        assert self.keeper is not None
+        return Glances(self._station, self.keeper)
 
     @property
     def jobs(self) -> Mapping[str, Job]:

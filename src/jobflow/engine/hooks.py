@@ -19,7 +19,6 @@ from jobflow.core.item import Item
 from jobflow.core.store import Record
 from jobflow.core.threads import Threads
 from jobflow.core.times import from_timestamp
-from jobflow.engine.guard import contained
 
 logger = logging.getLogger("jobflow.engine")
 
@@ -159,8 +158,11 @@ async def _awaited(awaitable: Awaitable[object]) -> None:
 
 
 async def _logging_errors(subscriber: Subscriber, call: Callable[[], Awaitable[object]]) -> None:
+    """Unlike `guard.contained`, it also outlives a subscriber that cancels its own task."""
     try:
-        with contained():
-            await call()
-    except Exception:
+        await call()
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException:
+        await anyio.lowlevel.checkpoint()  # raises again if the cancellation is ours
         logger.exception("The subscriber %s raised", checks.function_name(subscriber))

@@ -24,18 +24,19 @@ class Filer:
     def file_if_alone(self, parcel: Parcel) -> Parcel:
         """The usual end, without a listing: one unchanged file is done, and nothing lies beside it.
 
-        Unless the result has a shelf, `file` must follow. It finds what a crash at that step would leave.
+        Unless the result has a shelf, `file` must follow, and deals with whatever is left.
         """
         queue, done, piece = self._queue, self.shelves["done"], parcel.pieces[0]
         if len(parcel.pieces) > 1 or "/" in piece.name or not done.takes_by_rename(queue.filesystem):
+            return parcel
+        if queue.filesystem.remote:  # the saving would be lost among a server's round trips
             return parcel
         delivery = delivery_of(queue, parcel, piece.name, piece.name)
         entry = queue.filesystem.stat(delivery.path)
         if entry is None or entry.kind != "file" or entry.fingerprint != piece.fingerprint:
             return parcel
         filed, _ = done.put(delivery, entry)
-        queue.filesystem.remove_folder(delivery.folder)
-        shelf: Shelf | None = None if queue.filesystem.stat(delivery.folder) else "done"
+        shelf: Shelf | None = "done" if queue.filesystem.remove_folder(delivery.folder) else None
         return parcel._replace(pieces=(as_filed(piece, filed),), shelf=shelf)
 
     def file(self, record: Record, parcel: Parcel, entries: list[Entry]) -> tuple[Parcel, bool]:
@@ -73,6 +74,8 @@ class Filer:
         if entry is not None:
             filed, noted = self.shelves[shelf].put(delivery, entry)
             return as_filed(piece, filed), noted
+        if piece.filed_as is not None:  # by `file_if_alone`. Its name may be another file's by now
+            return piece, False
         return as_filed(piece, self.shelves[shelf].find(delivery, lambda e: is_same(e, piece))), False
 
     def _file_reason(self, record: Record, parcel: Parcel, index: int, beside: Piece) -> tuple[Piece, bool]:

@@ -145,7 +145,7 @@ class FileSystemContract:
     def test_a_folder_is_removed_only_when_empty(self, filesystem: FileSystem, folder: str) -> None:
         filesystem.make_folder(f"{folder}/sub")
         _put(filesystem, f"{folder}/sub/a.pdf", b"a")
-        filesystem.remove_folder(f"{folder}/sub")
+        assert not filesystem.remove_folder(f"{folder}/sub")
         with suppress(OSError):
             filesystem.remove(f"{folder}/sub")
         assert _read(filesystem, f"{folder}/sub/a.pdf") == b"a"

@@ -126,15 +126,17 @@ class FsspecAdapter:
         with suppress(FileNotFoundError):
             self._call("rm_file", path)
 
-    def remove_folder(self, folder: str) -> None:
+    def remove_folder(self, folder: str) -> bool:
         if self._folders_are_prefixes:
-            return  # and rmdir might delete a bucket
+            return False  # and rmdir might delete a bucket
         try:
             if not self._listing(folder):  # some backends' rmdir takes the contents too
                 self._call("rmdir", folder)
+                return True
         except OSError as error:
             if not isinstance(error, FileNotFoundError) and error.errno != errno.ENOTEMPTY:
                 raise
+        return False
 
     def local_path(self, path: str) -> Path | None:
         return None

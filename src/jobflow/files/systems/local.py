@@ -104,12 +104,14 @@ class LocalFileSystem:
         with suppress(FileNotFoundError, NotADirectoryError):
             os.unlink(path)
 
-    def remove_folder(self, folder: str) -> None:
+    def remove_folder(self, folder: str) -> bool:
         try:
             os.rmdir(folder)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENOTEMPTY, errno.EEXIST):
                 raise
+            return False
+        return True
 
     def local_path(self, path: str) -> Path | None:
         return Path(path)

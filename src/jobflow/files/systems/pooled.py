@@ -122,16 +122,19 @@ class PooledFileSystem:
         with suppress(FileNotFoundError):
             self._change(lambda session: session.remove(normalised(path)))
 
-    def remove_folder(self, folder: str) -> None:
-        def remove(session: Session) -> None:
+    def remove_folder(self, folder: str) -> bool:
+        def remove(session: Session) -> bool:
             try:
                 session.remove_folder(normalised(folder))
             except OSError:  # nor has either an answer for "it is not empty"
                 if session.closed or not session.list(normalised(folder)):
                     raise
+                return False
+            return True
 
         with suppress(FileNotFoundError):
-            self._look(remove)
+            return self._look(remove)
+        return False
 
     def local_path(self, path: str) -> Path | None:
         return None

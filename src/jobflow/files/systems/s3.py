@@ -177,8 +177,9 @@ class S3FileSystem:
         with suppress(FileNotFoundError):
             self._request("delete_object", path)
 
-    def remove_folder(self, folder: str) -> None:
+    def remove_folder(self, folder: str) -> bool:
         """A folder goes with its last key. A marker is somebody else's: we make none."""
+        return False
 
     def local_path(self, path: str) -> Path | None:
         return None

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import threading
-from collections import Counter
 from collections.abc import Coroutine, Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager
 from itertools import groupby
@@ -36,7 +35,7 @@ MAX_ATTEMPTS = 5 * MAX_ITEMS
 MAX_UNTIMED = 500
 #: The seconds between an engine's routine rounds. Only assumed conditions and schedules gain by quick ones.
 _SLOW_ROUNDS, _QUICK_ROUNDS = 60, 5
-_MOMENT = 1e-6
+_MOMENT, _NO_TIME = 1e-6, 1e-4
 
 
 class Run:
@@ -57,7 +56,7 @@ class Run:
         self._tasks: set[asyncio.Task[None]] = set()
         self._seen = Observations()
         self._attempts = 0
-        self._untimed: Counter[str] = Counter()
+        self._in_no_time: dict[str, tuple[float, int]] = {}  # by item: its last start, and its run so far
         self._errors: list[BaseException] = []
         self._over = Bell()
 
@@ -167,8 +166,10 @@ class Run:
             self._attempts += 1
             if self._attempts > MAX_ATTEMPTS:
                 raise ConfigError(f"The simulation passed {MAX_ATTEMPTS:,} attempts. Simulate less time.")
-            self._untimed[item.id] = 0 if seconds else self._untimed[item.id] + 1
-            if self._untimed[item.id] > MAX_UNTIMED:
+            last, run = self._in_no_time.get(item.id, (now, 0))
+            run = run + 1 if now - last < _NO_TIME else 1
+            self._in_no_time[item.id] = now, run
+            if run > MAX_UNTIMED:
                 raise ConfigError(
                     f"An item has gone through {MAX_UNTIMED} attempts in no time, the last in {job.name!r}. "
                     "Give one step of that loop a handling time."
