@@ -8,6 +8,8 @@ from typing import Literal, Protocol, TypeAlias
 import anyio
 import anyio.lowlevel
 
+from jobflow.core.loops import Wakeup, current_loop
+
 Pace: TypeAlias = Literal["exact", "routine", "eager"]
 
 #: A time that was waited for must not look a hair later than now, as sums of floats can make it.
@@ -21,7 +23,7 @@ class Bell:
 
     def __init__(self) -> None:
         self.rung = False
-        self._heard: anyio.Event | None = None
+        self._heard: Wakeup | None = None
 
     def ring(self) -> None:
         self.rung = True
@@ -36,7 +38,7 @@ class Bell:
         if self.rung:
             await anyio.lowlevel.checkpoint()
         else:
-            self._heard = anyio.Event()
+            self._heard = Wakeup(current_loop())
             try:
                 await self._heard.wait()
             finally:

@@ -13,17 +13,16 @@ import threading
 from _thread import LockType
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar, TypeVarTuple
 
 import anyio
-import anyio.lowlevel
 from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
 from jobflow.core.clock import Bell, Clock, SystemClock
+from jobflow.core.loops import Wakeup, call_soon, current_loop
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -32,17 +31,6 @@ Args = TypeVarTuple("Args")
 IDLE_LIFE = 3
 _LARGE = 200
 _SORTED_AT_ONCE = 5000
-
-
-def current_loop() -> Any:
-    return anyio.lowlevel.current_token().native_token
-
-
-def call_soon(loop: Any, callback: Callable[[], object]) -> None:
-    """From any thread, without waiting for the loop as `anyio.from_thread` does."""
-    schedule = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
-    with suppress(RuntimeError):  # the loop has ended
-        schedule(callback)
 
 
 def sorted_gently(values: Iterable[T], key: Callable[[T], Any]) -> Iterator[T]:
@@ -83,10 +71,10 @@ class _Mailbox:
 
     def __init__(self, loop: Any) -> None:
         self.loop = loop
-        self._finished: deque[anyio.Event] = deque()
+        self._finished: deque[Wakeup] = deque()
         self._announced = False
 
-    def post(self, done: anyio.Event) -> None:
+    def post(self, done: Wakeup) -> None:
         self._finished.append(done)
         if not self._announced:
             self._announced = True
@@ -106,7 +94,7 @@ class _Call:
         self.args = args
         self.mailbox = mailbox
         self.context = contextvars.copy_context()
-        self.done = anyio.Event()
+        self.done = Wakeup(mailbox.loop)
         self.wanted = True
         self.result: Any = None
         self.error: BaseException | None = None

@@ -52,6 +52,8 @@ def as_list(values: Iterable[object]) -> str:
 
 def in_order(claimed: Sequence[Record]) -> list[Record]:
     """Sort each job's records by priority and arrival, since RETURNING promises no order."""
+    if len(claimed) < 2:
+        return list(claimed)
     return [
         record
         for _, of_one_job in groupby(claimed, attrgetter("job"))

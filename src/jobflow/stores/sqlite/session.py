@@ -71,6 +71,8 @@ _CLAIM = f"""
     ) AND EXISTS (SELECT 1 FROM jobflow_leases WHERE station = ?1 AND expires > ?2)
     RETURNING {", ".join(f"{name} + 0.0" if name in _TIMES else name for name in Record._fields)}
 """
+# Without the temporary table that IN needs.
+_CLAIM_ONE = _CLAIM.replace("seq IN (", "seq = (")
 _PROMOTE = f"""
     UPDATE jobflow_records SET phase = CASE WHEN crashes < {SUSPECT_CRASHES} THEN {READY} ELSE {SUSPECT} END
     WHERE seq IN (
@@ -214,10 +216,8 @@ class SQLiteSession(Session):
             if concurrency is not None:
                 limit = min(limit, concurrency - self.rows(_COUNT_RUNNING, job)[0][0])
             if limit > 0:
-                taken = self.records(
-                    _CLAIM, station, now, timeout, SUSPECT if suspects else READY, job, limit
-                )
-                claimed += taken
+                sql, phase = _CLAIM_ONE if limit == 1 else _CLAIM, SUSPECT if suspects else READY
+                claimed += self.records(sql, station, now, timeout, phase, job, limit)
         self.changed |= bool(claimed)
         return Exchange(stale, in_order(claimed))
 
