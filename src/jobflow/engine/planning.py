@@ -9,7 +9,7 @@ from jobflow.engine.running import Runner
 from jobflow.engine.station import Station
 
 #: The most items for one claim. With more slots than this, handlers run while the next claim is on its way.
-MAX_CLAIM = 1000
+MAX_CLAIM = 2000
 
 
 class Planner:
