@@ -15,7 +15,7 @@ from jobflow.core.errors import ConfigError, FolderUnavailableError
 from jobflow.core.item import Item
 from jobflow.core.times import Duration, duration
 from jobflow.files.destination import Location
-from jobflow.files.listing import walk
+from jobflow.files.listing import unchanged_file, walk
 from jobflow.files.names import OURS, join, leaf
 from jobflow.files.patterns import Patterns, split_patterns
 from jobflow.files.systems import Place, locate
@@ -88,8 +88,7 @@ def cleanup(item: Item) -> dict[str, Any]:
             path = join(config.root.path, entry.name)
             try:
                 # A time of 0 is one that the filesystem does not know. A long listing may be out of date.
-                current = filesystem.stat(path) if 0 < entry.modified < cutoff else None
-                if current is None or current.kind != "file" or current.fingerprint != entry.fingerprint:
+                if not (0 < entry.modified < cutoff and unchanged_file(filesystem, path, entry.fingerprint)):
                     result["kept"] += 1
                     continue
                 filesystem.remove(path)

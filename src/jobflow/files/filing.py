@@ -8,7 +8,7 @@ from jobflow.core.history import read_history
 from jobflow.core.parcel import Parcel, Piece, Shelf
 from jobflow.core.store import Record
 from jobflow.core.times import format_instant
-from jobflow.files.listing import read_text, write_text
+from jobflow.files.listing import read_text, unchanged_file, write_text
 from jobflow.files.names import OURS, fitted, join, leaf, parent
 from jobflow.files.queue import QueueFolder, piece_of, users_files
 from jobflow.files.shelves import Delivery, Shelves, is_same
@@ -32,8 +32,8 @@ class Filer:
         if queue.filesystem.remote:  # the saving would be lost among a server's round trips
             return parcel
         delivery = delivery_of(queue, parcel, piece.name, piece.name)
-        entry = queue.filesystem.stat(delivery.path)
-        if entry is None or entry.kind != "file" or entry.fingerprint != piece.fingerprint:
+        entry = unchanged_file(queue.filesystem, delivery.path, piece.fingerprint)
+        if entry is None:
             return parcel
         filed, _ = done.put(delivery, entry)
         shelf: Shelf | None = "done" if queue.filesystem.remove_folder(delivery.folder) else None

@@ -18,6 +18,7 @@ from jobflow.core.times import Forever, format_duration
 from jobflow.files.duplicates import Duplicates
 from jobflow.files.filing import Filer
 from jobflow.files.handles import Candidate, StoredFile
+from jobflow.files.listing import unchanged_file
 from jobflow.files.marker import FolderMarker
 from jobflow.files.names import join
 from jobflow.files.queue import QueueFolder, owner_of, piece_of, users_files
@@ -236,11 +237,7 @@ def are_in_place(filesystem: FileSystem, folder: str, parcel: Parcel) -> bool:
     """Whether a settled parcel's files are unchanged. A server is too slow to be asked in passing."""
     if filesystem.remote or not parcel.is_settled:
         return False
-    for piece in parcel.pieces:
-        entry = filesystem.stat(join(folder, piece.name))
-        if entry is None or entry.kind != "file" or entry.fingerprint != piece.fingerprint:
-            return False
-    return True
+    return all(unchanged_file(filesystem, join(folder, p.name), p.fingerprint) for p in parcel.pieces)
 
 
 def given_up(name: str, objection: str, seconds: float) -> str:

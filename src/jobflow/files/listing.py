@@ -69,6 +69,12 @@ def same_content(filesystem: FileSystem, path: str, other_filesystem: FileSystem
     return False
 
 
+def unchanged_file(filesystem: FileSystem, path: str, fingerprint: str) -> Entry | None:
+    """The entry at a path, if it is still a plain file with that fingerprint."""
+    entry = filesystem.stat(path)
+    return entry if entry is not None and entry.kind == "file" and entry.fingerprint == fingerprint else None
+
+
 def content_hash(filesystem: FileSystem, path: str) -> bytes:
     """A file's SHA-256."""
     content = hashlib.sha256()
