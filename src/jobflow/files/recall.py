@@ -79,7 +79,9 @@ class Recall:
         note = self._queue.path_of(self._earlier.unique, f"{OURS}-found-{label}")
         with suppress(ValueError):  # absent, or cut off before the withdrawal that it announces
             return Piece(*json.loads(read_text(self._filesystem, note) or ""))
-        filed = as_filed(piece, self._failed.find(delivery, is_ours))
+        # A late filer tidies such notes away, so a withdrawal must also be found without one.
+        entry = self._failed.find(delivery, is_ours) or self._failed.find_withdrawn(delivery, piece)
+        filed = as_filed(piece, entry)
         if filed.filed_as is not None:
             self._queue.make(self._earlier.unique)
             write_text(self._filesystem, note, to_json(filed))
@@ -95,7 +97,12 @@ class Recall:
                 shared = failed.path_of(piece.filed_as)
                 if not same_content(self._filesystem, target, failed.filesystem, shared):
                     return
-            failed.delete(piece, tag)
+            if (private := failed.withdraw(piece, tag)) is None:
+                return
+            if self._filesystem.stat(target) is None:  # we were paused, and this is the retry's new filing
+                failed.put_back(private, piece, tag)
+            else:
+                failed.filesystem.remove(private)
         elif (private := failed.withdraw(piece, tag)) is not None:
             try:
                 self._bring(private, target)

@@ -172,11 +172,22 @@ class Shelves:
                     return entry
         return None
 
+    def find_withdrawn(self, delivery: Delivery, piece: Piece) -> Entry | None:
+        """A file that has its private name already, under the name that it was filed as."""
+        for candidate in _candidates(delivery.name, delivery.tag):
+            entry = self.filesystem.stat(self._private(candidate, delivery.tag))
+            if entry is not None and (candidate != delivery.name or is_same(entry, piece)):
+                return entry._replace(name=candidate)
+        return None
+
+    def _private(self, filed_as: str, tag: str) -> str:
+        return self.path_of(f"{OURS}-{tag}-{digest(filed_as)}")
+
     def withdraw(self, piece: Piece, tag: str) -> str | None:
         """Rename a file that we filed to a private path, and give that. Another's file is left as it is."""
         if piece.filed_as is None:
             return None
-        shared, private = self.path_of(piece.filed_as), self.path_of(f"{OURS}-{tag}-{digest(piece.filed_as)}")
+        shared, private = self.path_of(piece.filed_as), self._private(piece.filed_as, tag)
         if self.filesystem.stat(private) is None or not self.filesystem.renames:
             entry = self.filesystem.stat(shared)
             if entry is not None and is_same(entry, piece):
