@@ -21,7 +21,8 @@ from jobflow.core.checks import job_name
 from jobflow.core.clock import Clock, SystemClock
 from jobflow.core.data import Tag, encode_data
 from jobflow.core.errors import ConfigError, StateError
-from jobflow.core.item import Item, State, new_ids
+from jobflow.core.ids import new_ids
+from jobflow.core.item import Item, State
 from jobflow.core.job import Job
 from jobflow.core.notes import JobState, Signal
 from jobflow.core.store import Record, Store, Where

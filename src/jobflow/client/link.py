@@ -1,7 +1,6 @@
 """A store as clients and engines use it: watched for trouble, and waited for when it stalls."""
 
 import logging
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -51,10 +50,10 @@ class Link:
             logger.warning("The store is unavailable, so work waits: %s", error)
         message = f"The store is unavailable, so work waits. {describe_error(error)}"
         since = earlier.since if earlier else self._clock.time()
-        self._failures[method] = Trouble(None, message, since), time.monotonic()
+        self._failures[method] = Trouble(None, message, since), anyio.current_time()
 
     def _succeeded(self, method: str) -> None:
-        recent = time.monotonic() - _FAILURE_LIFE
+        recent = anyio.current_time() - _FAILURE_LIFE
         self._failures = {
             m: failure for m, failure in self._failures.items() if m != method and failure[1] > recent
         }
@@ -68,12 +67,12 @@ class Link:
 
 async def patiently(call: Callable[[], Awaitable[T]], seconds: float) -> T:
     """Repeat a call while the store is unavailable. The limit is in real time, as the outage is."""
-    deadline = time.monotonic() + seconds
+    deadline = anyio.current_time() + seconds
     while True:
         try:
             return await call()
         except StoreUnavailableError:
-            if time.monotonic() >= deadline:
+            if anyio.current_time() >= deadline:
                 raise
         await anyio.sleep(0.2)
 

@@ -13,7 +13,8 @@ from jobflow.config import build_job, make_definition
 from jobflow.core import checks, rules
 from jobflow.core.errors import ConfigError, StateError, did_you_mean
 from jobflow.core.history import with_entry
-from jobflow.core.item import UNFINISHED, Item, new_ids
+from jobflow.core.ids import new_ids
+from jobflow.core.item import UNFINISHED, Item
 from jobflow.core.notes import FINAL_STATES, LOCKS, PROFILES, SYSTEM_PREFIX, JobEntry, JobState, Signal
 from jobflow.core.reports import Profile
 from jobflow.core.store import Record, Where

@@ -8,7 +8,8 @@ from jobflow.client.link import Link, patiently
 from jobflow.config import Registry
 from jobflow.core.clock import Clock
 from jobflow.core.errors import NotFoundError
-from jobflow.core.item import File, Item, new_ids
+from jobflow.core.ids import new_ids
+from jobflow.core.item import File, Item
 from jobflow.core.notes import EVENTS, JOBS, Signal
 from jobflow.core.reports import Report
 from jobflow.core.rules import Routes

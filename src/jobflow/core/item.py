@@ -1,12 +1,9 @@
 """One piece of work, as handlers and operators see it."""
 
 import json
-import os
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from enum import StrEnum
-from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, Protocol
 
@@ -33,12 +30,6 @@ class State(StrEnum):
 
 
 UNFINISHED = ("waiting", "running", "held")
-
-
-def new_ids() -> Callable[[], str]:
-    """A source of up to 16 million item ids. They sort by time, which keeps a store's index compact."""
-    prefix, serial = f"{time.time_ns() // 1_000_000:011x}{os.urandom(6).hex()}", count()
-    return lambda: f"{prefix}{next(serial):06x}"
 
 
 class File(Protocol):

@@ -21,6 +21,7 @@ import anyio
 from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
+from jobflow.core import environment
 from jobflow.core.clock import Bell, Clock, SystemClock
 from jobflow.core.loops import Wakeup, call_soon, current_loop
 
@@ -145,6 +146,8 @@ class Threads:
         self._coming = False  # whether a worker is on its way to the queue
 
     async def run(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        if (substitute := environment.current.get()) is not None:
+            return await substitute.run_blocking(function, *args)
         loop, mailbox = current_loop(), self._mailbox
         if mailbox is None or mailbox.loop is not loop:
             if self._process != os.getpid():  # a fork has none of the threads

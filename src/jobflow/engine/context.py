@@ -10,7 +10,7 @@ from jobflow.core.context import Context, Slot
 from jobflow.core.data import Tag, storable
 from jobflow.core.errors import StoreUnavailableError
 from jobflow.core.history import with_entry
-from jobflow.core.item import new_ids
+from jobflow.core.ids import new_ids
 from jobflow.core.job import Job
 from jobflow.core.poller import Found
 from jobflow.core.reports import Intake

@@ -10,7 +10,7 @@ from itertools import islice
 from jobflow.core import rules
 from jobflow.core.clock import ROUNDING, Bell
 from jobflow.core.data import describe_error
-from jobflow.core.item import new_ids
+from jobflow.core.ids import new_ids
 from jobflow.core.job import Job
 from jobflow.core.notes import EVENTS, JobEntry, Position, Signal
 from jobflow.core.slots import owed_signals

@@ -15,6 +15,7 @@ from jobflow.core.clock import Bell
 from jobflow.core.data import describe_error, storable
 from jobflow.core.errors import StoreUnavailableError
 from jobflow.core.events import ProblemRaised, ProblemResolved
+from jobflow.core.ids import random_hex
 from jobflow.core.job import Job
 from jobflow.core.reports import RATE_WINDOW, Intake, Report, Trouble, Wait
 from jobflow.core.store import Survey
@@ -32,7 +33,7 @@ _BUCKET = 10
 
 class Station:
     def __init__(self, session: Session, settings: Settings, hooks: Hooks, tasks: TaskGroup) -> None:
-        self.name = f"{settings.host}:{os.getpid()}:{os.urandom(3).hex()}"
+        self.name = f"{settings.host}:{os.getpid()}:{random_hex(3)}"
         self.settings = settings
         self.hooks = hooks
         self.session = session

@@ -3,12 +3,12 @@
 import hashlib
 import io
 import json
-import os
 from contextlib import suppress
 
 from jobflow.core.context import Context
 from jobflow.core.data import to_json
 from jobflow.core.errors import FolderUnavailableError
+from jobflow.core.ids import random_hex
 from jobflow.core.item import UNFINISHED
 from jobflow.core.notes import FOLDERS, PROFILES
 from jobflow.core.reports import Profile
@@ -96,7 +96,7 @@ class FolderMarker:
         return text and text.strip()
 
     def _write(self, replace: bool) -> str:
-        filesystem, draft = self._root.filesystem, f"{self._path}.{os.urandom(8).hex()}"
+        filesystem, draft = self._root.filesystem, f"{self._path}.{random_hex(8)}"
         # Two jobs may share the folder. They write one id, since not everywhere can the first marker win.
         folder_id = hashlib.sha256(to_json([self._context.station, self._root.address]).encode()).hexdigest()
         filesystem.make_folder(join(self._root.path, OURS))

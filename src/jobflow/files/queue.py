@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jobflow.core.data import to_json
 from jobflow.core.filesystem import Entry, FileChangedError
-from jobflow.core.item import new_ids
+from jobflow.core.ids import new_ids
 from jobflow.core.parcel import Parcel, Piece, Role
 from jobflow.core.poller import Found
 from jobflow.core.store import Identity

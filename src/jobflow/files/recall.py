@@ -2,12 +2,12 @@
 
 import errno
 import json
-import os
 from collections.abc import Callable
 from contextlib import suppress
 
 from jobflow.core.data import to_json
 from jobflow.core.filesystem import Entry
+from jobflow.core.ids import random_hex
 from jobflow.core.parcel import Parcel, Piece
 from jobflow.files.filing import as_filed, delivery_of, reason_for
 from jobflow.files.listing import make_durable, make_folders, read_text, same_content, write_text
@@ -120,7 +120,7 @@ class Recall:
             except OSError as error:
                 if error.errno != errno.EXDEV:
                     raise
-        draft = self._queue.path_of(self._parcel.unique, f"{OURS}-{os.urandom(12).hex()}")
+        draft = self._queue.path_of(self._parcel.unique, f"{OURS}-{random_hex(12)}")
         with theirs.open(private) as content:
             self._filesystem.write(draft, content)
         self._filesystem.move(draft, target)

@@ -3,13 +3,13 @@
 import errno
 import io
 import json
-import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from jobflow.core.data import to_json
 from jobflow.core.filesystem import Entry, FileChangedError, FileSystem
+from jobflow.core.ids import random_hex
 from jobflow.core.parcel import Piece
 from jobflow.files.listing import make_durable, make_folder_and_parents, read_text, same_content, write_text
 from jobflow.files.names import OURS, digest, fitted, join, leaf, parent
@@ -103,7 +103,7 @@ class Shelves:
             self.filesystem.move(source, target)
 
     def _copy(self, delivery: Delivery, entry: Entry) -> str:
-        ours, announced = os.urandom(12).hex(), False
+        ours, announced = random_hex(12), False
         direct = delivery.filesystem is self.filesystem and not self.filesystem.renames
         source = delivery.path if direct else self._draft(ours)
 

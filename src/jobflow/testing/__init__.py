@@ -1,5 +1,6 @@
 """For testing code that uses jobflow, and backends written for it."""
 
+from jobflow.core.environment import Environment, use_environment
 from jobflow.testing.clock import VirtualClock
 from jobflow.testing.filesystem_contract import FileSystemContract
 from jobflow.testing.simulation import Arrivals, Simulation, Station, Varying, simulate
@@ -7,6 +8,7 @@ from jobflow.testing.store_contract import StoreContract
 
 __all__ = [
     "Arrivals",
+    "Environment",
     "FileSystemContract",
     "Simulation",
     "Station",
@@ -14,4 +16,5 @@ __all__ = [
     "Varying",
     "VirtualClock",
     "simulate",
+    "use_environment",
 ]

@@ -9,7 +9,7 @@ import attrs
 from jobflow.core.context import Context
 from jobflow.core.data import Tag, describe_error
 from jobflow.core.filesystem import Entry
-from jobflow.core.item import new_ids
+from jobflow.core.ids import new_ids
 from jobflow.core.parcel import Parcel
 from jobflow.core.poller import Found
 from jobflow.core.store import Record

@@ -9,7 +9,6 @@ The server hears of it only after that. A message that is fetched again meets it
 
 import errno
 import io
-import os
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -19,7 +18,7 @@ import attrs
 
 from jobflow.core.data import to_json
 from jobflow.core.errors import FolderUnavailableError
-from jobflow.core.item import new_ids
+from jobflow.core.ids import new_ids, random_hex
 from jobflow.core.notes import FOLDERS
 from jobflow.core.poller import Found
 from jobflow.core.store import Note, NoteChange, Record
@@ -65,7 +64,7 @@ class MailKeeper(QueueKeeper):
         drafts = join(root, self._drafts)
         for entry in filesystem.list(drafts):
             # Renamed first: its writer may only be paused, and must not queue what is left of it.
-            abandoned = join(drafts, os.urandom(12).hex())
+            abandoned = join(drafts, random_hex(12))
             with suppress(FileNotFoundError):
                 filesystem.move(join(drafts, entry.name), abandoned)
                 shutil.rmtree(abandoned)

@@ -16,7 +16,8 @@ from jobflow.core.clock import Bell
 from jobflow.core.display.timeline import Span
 from jobflow.core.errors import ConfigError
 from jobflow.core.events import Event, ItemHeld
-from jobflow.core.item import Item, new_ids
+from jobflow.core.ids import new_ids
+from jobflow.core.item import Item
 from jobflow.core.job import Job
 from jobflow.core.outcomes import Goto
 from jobflow.core.store import Record, Where

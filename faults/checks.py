@@ -1,0 +1,133 @@
+"""What must hold once the faults have stopped."""
+
+import asyncio
+import posixpath
+from collections import Counter
+from contextlib import suppress
+
+from faults.ledger import is_private
+from faults.people import retry
+from jobflow import StateError
+
+#: The virtual seconds in which all work must end.
+PATIENCE = 300
+
+
+async def judge(world, process):
+    while world.is_stormy or world.senders.unsent or world.disk.dropped:
+        await asyncio.sleep(3)
+        if world.scheduler.now > 2 * PATIENCE:
+            return world.scheduler.fail("stuck", "a sender still waits for room in the inbox")
+    # Longer than any pause, but only if one is still under way.
+    await asyncio.sleep(max(0, world.calm_at - world.scheduler.now))
+    world.say("judge", "the faults have stopped")
+    async with world.engine_for(process, 0, run=[], poll=[]) as viewer:
+        await _come_to_rest(world, viewer)
+        if world.scenario.in_place:
+            return await _check_in_place(world, viewer)
+        world.ledger.check_at_rest()
+        await _check_records(world, process, viewer)
+
+        world.say("judge", "mends the handlers, and retries all that failed")
+        world.handlers.mended = True
+        if failed := [item for item in await viewer.items() if item.state != "done"]:
+            for item in failed:
+                with suppress(StateError, LookupError):  # its time is up
+                    await retry(world, viewer, item)
+            await _come_to_rest(world, viewer)
+        world.ledger.check_at_rest()
+        _check_nothing_is_left_in_failed(world)
+    return None
+
+
+async def _come_to_rest(world, viewer):
+    """Work must end by itself. Only then does a drain have the folders swept, as would happen in time."""
+    deadline, swept = world.scheduler.now + PATIENCE, False
+    while world.scheduler.now < deadline:
+        items = await viewer.items()
+        for item in items:
+            if item.state == "held":
+                with suppress(StateError):
+                    await viewer.release(item)
+        if left := _work_left(world, items):
+            swept = False
+        elif swept and not _private_files(world):
+            return
+        elif running := [each for each in world.engines.values() if not each[0].dead]:
+            process, engine = running[0]
+            drain = process.create_task(engine.drain(timeout=20), context=process.context.copy())
+            while not drain.done():
+                await asyncio.sleep(0.5)
+            swept = drain.result() is not None
+            continue
+        await asyncio.sleep(2)
+    if left:
+        world.scheduler.fail(
+            "stuck", f"{left} {[problem.message for problem in (await viewer.status()).problems]}"
+        )
+
+
+def _private_files(world):
+    paths = (path for disk in world.disks for path, _ in disk.files() if is_private(path))
+    return [path for path in paths if not path.endswith(("folder-id", "another store.json"))]
+
+
+def _work_left(world, items):
+    left, ledger = [item for item in items if item.ended_at is None], world.ledger
+    for content, paths in ledger.places().items():
+        if ledger.owed[content] <= 0 or content in ledger.foreign:
+            continue
+        if world.scenario.in_place:
+            left += paths if content not in ledger.handled and not _has_failed(world, items, content) else []
+        else:
+            left += [path for path in paths if not path.startswith((*world.archives, "/taken"))]
+    return left
+
+
+def _has_failed(world, items, content):
+    return any(item.state == "failed" and content in world.seen_by(item.id) for item in items)
+
+
+async def _check_in_place(world, viewer):
+    ended = [item for item in await viewer.items() if item.state == "done"]
+    counts = Counter(item.data for item in ended)
+    if twice := [content for content, count in counts.items() if count > 1]:
+        world.scheduler.fail("doubled", f"two items for {twice}")
+    if private := [path for path, _ in world.disk.files() if is_private(path)]:
+        world.scheduler.fail("litter", f"done=None wrote {private}")
+
+
+async def _check_records(world, process, viewer):
+    """Each filed file is reached through a record, whose files share a stem and whose audit is sound."""
+    scenario, ledger, places = world.scenario, world.ledger, world.ledger.places()
+    reached = set()
+    for item in await viewer.items():
+        contents = set()
+        for file in item.files:
+            with suppress(FileNotFoundError):
+                contents.add(await process.run_blocking(file.read_bytes))
+        reached |= contents
+        if contents & ledger.foreign:
+            world.scheduler.fail("astray", f"item {item.id} leads to someone else's file")
+        stems = {posixpath.splitext(path)[0] for content in contents for path in places[content]}
+        if scenario.batch == "companions" and len(stems) > 1 and "consume" not in scenario.habits:
+            world.scheduler.fail("stems differ", sorted(stems))
+    if world.store_was_lost or scenario.keep_records:
+        return
+    for content, paths in ledger.places().items():
+        if content in ledger.owed and content not in reached | ledger.foreign:
+            for path in filter(lambda path: path.startswith(world.archives), paths):
+                world.scheduler.fail("astray", f"no record leads to {path}")
+    if not scenario.habits & {"drop again", "swap", "another store"}:
+        for line in (await viewer.audit()).faults:
+            world.scheduler.fail("audit", line)
+
+
+def _check_nothing_is_left_in_failed(world):
+    ledger = world.ledger
+    if world.store_was_lost or (world.scenario.keep_records and "cancel" in world.scenario.habits):
+        return  # the record that could be retried has gone
+    for content, paths in ledger.places().items():
+        if content in ledger.owed and content not in ledger.foreign:
+            for path in filter(lambda path: "/failed/" in path, paths):
+                world.scheduler.fail("cannot be retried", f"{content!r} at {path}")

@@ -1,0 +1,62 @@
+"""What was sent, and what became of it. All is judged by content, and nothing by what jobflow says."""
+
+from collections import Counter, defaultdict
+
+
+def is_private(path):
+    return "/.jobflow" in path
+
+
+class Ledger:
+    """The contents that must exist. It fails the run at the instant that one is destroyed."""
+
+    def __init__(self, scheduler, disks, scenario):
+        self._scheduler, self._disks, self._scenario = scheduler, disks, scenario
+        self.owed = Counter()  # how often each content must exist
+        self.foreign = set()  # contents that are other people's, and no work of ours
+        self.batches = {}  # for each content, those that must be in one item with it
+        self.handled = set()  # the contents that a last step saw whole, and accepted
+        self.renewed = defaultdict(float)  # when each was last sent or retried, which restarts its retention
+        self.growing = {}  # the whole content of each file that is still being written
+
+    def places(self):
+        """The paths of each content."""
+        places = defaultdict(list)
+        for disk in self._disks:
+            for path, file in disk.files():
+                places[self.growing.get(file, file.content)].append(path)
+        return places
+
+    def unlinked(self, path, file):
+        content = self.growing.get(file, file.content)
+        if self.owed[content] <= len(self.places()[content]):
+            return
+        keeps = {"/done/": self._scenario.keep, "/failed/": self._scenario.keep_failed}
+        keep = next((keep for folder, keep in keeps.items() if folder in path), None)
+        if content in self.foreign or keep is None:
+            self._scheduler.fail("destroyed", f"{content!r} at {path}")
+        elif self._scheduler.now < self.renewed[content] + keep:
+            self._scheduler.fail("deleted too soon", f"{content!r} at {path}")
+        self.owed[content] -= 1
+
+    def check_nothing_is_lost(self):
+        places = self.places()
+        for content, count in self.owed.items():
+            if len(places[content]) < count:
+                self._scheduler.fail("lost", repr(content))
+
+    def check_at_rest(self):
+        """Each content is there as often as it is owed, under a name that people can see."""
+        self.check_nothing_is_lost()
+        for content, paths in self.places().items():
+            if content in self.owed and len(paths) > self.owed[content]:
+                self._scheduler.fail("doubled", f"{content!r} at {paths}")
+            for path in paths:
+                if is_private(path) and not path.endswith("folder-id") and "another store" not in path:
+                    self._scheduler.fail("hidden" if content in self.owed else "litter", path)
+                if "/done/" in path and content in self.owed and content not in self.handled | self.foreign:
+                    self._scheduler.fail("done unhandled", f"{content!r} at {path}")
+        for disk in self._disks:
+            for point in disk.mounts:
+                for path, _ in disk.files(point):
+                    self._scheduler.fail("in a bare mount point", path)
