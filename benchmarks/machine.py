@@ -23,21 +23,23 @@ SLOW_SYNC = """
 #include <unistd.h>
 int fsync(int file) { usleep(1000); return syscall(SYS_fsync, file); }
 int fdatasync(int file) { usleep(1000); return syscall(SYS_fdatasync, file); }
+int syncfs(int file) { usleep(1000); return syscall(SYS_syncfs, file); }
 """
 
 TIME_SYNCS = """
-import os, sqlite3, time, timeit
+import ctypes, os, sqlite3, time, timeit
 database = sqlite3.connect("probe.db", isolation_level=None)
 database.executescript("PRAGMA journal_mode=wal; CREATE TABLE IF NOT EXISTS probe (x)")
 file = os.open("probe", os.O_CREAT | os.O_WRONLY)
 commit = lambda: database.execute("INSERT INTO probe VALUES (1)")
-for sync in commit, lambda: os.fsync(file), lambda: os.fdatasync(file):
+syncfs = ctypes.CDLL(None).syncfs
+for sync in commit, lambda: os.fsync(file), lambda: os.fdatasync(file), lambda: syncfs(file):
     print(min(timeit.repeat(sync, number=1, repeat=50)) * 1000)
 """
 
 
 def _sync_times(folder: Path, **environment: str) -> list[float]:
-    """The least ms that a SQLite commit, an fsync and an fdatasync take."""
+    """The least ms that a SQLite commit, an fsync, an fdatasync and a syncfs take."""
     command = [sys.executable, "-c", TIME_SYNCS]
     return list(
         map(float, subprocess.check_output(command, cwd=folder, env=os.environ | environment).split())
@@ -51,7 +53,7 @@ def slow_disk(folder: Path) -> dict[str, str]:
         ["cc", "-shared", "-fPIC", "-xc", "-o", library, "-"], input=SLOW_SYNC.encode(), check=True
     )
     if min(times := _sync_times(folder, LD_PRELOAD=library)) < 1:
-        raise RuntimeError(f"The slow disk is not slow: a commit, fsync and fdatasync took {times} ms.")
+        raise RuntimeError(f"The slow disk is not slow: a commit and each kind of sync took {times} ms.")
     return {"LD_PRELOAD": library}
 
 

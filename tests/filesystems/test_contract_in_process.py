@@ -16,6 +16,12 @@ class TestLocalDisk(PlaceContract):
         return locate(tmp_path)
 
 
+class TestBelowTheLongestPath(TestLocalDisk):
+    @pytest.fixture
+    def place(self, nest):
+        return locate(nest(["é" * 100] * 30))
+
+
 class TestLocalSubclass(TestLocalDisk):
     @pytest.fixture
     def place(self, tmp_path):
@@ -34,6 +40,7 @@ class TestDirFileSystemOnDisk(TestLocalDisk):
 
 class TestMemory(PlaceContract):
     folders_are_prefixes = True
+    sets_modes = False
 
     @pytest.fixture
     def place(self, tmp_path):
@@ -51,7 +58,7 @@ class TestDirFileSystemInMemory(TestMemory):
 
 class TestABackendThatWeDoNotKnow(PlaceContract):
     folders_are_prefixes = True
-    publishes = False
+    publishes = sets_modes = sets_times = False
 
     @pytest.fixture(params=["bare", "wrapped"])
     def place(self, request):

@@ -6,6 +6,7 @@ from jobflow.files.systems import locate
 
 class TestS3(PlaceContract):
     folders_are_prefixes = True
+    sets_modes = sets_times = False
 
     @pytest.fixture
     def place(self, s3_server):
@@ -21,7 +22,7 @@ class TestSftp(PlaceContract):
 
 
 class TestFtp(PlaceContract):
-    publishes = False
+    publishes = sets_modes = False
 
     @pytest.fixture(params=["ftp", "ftp-old", "ftps", "ftps-implicit"])
     def place(self, request, make_ftp_server):

@@ -7,7 +7,8 @@ import pytest
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from jobflow.files.systems import local, locate
+from jobflow.core.filesystem import Entry
+from jobflow.files.systems import local, locate, syscalls
 
 
 class Subclass(LocalFileSystem):
@@ -22,7 +23,14 @@ def fs(request):
 
 @pytest.fixture
 def without_renameat2(monkeypatch):
-    monkeypatch.setattr(local, "_renameat2", lambda: lambda old, new: errno.EINVAL)
+    monkeypatch.setattr(local, "linux_call", lambda name: failing(errno.EINVAL))
+
+
+def failing(code):
+    def call(*args, **kwargs):
+        raise OSError(code, os.strerror(code))
+
+    return call
 
 
 def test_links_and_fifos_are_told_apart_and_never_opened(fs, tmp_path):
@@ -146,3 +154,116 @@ def test_an_entry_that_vanishes_or_cannot_be_examined_spoils_no_listing(tmp_path
         patch.setattr(os, "scandir", lambda folder: Scan(scandir(folder)))
         listed = locate(tmp_path).filesystem.list(str(tmp_path))
     assert [entry[:2] for entry in listed] == [("stays", "file"), ("unreadable", "unsafe")]
+
+
+@pytest.mark.parametrize(
+    "nanoseconds", [1_700_000_000_123_456_789, 4_000_000_000_999_999_999, -1_234_567_891]
+)
+def test_a_copy_gets_the_mode_and_the_mtime_to_the_nanosecond(fs, tmp_path, nanoseconds):
+    for name in ("original", "copy"):
+        (tmp_path / name).write_bytes(b"a")
+    (tmp_path / "original").chmod(0o6551)
+    os.utime(tmp_path / "original", ns=(0, nanoseconds))
+
+    fs.copy_metadata(f"{tmp_path}/copy", local.LocalFileSystem().stat(f"{tmp_path}/original"))
+
+    status = (tmp_path / "copy").stat()
+    assert (status.st_mode & 0o7777, status.st_mtime_ns) == (0o551, nanoseconds)
+    assert fs.stat(f"{tmp_path}/copy").fingerprint == fs.stat(f"{tmp_path}/original").fingerprint
+
+
+@pytest.mark.parametrize("fingerprint", ["", "1-1000000000", "1-20010909014640", "12345", "9f86d081-2"])
+def test_the_fingerprint_of_another_backend_is_not_taken_for_a_time(fs, tmp_path, fingerprint):
+    (tmp_path / "a").touch()
+    fs.copy_metadata(f"{tmp_path}/a", Entry("a", "file", 1, 1e9 + 0.5, fingerprint))
+    assert (tmp_path / "a").stat().st_mtime_ns == 1_000_000_000_500_000_000
+
+
+@pytest.mark.parametrize("code", [errno.EPERM, errno.ENOTSUP, errno.EACCES])
+@pytest.mark.parametrize(("refused", "expected"), [("chmod", (False, True)), ("utime", (True, False))])
+def test_a_share_that_refuses_the_mode_or_the_time_still_gets_the_other(
+    fs, tmp_path, monkeypatch, code, refused, expected
+):
+    (tmp_path / "a").touch()
+    monkeypatch.setattr(os, refused, failing(code))
+    fs.copy_metadata(f"{tmp_path}/a", Entry("a", "file", modified=1e9, mode=0o700))
+    entry = fs.stat(f"{tmp_path}/a")
+    assert (entry.mode == 0o700, entry.modified == 1e9) == expected
+
+
+def test_a_failing_disk_is_not_taken_for_a_refusal(fs, tmp_path, monkeypatch):
+    (tmp_path / "a").touch()
+    monkeypatch.setattr(os, "chmod", failing(errno.EIO))
+    with pytest.raises(OSError, match="Input/output"):
+        fs.copy_metadata(f"{tmp_path}/a", Entry("a", "file", mode=0o700))
+
+
+def test_metadata_is_not_copied_through_a_link(fs, tmp_path):
+    (tmp_path / "theirs").touch(0o600)
+    (tmp_path / "link").symlink_to("theirs")
+    with pytest.raises(OSError, match="Not a regular file"):
+        fs.copy_metadata(f"{tmp_path}/link", Entry("a", "file", mode=0o777))
+    assert fs.stat(f"{tmp_path}/theirs").mode == 0o600
+
+
+@pytest.mark.parametrize("by_link", [False, True])
+def test_a_file_goes_down_three_thousand_folders_and_back(tmp_path, nest, request, by_link):
+    if by_link:
+        request.getfixturevalue("without_renameat2")
+    fs, deep = local.LocalFileSystem(), nest(["dir"] * 3_000)
+    descriptors = len(os.listdir("/dev/fd"))
+    (tmp_path / "a").write_bytes(b"a")
+
+    fs.move(f"{tmp_path}/a", f"{deep}/a")
+    fs.publish(f"{deep}/a", f"{deep}/b")
+    assert [entry.name for entry in fs.list(deep)] == ["b"]
+    fs.publish(f"{deep}/b", f"{tmp_path}/c")
+
+    assert (tmp_path / "c").read_bytes() == b"a"
+    with pytest.raises(FileNotFoundError) as caught:
+        fs.open(f"{deep}/b")
+    assert caught.value.filename == f"{deep}/b"
+    assert fs.remove_folder(deep)
+    assert len(os.listdir("/dev/fd")) <= descriptors
+
+
+def test_a_local_path_is_given_up_to_the_very_length_that_can_be_opened(tmp_path, nest):
+    fs = local.LocalFileSystem()
+    folder = nest(["é" * 50] * ((syscalls.PATH_MAX - len(bytes(tmp_path)) - 20) // 101))
+    longest = f"{folder}/" + "a" * (syscalls.PATH_MAX - len(folder.encode()) - 2)
+    for path in (longest, f"{longest}a", f"{longest}aa"):
+        fs.make_folder(path)
+        fs.write(f"{path}/a", io.BytesIO(b"a"))
+        assert [entry.name for entry in fs.list(f"{path}/")] == ["a"]
+    assert fs.local_path(longest).is_dir()
+    assert fs.local_path(f"{longest}a") is None
+
+
+@pytest.mark.parametrize("depth", [0, 30])
+@pytest.mark.parametrize("length", [256, 5_000])
+def test_a_single_name_that_is_too_long_stays_an_error(nest, depth, length):
+    fs, folder = local.LocalFileSystem(), nest(["d" * 200] * depth)
+    fs.write(f"{folder}/a", io.BytesIO(b"a"))
+    path = f"{folder}/{'n' * length}"
+    for call, *arguments in [
+        (fs.stat, path),
+        (fs.make_folder, path),
+        (fs.write, path, io.BytesIO()),
+        (fs.move, f"{folder}/a", path),
+        (fs.publish, f"{folder}/a", path),
+    ]:
+        with pytest.raises(OSError, match="too long"):
+            call(*arguments)
+    assert [entry.name for entry in fs.list(folder)] == ["a"]
+
+
+def test_a_deep_name_spelled_in_two_ways_is_not_taken_for_two_links(tmp_path, nest):
+    fs, deep = local.LocalFileSystem(), nest(["d" * 200] * 30)
+    (tmp_path / "a").write_bytes(b"a")
+    os.link(tmp_path / "a", tmp_path / "twin")
+    (tmp_path / "here").symlink_to(".")
+    for name in ("a", "here"):
+        fs.move(f"{tmp_path}/{name}", f"{deep}/{name}")
+    with pytest.raises(FileExistsError):
+        fs.publish(f"{deep}/a", f"{deep}/here/a")
+    assert fs.stat(f"{deep}/a")

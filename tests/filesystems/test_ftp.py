@@ -6,6 +6,7 @@ import fsspec
 import pytest
 from support.servers import PASSWORD
 
+from jobflow.core.filesystem import Entry
 from jobflow.files.systems import ftp_listings, locate
 
 
@@ -115,3 +116,10 @@ def test_the_usual_forms_of_list_are_read(line, expected):
 def test_a_listing_in_an_unknown_form_is_an_error_and_not_empty():
     with pytest.raises(ValueError, match="unknown form"):
         ftp_listings.parse("INVOICE.PDF;1 9 5-JAN-2027\r\n", ftp_listings.from_columns)
+
+
+def test_an_account_that_may_not_set_times_gets_no_error(plain_server):
+    plain_server.put("a", b"a")
+    place = locate(plain_server.url, storage_options={"username": "reader"})
+    place.filesystem.copy_metadata(place.joined("a").path, Entry("a", "file", modified=1e9))
+    assert (plain_server.root / "a").stat().st_mtime > 1e9

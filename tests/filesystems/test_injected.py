@@ -161,3 +161,49 @@ def test_another_scheme_connects_on_first_use_and_its_errors_hold_no_secret():
     with pytest.raises(OSError, match=r"\*\*\* was refused by https://localhost/") as caught:
         place.filesystem.list(place.path)
     assert caught.value.__context__ is None
+
+
+class Described(PlainStore):
+    """Adds the facts in `listed` to a listing, and those in `stated` to `info`."""
+
+    def __init__(self, listed, stated):
+        super().__init__()
+        self.listed, self.stated = listed, stated
+        self.files["in/a"] = b"a"
+
+    def ls(self, path, detail=True, **_):
+        return [info | self.listed for info in super().ls(path)]
+
+    def info(self, path, **_):
+        return super().ls(path)[0] | self.stated
+
+
+def test_a_later_upload_of_the_same_content_is_not_moved_for_the_earlier_one():
+    store = Described({"etag": "same", "mtime": 100}, {"etag": "same", "mtime": 101})
+    fs = locate("in", store).filesystem
+    with pytest.raises(FileChangedError):
+        fs.move("in/a", "in/taken", *fs.list("in"))
+    assert store.files == {"in/a": b"a"}
+
+
+@pytest.mark.parametrize(("listed", "stated"), [(100.9, 100), (100.9, 101), (100, None), (None, 100)])
+def test_a_time_that_is_rounded_or_left_out_is_not_another_version(listed, stated):
+    store = Described({"etag": "same", "mtime": listed}, {"etag": "same", "mtime": stated})
+    fs = locate("in", store).filesystem
+    fs.move("in/a", "in/taken", *fs.list("in"))
+    assert store.files == {"in/taken": b"a"}
+
+
+@pytest.mark.parametrize(("given", "mode"), [(0o104640, 0o640), ("rw-r-----", 0), (None, 0)])
+def test_a_mode_is_read_where_a_backend_gives_a_number(given, mode):
+    assert locate("in", Described({}, {"mode": given})).filesystem.stat("in/a").mode == mode
+
+
+def test_a_change_of_mode_during_a_copy_does_not_leave_the_file_in_both_places():
+    class Racing(Described):
+        def cp_file(self, source, target):
+            self.files[target], self.stated = self.files[source], {"mode": 0o644}
+
+    store = Racing({}, {"mode": 0o600})
+    locate("in", store).filesystem.move("in/a", "in/taken")
+    assert store.files == {"in/taken": b"a"}

@@ -9,6 +9,7 @@ from fsspec.implementations.dirfs import DirFileSystem
 from support.filesystems import PlainStore, private_memory
 
 from jobflow.core.errors import ConfigError
+from jobflow.core.filesystem import FileSystem
 from jobflow.files.systems import LocalFileSystem, locate
 
 
@@ -121,3 +122,13 @@ def test_local_paths_and_the_contract_import_nothing_heavy():
         "print(*{'fsspec', 'paramiko', 'pytest', 'ftplib'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+@pytest.mark.parametrize("bases", [(), (FileSystem,)])
+def test_a_filesystem_of_your_own_is_told_which_methods_it_lacks(bases):
+    members = {name: getattr(LocalFileSystem, name) for name in vars(FileSystem) if name[0] != "_"}
+    older = {name: member for name, member in members.items() if name not in ("sync", "copy_metadata")}
+    with pytest.raises(ConfigError, match=r"is a Mine, which lacks sync, copy_metadata\.") as caught:
+        locate("in", type("Mine", bases, older)())
+    assert "fsspec" not in str(caught.value)
+    assert locate("in", type("Mine", bases, members)()).address == "Mine:in"

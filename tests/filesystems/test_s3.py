@@ -1,5 +1,6 @@
 import io
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -136,3 +137,15 @@ def test_a_missing_bucket_is_an_outage(s3_server, fs, inbox):
         with pytest.raises(OSError, match="bucket does not exist") as caught:
             call(*arguments)
         assert not isinstance(caught.value, FileNotFoundError)
+
+
+def test_a_later_upload_of_the_same_content_is_not_moved_for_the_earlier_one(s3_server, fs, inbox):
+    s3_server.put("a", b"same")
+    [earlier] = fs.list(inbox)
+    time.sleep(1.05)  # S3's times are in whole seconds
+    s3_server.put("a", b"same")
+    with pytest.raises(FileChangedError):
+        fs.move(f"{inbox}/a", f"{inbox}/taken", earlier)
+    assert s3_server.names() == ["a"]
+    fs.move(f"{inbox}/a", f"{inbox}/taken", *fs.list(inbox))
+    assert s3_server.names() == ["taken"]

@@ -1,10 +1,12 @@
 import errno
 import os
 import tempfile
+from types import SimpleNamespace
 
 import fsspec
 import pytest
 
+from jobflow.core.filesystem import Entry
 from jobflow.files.systems import locate
 
 paramiko = pytest.importorskip("paramiko")
@@ -113,3 +115,30 @@ def test_a_move_to_another_device_says_so(sftp_server):
             with pytest.raises(OSError, match="cross-device") as caught:
                 call(f"{sftp_server.root}/a", f"{elsewhere}/a")
             assert caught.value.errno == errno.EXDEV
+
+
+@pytest.mark.parametrize("modified", [-1.0, 2.0**32])
+def test_a_time_that_sftp_cannot_carry_is_left_alone_and_the_mode_is_set(sftp_server, modified):
+    sftp_server.put("a", b"a")
+    before = (sftp_server.root / "a").stat()
+    place = locate(sftp_server.url, storage_options=sftp_server.storage_options)
+    place.filesystem.copy_metadata(place.joined("a").path, Entry("a", "file", 1, modified, mode=0o6750))
+    after = (sftp_server.root / "a").stat()
+    assert (after.st_mode & 0o7777, after.st_mtime) == (0o750, before.st_mtime)
+
+
+def test_a_server_that_refuses_to_set_metadata_is_no_error_but_an_outage_is(sftp_server, monkeypatch):
+    from jobflow.files.systems.sftp_wire import Request
+
+    sftp_server.put("a", b"a")
+    place = locate(sftp_server.url, storage_options=sftp_server.storage_options)
+    fs, path, like = place.filesystem, place.joined("a").path, Entry("a", "file", 1, 1e9, mode=0o700)
+    before = fs.stat(path)
+    # The server then answers "unsupported", as those in front of object stores do to SETSTAT.
+    unsupported = SimpleNamespace(**Request.__members__ | {"SETSTAT": Request.EXTENDED})
+    monkeypatch.setattr("jobflow.files.systems.sftp_session.Request", unsupported)
+    fs.copy_metadata(path, like)
+    assert fs.stat(path) == before
+    sftp_server.stop()
+    with pytest.raises(ConnectionError):
+        fs.copy_metadata(path, like)

@@ -1,6 +1,6 @@
 """The filesystem seam: the few calls that the life of a file needs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
@@ -19,6 +19,7 @@ class Entry(NamedTuple):
     #: and a rename keeps it.
     fingerprint: str = ""
     identity: str = ""  # tells a file from a look-alike, such as an inode number; empty if there is none
+    mode: int = 0  # the nine permission bits; 0 if it does not say
 
 
 class Entries(Sequence[Entry]):
@@ -86,7 +87,8 @@ class FileSystem(Protocol):
 
         A rename never falls back to copying: across devices it raises `OSError` with `EXDEV`. A copy and
         its delete apply only to the `expected` version: if another is found before the copy, this raises
-        `FileChangedError`; if after, the newer one stays where it is. No partial target is ever visible.
+        `FileChangedError`; if after, the newer one stays where it is. A later upload of the same content is
+        another version, where `modified` shows it. No partial target is ever visible.
         """
 
     def publish(self, source: str, target: str) -> None:
@@ -101,5 +103,19 @@ class FileSystem(Protocol):
     def remove_folder(self, folder: str) -> bool:
         """Delete a folder if it is there and empty. True says that it was, and False promises nothing."""
 
+    def sync(self, paths: Collection[str]) -> None:
+        """Make the content of these files, and the names in these folders, survive a power cut.
+
+        There may be thousands. Paths that are gone, or that may not be opened, are passed over. So is a
+        link, unless it leads to a folder. Where durability is up to a server, this does nothing.
+        """
+
+    def copy_metadata(self, path: str, like: Entry) -> None:
+        """Give a file that was just written the mode and mtime of an entry from any filesystem.
+
+        What is unknown, or cannot be set here, is left alone without an error. Setuid and setgid bits are
+        never set. The file's fingerprint may change, and the change is durable only after a `sync`.
+        """
+
     def local_path(self, path: str) -> Path | None:
-        """The same file on this machine's disk, if that is where it is."""
+        """The same file on this machine's disk, if it is there and can be opened by that name."""

@@ -27,6 +27,9 @@ class FileSystemContract:
     folders_are_prefixes: ClassVar[bool] = False
     #: Clear this where `publish` raises `io.UnsupportedOperation`.
     publishes: ClassVar[bool] = True
+    #: Clear these where `copy_metadata` cannot set a mode, or an mtime.
+    sets_modes: ClassVar[bool] = True
+    sets_times: ClassVar[bool] = True
     #: Names that must be taken literally. Several would match `scan1.pdf` if they were patterns.
     awkward_names: ClassVar[tuple[str, ...]] = (
         "scan[1].pdf",
@@ -178,6 +181,50 @@ class FileSystemContract:
         else:
             assert filesystem.renames
             assert _contents(filesystem, folder) == {"taken": b"newer"}
+
+    def test_the_same_content_from_another_time_is_another_version(
+        self, filesystem: FileSystem, folder: str
+    ) -> None:
+        entry = _put(filesystem, f"{folder}/a.pdf", b"a")
+        if entry.modified and not filesystem.renames:
+            earlier = entry._replace(modified=entry.modified - 60)
+            with _raises(FileChangedError):
+                filesystem.move(f"{folder}/a.pdf", f"{folder}/taken", earlier)
+            assert _contents(filesystem, folder) == {"a.pdf": b"a"}
+
+    def test_a_sync_changes_nothing_and_passes_over_what_is_gone(
+        self, filesystem: FileSystem, folder: str
+    ) -> None:
+        entry = _put(filesystem, f"{folder}/a.pdf", b"a")
+        paths = [f"{folder}/gone", f"{folder}/gone/a.pdf", f"{folder}/a.pdf/below", f"{folder}/a.pdf", folder]
+        filesystem.sync([])
+        filesystem.sync(paths)
+        filesystem.sync({*paths, *(f"{folder}/{number}" for number in range(100))})
+        assert list(filesystem.list(folder)) == [entry]
+
+    def test_a_file_takes_the_mode_and_time_of_an_entry_from_elsewhere_but_no_setuid(
+        self, filesystem: FileSystem, folder: str
+    ) -> None:
+        _put(filesystem, f"{folder}/a.pdf", b"a")
+
+        filesystem.copy_metadata(f"{folder}/a.pdf", Entry("b", "file", 7, 1e9, "7-12345", mode=0o6750))
+
+        entry = _stat(filesystem, f"{folder}/a.pdf")
+        assert entry.mode == 0o750 or not self.sets_modes
+        assert entry.modified == 1e9 or not self.sets_times
+        assert list(filesystem.list(folder)) == [entry]
+        assert _read(filesystem, f"{folder}/a.pdf") == b"a"
+
+    def test_an_unknown_mode_or_time_is_left_alone(self, filesystem: FileSystem, folder: str) -> None:
+        path = f"{folder}/a.pdf"
+        written = _put(filesystem, path, b"a")
+        filesystem.copy_metadata(path, Entry("b", "file"))
+        assert _stat(filesystem, path) == written
+        filesystem.copy_metadata(path, Entry("b", "file", mode=0o600))
+        private = _stat(filesystem, path)
+        assert private.modified == written.modified
+        filesystem.copy_metadata(path, Entry("b", "file", modified=1e9))
+        assert _stat(filesystem, path).mode == private.mode
 
     def test_publishing_replaces_nothing(self, filesystem: FileSystem, folder: str) -> None:
         for name, content in {"ours": b"ours", "twin": b"ours", "theirs": b"theirs"}.items():

@@ -8,7 +8,7 @@ import errno
 import io
 import posixpath
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -19,7 +19,7 @@ from fsspec import AbstractFileSystem
 
 from jobflow.core.filesystem import Entry, Kind
 from jobflow.files.listing import content_hash
-from jobflow.files.systems.failures import Guard, changed, not_a_file, os_error
+from jobflow.files.systems.failures import Guard, changed, not_a_file, os_error, same_version
 from jobflow.files.systems.local import CHUNK
 from jobflow.files.systems.streams import Download, reader
 
@@ -109,11 +109,11 @@ class FsspecAdapter:
         before = self.stat(source)
         if before is None:
             raise os_error(errno.ENOENT, source)
-        if expected and before.fingerprint != expected.fingerprint:
+        if expected and not _is_expected(before, expected):
             raise changed(source)
         self._copy(source, target)
         after = self.stat(source)
-        if after == before:
+        if same_version(after, before):
             self.remove(source)
         elif after and (copy := self.stat(target)) and copy.fingerprint != before.fingerprint:
             self.remove(target)  # it may be of either version, and the newer one is still at the source
@@ -137,6 +137,12 @@ class FsspecAdapter:
             if not isinstance(error, FileNotFoundError) and error.errno != errno.ENOTEMPTY:
                 raise
         return False
+
+    def sync(self, paths: Collection[str]) -> None:
+        """fsspec has no such call: what a backend has accepted is its to keep."""
+
+    def copy_metadata(self, path: str, like: Entry) -> None:
+        """fsspec has no call that sets a time, and none for a mode that backends agree on."""
 
     def local_path(self, path: str) -> Path | None:
         return None
@@ -177,7 +183,8 @@ class FsspecAdapter:
         if not version and modified and (self.renames or modified % 1):
             version = modified
         fingerprint = f"{size}-{version or content_hash(self, path).hex()}"
-        return Entry(name, kind, size, modified, fingerprint, str(info.get("ino") or ""))
+        mode = info["mode"] & 0o777 if isinstance(info.get("mode"), int) else 0
+        return Entry(name, kind, size, modified, fingerprint, str(info.get("ino") or ""), mode)
 
     def _download(self, path: str, offset: int) -> Download:
         file = self._open_to_read(path)
@@ -248,6 +255,13 @@ class SmbAdapter(FsspecAdapter):
 
     def publish(self, source: str, target: str) -> None:
         self.move(source, target)
+
+
+def _is_expected(found: Entry, expected: Entry) -> bool:
+    """Whether this is that version, and not even a later upload of the same content."""
+    # Of `ls` and `info`, one may give no time, or only whole seconds.
+    same_time = not (found.modified and expected.modified) or abs(found.modified - expected.modified) < 1
+    return same_time and found.fingerprint == expected.fingerprint
 
 
 def _kind(info: Mapping[str, Any]) -> Kind:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import ParamSpec, TypeVar
 
-from jobflow.core.filesystem import FileChangedError
+from jobflow.core.filesystem import Entry, FileChangedError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -30,6 +30,11 @@ def not_a_file(path: str, kind: str) -> OSError:
 
 def changed(path: str) -> FileChangedError:
     return FileChangedError(f"{path!r} was replaced by another version")
+
+
+def same_version(now: Entry | None, before: Entry) -> bool:
+    """Whether a file is as it was. A change of mode alone makes no new version."""
+    return now is not None and now._replace(mode=before.mode) == before
 
 
 def _secrets(options: Mapping[str, object], *, all_secret: bool = False) -> Iterator[str]:

@@ -10,6 +10,7 @@ import ssl
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from typing import BinaryIO
 
 from jobflow.core.filesystem import Entry
@@ -48,6 +49,7 @@ class FtpSession:
             with suppress(_RefusedError):
                 self._command("OPTS UTF8 ON")
         self._has_facts = "MLST" in features
+        self._sets_times = "MFMT" in features
         self._command("TYPE I")
 
     def close(self) -> None:
@@ -140,6 +142,11 @@ class FtpSession:
 
     def remove_folder(self, folder: str) -> None:
         self._command("RMD", folder)
+
+    def copy_metadata(self, path: str, like: Entry) -> None:
+        if like.modified and self._sets_times:  # FTP has no standard command for a mode
+            with suppress(_RefusedError, OverflowError, ValueError):
+                self._command(f"MFMT {datetime.fromtimestamp(like.modified, UTC):%Y%m%d%H%M%S}", path)
 
     def _listing(self, folder: str) -> Sequence[Entry]:
         # Given a path, LIST would take it as a pattern, and list a missing folder as empty.

@@ -8,8 +8,9 @@ import hashlib
 import io
 import os
 import posixpath
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -73,9 +74,15 @@ class DiskAdapter(_InProcessAdapter):
         self.stat(source)
         self._disk.publish(self._real(source), self._real(target))
 
+    def sync(self, paths: Collection[str]) -> None:
+        self._disk.sync([self._real(path) for path in paths])
+
+    def copy_metadata(self, path: str, like: Entry) -> None:
+        self._disk.copy_metadata(self._real(path), like)
+
     def local_path(self, path: str) -> Path | None:
         # A subclass that opens files its own way may decrypt or unpack them.
-        return None if self._opens_its_own_way() else Path(self._real(path))
+        return None if self._opens_its_own_way() else self._disk.local_path(self._real(path))
 
     def _opens_its_own_way(self) -> bool:
         methods = (getattr(type(fs), name) for fs in (self._fs, self._base) for name in ("open", "_open"))
@@ -116,6 +123,14 @@ class MemoryAdapter(_InProcessAdapter):
         if is_folder or store.setdefault(self._real(target), file) is not file:
             raise os_error(errno.EEXIST, target)
         store.pop(self._real(source), None)
+
+    def sync(self, paths: Collection[str]) -> None:
+        """Nothing in memory survives a power cut."""
+
+    def copy_metadata(self, path: str, like: Entry) -> None:
+        if like.modified and (file := self._base.store.get(self._real(path))) is not None:
+            with suppress(OverflowError, ValueError):
+                file.modified = datetime.fromtimestamp(like.modified, UTC)
 
     def _listing(self, folder: str) -> Sequence[Mapping[str, Any]]:
         while True:

@@ -1,32 +1,28 @@
 """This machine's disks, and the shares mounted on it."""
 
 import errno
-import functools
 import io
 import os
 import shutil
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from stat import S_IFDIR, S_IFLNK, S_IFMT, S_IFREG
+from stat import S_IFDIR, S_IFLNK, S_IFMT, S_IFREG, S_ISDIR
 from typing import BinaryIO
 
 import attrs
 
 from jobflow.core.filesystem import Entries, Entry, Kind
-from jobflow.files.systems.failures import not_a_file, os_error
+from jobflow.files.systems import syncing
+from jobflow.files.systems.failures import not_a_file
+from jobflow.files.systems.syscalls import NO_SUCH_CALL, PATH_MAX, WINDOWS, linux_call, reach, reach_both
 
 CHUNK = 1 << 20
 
 _KINDS: dict[int, Kind] = {S_IFREG: "file", S_IFDIR: "folder", S_IFLNK: "link"}
-_WINDOWS = os.name == "nt"
-_CAUTIOUS = 0 if _WINDOWS else os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-_READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_CAUTIOUS = 0 if WINDOWS else os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _AT_FDCWD = -100
 _RENAME_NOREPLACE = 1
-# How kernels, sandboxes and network filesystems say that they lack a call.
-_NO_SUCH_CALL = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM}
 
 
 def kind_of(mode: int) -> Kind:
@@ -35,7 +31,7 @@ def kind_of(mode: int) -> Kind:
 
 @attrs.frozen
 class LocalFileSystem:
-    """The `FileSystem` of plain paths."""
+    """The `FileSystem` of plain paths, however long."""
 
     remote = False
     renames = True
@@ -46,28 +42,14 @@ class LocalFileSystem:
 
     def stat(self, path: str) -> Entry | None:
         try:
-            return _entry(path.rpartition("/")[2], os.lstat(path))
+            return _entry(path.rpartition("/")[2], reach(os.lstat, path))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
     def open(self, path: str) -> BinaryIO:
         # Look first: merely opening a FIFO would release a writer that waits on it.
-        _require_file(path, os.lstat(path))
+        _require_file(path, reach(os.lstat, path))
         return open(path, "rb", opener=_open_regular)
-
-    def read_bytes(self, path: str) -> bytes:
-        """`open` and read, in five system calls instead of twelve. Each lets go of the GIL."""
-        _require_file(path, os.lstat(path))
-        descriptor = os.open(path, _READING | _CAUTIOUS)
-        try:
-            _require_file(path, status := os.fstat(descriptor))
-            size = status.st_size
-            if size < CHUNK and len(content := os.read(descriptor, size + 1)) == size:
-                return content
-        finally:
-            os.close(descriptor)
-        with self.open(path) as file:  # it is large or still changing, or the read was short
-            return file.read()
 
     def write(self, path: str, content: BinaryIO) -> None:
         # What is there may be a second link to a published file, which must not be truncated.
@@ -80,17 +62,17 @@ class LocalFileSystem:
 
     def make_folder(self, folder: str) -> None:
         try:
-            os.mkdir(folder)
+            reach(os.mkdir, folder)
         except OSError:  # a read-only mount may complain of that first
-            if not os.path.isdir(folder):
+            if not _is_folder(folder):
                 raise
 
     def move(self, source: str, target: str, expected: Entry | None = None) -> None:
-        os.rename(source, target)
+        reach_both(os.rename, source, target)
 
     def publish(self, source: str, target: str) -> None:
         try:
-            if _WINDOWS:
+            if WINDOWS:
                 os.rename(source, target)  # which never replaces there
             elif not _rename_without_replacing(source, target):
                 _link(source, target)
@@ -102,30 +84,48 @@ class LocalFileSystem:
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):
-            os.unlink(path)
+            reach(os.unlink, path)
 
     def remove_folder(self, folder: str) -> bool:
         try:
-            os.rmdir(folder)
+            reach(os.rmdir, folder)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENOTEMPTY, errno.EEXIST):
                 raise
             return False
         return True
 
+    def sync(self, paths: Collection[str]) -> None:
+        syncing.sync(paths)
+
+    def copy_metadata(self, path: str, like: Entry) -> None:
+        _require_file(path, status := reach(os.lstat, path))
+        if like.modified:
+            with _where_offered(), suppress(OverflowError):
+                reach(os.utime, path, ns=(status.st_atime_ns, _modified_ns(like)))
+        # Windows has only a read-only flag, which would keep the file from being deleted.
+        if (mode := like.mode & 0o777) and not WINDOWS:
+            with _where_offered():
+                reach(os.chmod, path, mode)
+
     def local_path(self, path: str) -> Path | None:
-        return Path(path)
+        return Path(path) if len(os.fsencode(path)) < PATH_MAX else None
 
 
 def sync_folder(folder: str) -> None:
     """Make the names in a folder survive a power cut, where the filesystem offers that."""
-    if _WINDOWS:
-        return
-    try:
-        with _descriptor(folder) as descriptor:
+    if not WINDOWS:
+        with _where_offered(), _descriptor(folder) as descriptor:
             os.fsync(descriptor)
+
+
+@contextmanager
+def _where_offered() -> Iterator[None]:
+    """Pass over a call that the filesystem lacks or refuses, as shares often do."""
+    try:
+        yield
     except OSError as error:
-        if error.errno not in {*_NO_SUCH_CALL, errno.EACCES}:
+        if error.errno not in {*NO_SUCH_CALL, errno.EACCES}:
             raise
 
 
@@ -133,7 +133,7 @@ def _examined(scan: Iterator[os.DirEntry[str]]) -> Iterator[Entry]:
     for found in scan:
         try:
             # A Windows listing has no file ids, and its sizes lag behind a writer.
-            status = os.lstat(found) if _WINDOWS else found.stat(follow_symlinks=False)
+            status = os.lstat(found) if WINDOWS else found.stat(follow_symlinks=False)
         except FileNotFoundError:
             continue
         except OSError:
@@ -143,17 +143,34 @@ def _examined(scan: Iterator[os.DirEntry[str]]) -> Iterator[Entry]:
 
 
 def _entry(name: str, status: os.stat_result) -> Entry:
-    size = status.st_size
-    kind = _KINDS.get(S_IFMT(status.st_mode), "other")
+    size, mode = status.st_size, status.st_mode
+    kind = _KINDS.get(S_IFMT(mode), "other")
+    fingerprint, identity = f"{size}-{status.st_mtime_ns}", f"{status.st_ino or ''}"
     # This runs for every file at every poll, and Entry() would add a Python call to it.
-    return tuple.__new__(
-        Entry, (name, kind, size, status.st_mtime, f"{size}-{status.st_mtime_ns}", f"{status.st_ino or ''}")
-    )
+    return tuple.__new__(Entry, (name, kind, size, status.st_mtime, fingerprint, identity, mode & 0o777))
+
+
+def _modified_ns(entry: Entry) -> int:
+    """An entry's mtime. A float is too coarse for nanoseconds, but a fingerprint from `_entry` has them."""
+    seconds, fraction = divmod(entry.modified, 1)
+    rough = int(seconds) * 10**9 + round(fraction * 1e9)
+    with suppress(ValueError):
+        exact = int(entry.fingerprint.removeprefix(f"{entry.size}-"))
+        if abs(exact - rough) < 1_000:  # or it is another backend's, and means something else
+            return exact
+    return rough
+
+
+def _is_folder(path: str) -> bool:
+    try:
+        return S_ISDIR(reach(os.stat, path).st_mode)
+    except OSError:
+        return False
 
 
 @contextmanager
 def _descriptor(folder: str) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    descriptor = reach(os.open, folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         yield descriptor
     finally:
@@ -162,7 +179,7 @@ def _descriptor(folder: str) -> Iterator[int]:
 
 @contextmanager
 def _scanning(folder: str) -> Iterator[Iterator[os.DirEntry[str]]]:
-    if _WINDOWS:
+    if WINDOWS:
         with os.scandir(folder) as scan:
             yield scan
     else:
@@ -177,10 +194,10 @@ def _require_file(path: str, status: os.stat_result) -> None:
 
 
 def _open_regular(path: str, flags: int) -> int:
-    descriptor = os.open(path, flags | _CAUTIOUS, 0o666)
+    descriptor = reach(os.open, path, flags | _CAUTIOUS, 0o666)
     try:
         _require_file(path, os.fstat(descriptor))
-        if not _WINDOWS:
+        if not WINDOWS:
             os.set_blocking(descriptor, True)
     except OSError:
         os.close(descriptor)
@@ -188,40 +205,31 @@ def _open_regular(path: str, flags: int) -> int:
     return descriptor
 
 
-@functools.cache
-def _renameat2() -> Callable[[bytes, bytes], int] | None:
-    """Linux's no-replace rename, as a function that returns an errno or 0."""
-    if sys.platform != "linux":
-        return None
-    try:
-        import ctypes
-
-        call = ctypes.CDLL(None, use_errno=True).renameat2
-    except (ImportError, OSError, AttributeError):
-        return None
-    return lambda old, new: call(_AT_FDCWD, old, _AT_FDCWD, new, _RENAME_NOREPLACE) and ctypes.get_errno()
-
-
 def _rename_without_replacing(source: str, target: str) -> bool:
     """Returns False, having done nothing, where there is no such call."""
-    rename = _renameat2()
-    if rename is None or "\0" in source + target:  # C would cut the path short; os.link refuses it
+    renameat2 = linux_call("renameat2")
+    if renameat2 is None or "\0" in source + target:  # C would cut the path short; os.link refuses it
         return False
-    code = rename(os.fsencode(source), os.fsencode(target))
-    if code in _NO_SUCH_CALL:
-        return False
-    if code:
-        error = os_error(code, source)
-        error.filename2 = target
-        raise error
+
+    def rename(old: str, new: str, src_dir_fd: int | None = None, dst_dir_fd: int | None = None) -> None:
+        here, there = (_AT_FDCWD if folder is None else folder for folder in (src_dir_fd, dst_dir_fd))
+        renameat2(here, os.fsencode(old), there, os.fsencode(new), _RENAME_NOREPLACE)
+
+    try:
+        reach_both(rename, source, target)
+    except OSError as error:
+        if error.errno in NO_SUCH_CALL:
+            return False
+        error.filename, error.filename2 = source, target
+        raise
     return True
 
 
 def _link(source: str, target: str) -> None:
     try:
-        os.link(source, target, follow_symlinks=False)
+        reach_both(os.link, source, target, follow_symlinks=False)
     except OSError as error:
-        if error.errno in {*_NO_SUCH_CALL, errno.EACCES, errno.EMLINK}:
+        if error.errno in {*NO_SUCH_CALL, errno.EACCES, errno.EMLINK}:
             raise io.UnsupportedOperation(
                 f"{target!r} cannot be made without the risk of replacing"
             ) from error
@@ -230,11 +238,13 @@ def _link(source: str, target: str) -> None:
 
 def _are_two_links(source: str, target: str) -> bool:
     """Whether these are two names of one file, and not one name spelled in two ways."""
-    ours = os.lstat(source)
+    ours = reach(os.lstat, source)
     try:
-        theirs = os.lstat(target)
+        theirs = reach(os.lstat, target)
     except FileNotFoundError:
         return False
     if not (ours.st_ino and ours.st_nlink > 1 and os.path.samestat(ours, theirs)):
         return False
-    return os.path.realpath(source) != os.path.realpath(target)
+    # Not by `realpath`, which stops resolving links where a path gets too long.
+    (here, old), (there, new) = (os.path.split(os.path.normcase(path)) for path in (source, target))
+    return old != new or not os.path.samestat(reach(os.stat, here or "."), reach(os.stat, there or "."))

@@ -15,6 +15,7 @@ from jobflow.files.systems.place import Place
 _URL = re.compile(r"\s*([a-z][\w+.-]+)://(.*)", re.I | re.S)  # one letter would be a Windows drive
 _CHAINED_URL = re.compile(r"\s*(\w+::)+\w+://")
 _FLATTENED_URL = re.compile(r"(s3a?|sftp|ssh|ftps?|memory):[/\\]", re.I)
+_MEMBERS = [name for name in vars(FileSystem) if not name.startswith("_")]
 
 
 def locate(
@@ -36,6 +37,7 @@ def locate(
     if isinstance(filesystem, LocalFileSystem):
         place = _on_disk(text, options)
         return Place(filesystem, place.path)
+    _check_complete(filesystem)
     if isinstance(filesystem, FileSystem) and not isinstance(filesystem, type):
         check_names(options, (), "A FileSystem of your own")
         if url:
@@ -45,6 +47,22 @@ def locate(
     from jobflow.files.systems.injected import on_fsspec
 
     return on_fsspec(filesystem, text, options)
+
+
+def _check_complete(filesystem: object) -> None:
+    """Refuse an object that has most of a `FileSystem`, and so is meant as one, but not all."""
+    missing = [name for name in _MEMBERS if not hasattr(filesystem, name)]
+    # A subclass of the protocol inherits empty methods. For these two, no error would ever show that.
+    missing += [
+        method.__name__
+        for method in (FileSystem.sync, FileSystem.copy_metadata)
+        if getattr(getattr(filesystem, method.__name__, None), "__func__", None) is method
+    ]
+    if 0 < len(missing) < len(_MEMBERS) / 2 and not isinstance(filesystem, type):
+        raise ConfigError(
+            f"filesystem= is a {type(filesystem).__name__}, which lacks {', '.join(missing)}. Add what is "
+            "missing, as jobflow.FileSystem describes it, and test with jobflow.testing.FileSystemContract."
+        )
 
 
 def _text(location: object, *, may_be_empty: bool) -> str:

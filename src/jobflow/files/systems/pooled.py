@@ -6,13 +6,13 @@ import posixpath
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Protocol, TypeVar
 
 from jobflow.core.filesystem import Entry
-from jobflow.files.systems.failures import Guard, changed, not_a_file, os_error
+from jobflow.files.systems.failures import Guard, changed, not_a_file, os_error, same_version
 from jobflow.files.systems.place import normalised
 from jobflow.files.systems.streams import Download, reader
 
@@ -40,6 +40,7 @@ class Session(Protocol):
     def publish(self, source: str, target: str) -> None: ...
     def remove(self, path: str) -> None: ...
     def remove_folder(self, folder: str) -> None: ...
+    def copy_metadata(self, path: str, like: Entry) -> None: ...
 
 
 class PooledFileSystem:
@@ -82,7 +83,7 @@ class PooledFileSystem:
 
         def start(offset: int) -> Download:
             nonlocal resuming
-            if resuming and self.stat(path) != opened:
+            if resuming and not same_version(self.stat(path), opened):
                 raise changed(path)  # or the reader would get pieces of two versions
             resuming = True
             return self._download(normalised(path), offset)
@@ -135,6 +136,12 @@ class PooledFileSystem:
         with suppress(FileNotFoundError):
             return self._look(remove)
         return False
+
+    def sync(self, paths: Collection[str]) -> None:
+        """Neither protocol can sync a folder, and `write` has synced its file where the server can."""
+
+    def copy_metadata(self, path: str, like: Entry) -> None:
+        self._look(lambda session: session.copy_metadata(normalised(path), like))
 
     def local_path(self, path: str) -> Path | None:
         return None

@@ -11,7 +11,7 @@ import io
 import itertools
 import posixpath
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -148,7 +148,9 @@ class S3FileSystem:
 
     def move(self, source: str, target: str, expected: Entry | None = None) -> None:
         head = self._existing(source)
-        if expected and expected.fingerprint != _entry("", head["ContentLength"], head).fingerprint:
+        found = _entry("", head["ContentLength"], head)
+        # The ETag alone would miss a later upload of the same content.
+        if expected and (found.fingerprint, found.modified) != (expected.fingerprint, expected.modified):
             raise changed(source)
         self._copy(source, target, head, marks={}, condition={})
         newer = self._remove_version(source, head)
@@ -180,6 +182,12 @@ class S3FileSystem:
     def remove_folder(self, folder: str) -> bool:
         """A folder goes with its last key. A marker is somebody else's: we make none."""
         return False
+
+    def sync(self, paths: Collection[str]) -> None:
+        """S3 answers a request only when its effect is durable."""
+
+    def copy_metadata(self, path: str, like: Entry) -> None:
+        """An object has no mode, and only S3 sets its time."""
 
     def local_path(self, path: str) -> Path | None:
         return None

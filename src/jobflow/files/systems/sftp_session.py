@@ -124,6 +124,20 @@ class SftpSession:
     def remove_folder(self, folder: str) -> None:
         self._wire.ask(folder, Request.RMDIR, _sent(folder))
 
+    def copy_metadata(self, path: str, like: Entry) -> None:
+        # Two requests, as a server may refuse one and allow the other.
+        if 0 < like.modified < 1 << 32:
+            self._set(path, _HAS_TIMES, int(like.modified), int(like.modified))
+        if mode := like.mode & 0o777:
+            self._set(path, _HAS_MODE, mode)
+
+    def _set(self, path: str, *attributes: int) -> None:
+        try:
+            self._wire.ask(path, Request.SETSTAT, _sent(path), *attributes)
+        except OSError as error:
+            if self.closed or isinstance(error, FileNotFoundError):  # any other answer is a refusal
+                raise
+
     @contextmanager
     def _explaining_rename(self, source: str, target: str) -> Iterator[None]:
         """Find out what a bare "Failure" meant."""
@@ -174,4 +188,5 @@ def _entry(name: str, attributes: paramiko.Message) -> Entry:
     for _ in range(2 * attributes.get_int() if present & _HAS_MORE else 0):
         attributes.get_binary()
     # Some servers send permissions without a type for their files.
-    return Entry(name, kind_of(mode) if S_IFMT(mode) else "file", size, float(modified), f"{size}-{modified}")
+    kind = kind_of(mode) if S_IFMT(mode) else "file"
+    return Entry(name, kind, size, float(modified), f"{size}-{modified}", mode=mode & 0o777)

@@ -27,6 +27,7 @@ class Request(IntEnum):
     READ = 5
     WRITE = 6
     LSTAT = 7
+    SETSTAT = 9
     OPENDIR = 11
     READDIR = 12
     REMOVE = 13
