@@ -10,7 +10,17 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from jobflow import stores
-from jobflow.stores import SUSPECT_CRASHES, Claim, Note, NoteChange, Record, SQLiteStore, Tally, Where
+from jobflow.stores import (
+    SUSPECT_CRASHES,
+    Claim,
+    Note,
+    NoteChange,
+    Record,
+    SQLiteStore,
+    Tally,
+    Transition,
+    Where,
+)
 
 FINISHED = ["done", "failed", "cancelled"]
 jobs = st.sampled_from("ab")
@@ -27,7 +37,7 @@ def maybe(strategy):
 
 @st.composite
 def changes(draw):
-    state = draw(states)
+    state, file_state = draw(states), draw(maybe(st.sampled_from(["queued", "filed"])))
     return {
         "job": draw(jobs),
         "state": state,
@@ -35,7 +45,9 @@ def changes(draw):
         "tags": json.dumps(draw(st.dictionaries(st.sampled_from("xy"), tag_values))),
         "crashes": draw(st.sampled_from([0, 1, SUSPECT_CRASHES])),
         "ended": draw(times) if state in FINISHED else None,
-        "chore_at": draw(maybe(times)),
+        "files": file_state and "{}",
+        "file_state": file_state,
+        "finalize_at": draw(maybe(times)),
     }
 
 
@@ -45,7 +57,17 @@ def records(draw):
     return Record(name, origin, 0.0, priority, draw(maybe(keys)), None, None, **draw(changes()))
 
 
+#: The position of a record or None, records to add, and for each note whether it is deleted and current.
+plans = st.tuples(
+    maybe(st.integers(0, 6)),
+    st.lists(records(), max_size=2),
+    st.dictionaries(keys, st.tuples(st.booleans(), st.sampled_from([True, True, True, False]))),
+)
+
+
 class Model:
+    """The records of a store, kept in the plainest way."""
+
     def __init__(self):
         self.records = {}  # by id, in order of arrival
         self.ready = set()
@@ -102,13 +124,17 @@ class Model:
             and (where.keys is None or record.key in where.keys)
             and (not where.ready or record.id in self.ready)
             and (
-                where.chore_by is None or (record.chore_at is not None and record.chore_at <= where.chore_by)
+                where.finalize_by is None
+                or (record.finalize_at is not None and record.finalize_at <= where.finalize_by)
             )
+            and (where.file_states is None or record.file_state in where.file_states)
             and record.seq > where.after_seq
         ]
 
 
 class StoreMachine(RuleBasedStateMachine):
+    """Makes each call on the store and on the model, and compares them."""
+
     def __init__(self, store, call):
         super().__init__()
         self.store, self.call = store, call
@@ -125,6 +151,9 @@ class StoreMachine(RuleBasedStateMachine):
     def pick(self, positions):
         picked = [self.copies[-1 - position % len(self.copies)] for position in positions if self.copies]
         return list({record.id: record for record in picked}.values())
+
+    def revision_of(self, name):
+        return self.notes[name].revision if name in self.notes else 0
 
     def expect_added(self, given, stored, reuse_keys_before=None):
         if holder := self.model.holder(given, reuse_keys_before):
@@ -155,6 +184,36 @@ class StoreMachine(RuleBasedStateMachine):
         assert sorted(stale) == sorted(self.model.update(updates, self.now))
         assert claimed == [record for claim in claims for record in self.model.claim(claim, self.now)]
 
+    @rule(planned=st.lists(plans, max_size=4), change=changes())
+    def commit(self, planned, change):
+        transitions = []
+        for position, added, named in planned:
+            picked = [] if position is None else self.pick([position])
+            notes = {False: [], True: []}
+            for name, (deleted, current) in named.items():
+                revision = self.revision_of(name) if current else 10**6
+                notes[deleted].append(Note("s", name, str(len(transitions)), revision))
+            record = picked[0]._replace(**change) if picked else None
+            transitions.append(Transition(record, added, notes[False], notes[True]))
+
+        results = self.call(self.store.commit, transitions, self.now)
+
+        for (record, added, notes, deleted), written in zip(transitions, results, strict=True):
+            current = all(note.revision == self.revision_of(note.name) for note in notes + deleted)
+            assert (written is not None) == (current and (not record or self.model.is_current(record)))
+            if written is None:
+                continue
+            self.model.update([record] if record else [], self.now)
+            for each in added:
+                self.expect_added(each, self.call(self.store.get, [each.id]).get(each.id))
+            for note, result in zip(notes, written, strict=True):
+                assert result.revision > self.last_revision
+                self.last_revision = result.revision
+                self.notes[note.name] = note._replace(revision=result.revision)
+            for note in deleted:
+                self.notes.pop(note.name, None)
+        assert self.call(self.store.notes, "s") == sorted(self.notes.values(), key=lambda note: note.revision)
+
     @rule(positions=st.lists(st.integers(0, 12), max_size=2))
     def delete(self, positions):
         doomed = self.pick(positions)
@@ -162,12 +221,11 @@ class StoreMachine(RuleBasedStateMachine):
         for record in filter(self.model.is_current, doomed):
             self.model.remove(record.id)
 
-    @rule(job=maybe(jobs), wanted=st.sets(st.sampled_from(FINISHED), min_size=1), before=times)
-    def prune(self, job, wanted, before):
-        old = [
-            r for r in self.model.find(Where(job, states=wanted)) if r.ended < before and r.chore_at is None
-        ]
-        assert self.call(self.store.prune, job, wanted, before, 999) == len(old)
+    @rule(names=st.sets(jobs), wanted=st.sets(st.sampled_from(FINISHED), min_size=1), before=times)
+    def prune(self, names, wanted, before):
+        ended = self.model.find(Where(states=wanted))
+        old = [r for r in ended if r.job in names and r.ended < before and r.finalize_at is None]
+        assert self.call(self.store.prune, names, wanted, before, 999) == len(old)
         for record in old:
             self.model.remove(record.id)
 
@@ -200,7 +258,15 @@ class StoreMachine(RuleBasedStateMachine):
 
     @rule(
         fields=st.tuples(maybe(jobs), maybe(jobs), maybe(st.sets(states)), st.booleans()),
-        extra=st.sampled_from([{}, {"station": "s"}, {"chore_by": 3.0}, {"origin": "a", "keys": ["k", "l"]}]),
+        extra=st.sampled_from(
+            [
+                {},
+                {"station": "s"},
+                {"finalize_by": 3.0},
+                {"file_states": ["filed"]},
+                {"origin": "a", "keys": ["k", "l"]},
+            ]
+        ),
         after_seq=st.integers(0, 9),
         limit=maybe(limits),
     )

@@ -10,7 +10,7 @@ import pytest
 from support.stores import WORKER, output_of, process, watching, without_suspending
 
 from jobflow.core.errors import ConfigError, StoreUnavailableError
-from jobflow.stores import Claim, Note, NoteChange, SQLiteStore, Where
+from jobflow.stores import Claim, Note, NoteChange, SQLiteStore, Transition, Where
 from jobflow.stores.migrations import load_migrations, migrate
 from jobflow.stores.sqlite.session import SQLiteSession
 from jobflow.testing.store_contract.support import NOW, add, ids, record
@@ -169,7 +169,7 @@ async def test_a_held_write_lock_stops_writes_but_no_reads(store, path, host):
                 tasks.start_soon(write, n)
             await anyio.wait_all_tasks_blocked()
             assert (await store.survey(NOW)).ready == {"a": 0}
-            assert await store.prune(None, ["done"], NOW, 9) == 0
+            assert await store.prune(["a"], ["done"], NOW, 9) == 0
             assert not refused
 
     host.rollback()
@@ -293,6 +293,7 @@ async def test_a_watcher_is_not_called_for_its_own_exchange_a_lease_or_a_write_o
         await store.delete([first])
         await store.write_notes([NoteChange(Note("s", "n", "", 5))], NOW)
         await store.delete_notes([Note("s", "n", "", 5)])
+        await store.commit([Transition(), Transition(first, [record("2")])], NOW)
         await store.survey(NOW)
         time.sleep(0.12)  # two polls of the file
         await anyio.wait_all_tasks_blocked()

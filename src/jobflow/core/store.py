@@ -41,8 +41,9 @@ class Record(NamedTuple):
     started: float | None = None
     deadline: float | None = None  # when the running attempt times out
     ended: float | None = None  # set exactly while the state is done, failed or cancelled
-    parcel: str | None = None  # JSON: its files
-    chore_at: float | None = None  # when its files are next to be moved or deleted
+    files: str | None = None  # JSON
+    file_state: str | None = None  # set exactly when `files` is; opaque to the store
+    finalize_at: float | None = None  # when its files are next to be moved or deleted
     history: str = ""  # JSON lines
 
     seq: int = 0  # set by the store: the order of arrival, never reused
@@ -69,7 +70,7 @@ class Claim(NamedTuple):
 
 
 class Exchange(NamedTuple):
-    stale: Collection[str]  # the ids of updates that were skipped
+    stale: Collection[str]  # the ids of the records whose updates were refused
     claimed: Sequence[Record]
 
 
@@ -89,8 +90,9 @@ class Where(NamedTuple):
     ready: bool = False
     station: str | None = None
     keys: Collection[str] | None = None  # only with `origin`
-    chore_by: float | None = None  # `chore_at` is set and no later than this
-    parcel_has: str | None = None  # a literal part of `parcel`; may scan
+    finalize_by: float | None = None  # `finalize_at` is set and no later than this
+    files_contain: str | None = None  # a literal part of `files`, not empty; may scan
+    file_states: Collection[str] | None = None  # may scan
     after_seq: int = 0
 
 
@@ -130,6 +132,15 @@ class NoteChange(NamedTuple):
     records: Sequence[Record] = ()
 
 
+class Transition(NamedTuple):
+    """Changes that a store accepts whole or not at all. It names each note at most once."""
+
+    record: Record | None = None  # replaces the stored one; its seq and version must still be the stored ones
+    added: Sequence[Record] = ()  # inserted, each unless its id or key is taken
+    notes: Sequence[Note] = ()  # new values, each with the revision that it replaces (0: it must not exist)
+    deleted_notes: Sequence[Note] = ()  # each must still have that revision
+
+
 class Lease(NamedTuple):
     """A station's hold on all that it runs and locks, in seconds from now by the store's clock."""
 
@@ -153,7 +164,10 @@ class Store(Protocol):
     """
 
     async def open(self) -> Identity:
-        """Create or migrate the schema. Raise `ConfigError`, touching nothing, if it is newer or foreign."""
+        """Create or migrate the schema. Raise `ConfigError`, touching nothing, if it is newer or foreign.
+
+        While an engine of an older format holds a live lease, raise `StoreUnavailableError` instead.
+        """
 
     async def close(self) -> None:
         """Let go of connections. The data stays, and a later call connects again."""
@@ -179,11 +193,18 @@ class Store(Protocol):
     async def update(self, records: Sequence[Record], now: float) -> Collection[str]:
         """Replace each record whose `seq` and `version` are still the stored ones. Return the other ids."""
 
-    async def exchange(
-        self, updates: Sequence[Record], claims: Sequence[Claim], station: str, now: float
-    ) -> Exchange:
-        """`update`, then serve each claim, by highest priority and then lowest `seq`.
+    async def commit(self, transitions: Sequence[Transition], now: float) -> Sequence[Sequence[Note] | None]:
+        """Apply each transition whole or not at all, in order, so that a later one sees the earlier ones.
 
+        Return for each its `notes` with their new revisions, or None if it was refused.
+        """
+
+    async def exchange(
+        self, updates: Sequence[Record | Transition], claims: Sequence[Claim], station: str, now: float
+    ) -> Exchange:
+        """`commit` the updates, then serve each claim, by highest priority and then lowest `seq`.
+
+        Every update has a record, and a bare record is a transition with nothing else.
         A claimed record becomes `running`, with `attempt` and `version` one higher, `station`, `started=now`
         and `deadline=now + timeout`. A station without a live lease gets none.
         """
@@ -191,14 +212,17 @@ class Store(Protocol):
     async def delete(self, records: Sequence[Record]) -> None:
         """Delete each record whose `seq` and `version` are still the stored ones."""
 
-    async def prune(self, job: str | None, states: Collection[str], before: float, limit: int) -> int:
-        """Delete up to `limit` records that ended before a time and have no chore. Return how many."""
+    async def prune(self, jobs: Collection[str], states: Collection[str], before: float, limit: int) -> int:
+        """Delete up to `limit` records that ended before a time and have no `finalize_at`. Return how many.
+
+        There may be thousands of jobs.
+        """
 
     async def get(self, ids: Collection[str]) -> Mapping[str, Record]:
         """The records that exist, by id."""
 
     async def find(self, where: Where, limit: int | None = None) -> Sequence[Record]:
-        """Matching records by `seq`. Finding unfinished ones, keys or chores does not scan the history."""
+        """Matching records by `seq`. Unfinished states, `keys` or `finalize_by` spare a scan of history."""
 
     async def count_ready(self, job: str, tags: Mapping[str, Collection[Tag]], limit: int) -> int:
         """Count, up to `limit`, a job's ready records that have one of the given values for every tag."""

@@ -15,6 +15,7 @@ from jobflow.core.store import (
     Revision,
     Survey,
     Tally,
+    Transition,
     Where,
 )
 from jobflow.stores.copy import copy_store
@@ -37,6 +38,7 @@ __all__ = [
     "SQLiteStore",
     "Survey",
     "Tally",
+    "Transition",
     "Where",
     "copy_store",
 ]

@@ -21,6 +21,7 @@ from jobflow.core.store import (
     Revision,
     Survey,
     Tally,
+    Transition,
     Where,
 )
 from jobflow.core.threads import Threads
@@ -35,6 +36,8 @@ PROMOTION_BATCH = 10_000
 
 
 class Runner(Protocol):
+    """Where blocking calls run."""
+
     async def run(self, function: Callable[[*Args], T], *args: *Args) -> T: ...
 
 
@@ -97,17 +100,20 @@ class SqlStore(ABC):
     async def update(self, records: Sequence[Record], now: float) -> Collection[str]:
         return await self.write(lambda session: session.update(records, now))
 
+    async def commit(self, transitions: Sequence[Transition], now: float) -> Sequence[Sequence[Note] | None]:
+        return await self.write(lambda session: session.commit(transitions, now))
+
     async def exchange(
-        self, updates: Sequence[Record], claims: Sequence[Claim], station: str, now: float
+        self, updates: Sequence[Record | Transition], claims: Sequence[Claim], station: str, now: float
     ) -> Exchange:
         return await self.write(lambda session: session.exchange(updates, claims, station, now), station)
 
     async def delete(self, records: Sequence[Record]) -> None:
         await self.write(lambda session: session.delete([(each.seq, each.version) for each in records]))
 
-    async def prune(self, job: str | None, states: Collection[str], before: float, limit: int) -> int:
-        # The search may pass over many records that still have chores, so it runs without the write lock.
-        expired = await self.read(lambda session: session.expired(job, states, before, limit))
+    async def prune(self, jobs: Collection[str], states: Collection[str], before: float, limit: int) -> int:
+        # The search may pass over many records still to be finalized, so it runs without the write lock.
+        expired = await self.read(lambda session: session.expired(jobs, states, before, limit))
         return await self.write(lambda session: session.delete(expired)) if expired else 0
 
     async def get(self, ids: Collection[str]) -> Mapping[str, Record]:
@@ -136,7 +142,9 @@ class SqlStore(ABC):
         return await self.read(lambda session: session.notes(scope, names, after))
 
     async def write_notes(self, changes: Sequence[NoteChange], now: float) -> Sequence[Note | None]:
-        return await self.write(lambda session: session.write_notes(changes, now))
+        transitions = [Transition(added=records, notes=[note]) for note, records in changes]
+        results = await self.write(lambda session: session.commit(transitions, now))
+        return [notes[0] if notes else None for notes in results]
 
     async def delete_notes(self, notes: Sequence[Note]) -> None:
         await self.write(lambda session: session.delete_notes(notes))

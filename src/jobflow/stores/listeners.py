@@ -10,6 +10,8 @@ from jobflow.core.store import Changed
 
 
 class Listener:
+    """One station's call of `watch`."""
+
     def __init__(self, station: str, changed: Changed) -> None:
         self.station = station
         self.loop = current_loop()
@@ -26,6 +28,8 @@ class Listener:
 
 
 class Listeners:
+    """All who watch one store object."""
+
     def __init__(self) -> None:
         self._lock = Lock()
         self.all: tuple[Listener, ...] = ()

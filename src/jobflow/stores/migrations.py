@@ -1,9 +1,17 @@
 """Numbered schema changes, shared by both databases."""
 
+import time
 from collections.abc import Sequence
+from math import ceil
 
-from jobflow.core.errors import ConfigError
+from jobflow.core.errors import ConfigError, StoreUnavailableError
+from jobflow.stores import version2
 from jobflow.stores.session import Session
+
+#: What SQL alone cannot do, by the version whose script it follows.
+_REWRITES = {2: version2.rewrite}
+#: A lease that was renewed further ahead than this goes by a virtual or wrong clock, and might never lapse.
+_CLOCK_SLACK = 60
 
 
 def load_migrations(package: str) -> list[str]:
@@ -35,6 +43,24 @@ def pending(session: Session, scripts: Sequence[str], place: str) -> Sequence[st
 
 def migrate(session: Session, scripts: Sequence[str], place: str) -> None:
     """Bring a schema up to date. The caller holds a transaction that keeps other migrators out."""
-    for script in pending(session, scripts, place):
+    needed = pending(session, scripts, place)
+    version = len(scripts) - len(needed)
+    if version and needed:
+        _require_no_engines(session, place)  # first without locks, which would hold those engines up
+        with session.exclusively():  # the locks last as long as the caller's transaction
+            _require_no_engines(session, place)
+    for number, script in enumerate(needed, version + 1):
         session.run_script(script)
+        if version and number in _REWRITES:
+            _REWRITES[number](session, time.time())
         session.execute("UPDATE jobflow_meta SET version = version + 1")
+
+
+def _require_no_engines(session: Session, place: str) -> None:
+    leases = session.leases(time.time())
+    if live := [lease for lease in leases if lease.remaining > 0 and lease.silent_for >= -_CLOCK_SLACK]:
+        raise StoreUnavailableError(
+            f"The store {place} must be upgraded, and an older jobflow is still using it: "
+            f"{', '.join(sorted(lease.station for lease in live))}. Nothing was changed. Stop those engines. "
+            f"If they were killed, their leases lapse within {ceil(max(each.remaining for each in live))} s."
+        )

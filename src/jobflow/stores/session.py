@@ -17,11 +17,11 @@ from jobflow.core.store import (
     Exchange,
     Lease,
     Note,
-    NoteChange,
     Record,
     Revision,
     Survey,
     Tally,
+    Transition,
     Where,
 )
 from jobflow.stores.phases import DELAYED, DONE, FAILED, READY, STATES, SUSPECT, phases_of
@@ -61,7 +61,16 @@ def in_order(claimed: Sequence[Record]) -> list[Record]:
     ]
 
 
+def refused_ids(updates: Sequence[Record | Transition], results: Sequence[object]) -> list[str]:
+    """The ids of the records in the updates whose result is None."""
+    refused = (update for update, result in zip(updates, results, strict=True) if result is None)
+    records = (update.record if isinstance(update, Transition) else update for update in refused)
+    return [record.id for record in records if record]
+
+
 class Session(ABC):
+    """One connection. Each database supplies the writes, and the pieces of SQL in which it differs."""
+
     #: A table whose column `value` holds the members of a JSON array, which is its one parameter.
     LIST: ClassVar[str]
 
@@ -126,8 +135,11 @@ class Session(ABC):
     def update(self, records: Sequence[Record], now: float) -> Collection[str]: ...
 
     @abstractmethod
+    def commit(self, transitions: Sequence[Transition], now: float) -> list[list[Note] | None]: ...
+
+    @abstractmethod
     def exchange(
-        self, updates: Sequence[Record], claims: Sequence[Claim], station: str, now: float
+        self, updates: Sequence[Record | Transition], claims: Sequence[Claim], station: str, now: float
     ) -> Exchange: ...
 
     @abstractmethod
@@ -137,9 +149,6 @@ class Session(ABC):
     @abstractmethod
     def promote(self, now: float, limit: int) -> int:
         """Make up to `limit` due records ready, and return how many."""
-
-    @abstractmethod
-    def write_notes(self, changes: Sequence[NoteChange], now: float) -> list[Note | None]: ...
 
     @abstractmethod
     def delete_notes(self, notes: Sequence[Note]) -> None: ...
@@ -173,15 +182,15 @@ class Session(ABC):
             "origin = ?": where.origin,
             "station = ?": where.station,
             self._one_of("key"): None if where.keys is None else as_list(where.keys),
-            "chore_at <= ?": where.chore_by,
-            "(replace(parcel, ?, '') <> parcel)": where.parcel_has or None,
-            "parcel <> ?": "" if where.parcel_has == "" else None,
+            "finalize_at <= ?": where.finalize_by,
+            "(replace(files, ?, '') <> files)": where.files_contain,
+            self._one_of("file_state"): None if where.file_states is None else as_list(where.file_states),
         }
         filters = {condition: value for condition, value in filters.items() if value is not None}
-        index = "keys" if where.keys is not None else "chores" if where.chore_by is not None else None
+        index = "keys" if where.keys is not None else "finalizing" if where.finalize_by is not None else None
 
         if index is None and DONE not in phases:
-            heads, jobs = self._heads("open", phases, where.job)
+            heads, jobs = self._heads("open", phases, None if where.job is None else [where.job])
             seqs = self.first_of_each_group("open", " AND ".join(["seq > ?", *filters]), "seq")
             first = self.among("seq", f"{seqs} ORDER BY 1 LIMIT ?")
             sql = f"{heads} SELECT {COLUMNS} FROM jobflow_records WHERE {first} ORDER BY seq"
@@ -197,17 +206,17 @@ class Session(ABC):
             return self.records(sql, where.after_seq, *filters.values(), limit)
 
     def expired(
-        self, job: str | None, states: Collection[str], before: float, limit: int
+        self, jobs: Collection[str], states: Collection[str], before: float, limit: int
     ) -> list[tuple[int, int]]:
         """The seq and version of records to prune."""
         phases = phases_of(states)
         if not phases:
             return []
-        heads, jobs = self._heads("ended", phases, job)
-        seqs = self.first_of_each_group("ended", "ended < ? AND chore_at IS NULL", "ended")
+        heads, names = self._heads("ended", phases, jobs)
+        seqs = self.first_of_each_group("ended", "ended < ? AND finalize_at IS NULL", "ended")
         sql = f"{heads} SELECT seq, version FROM jobflow_records WHERE {self.among('seq', f'{seqs} LIMIT ?')}"
         with self.scanning():
-            return self.rows(sql, *jobs, before, limit, limit)
+            return self.rows(sql, *names, before, limit, limit)
 
     def count_ready(self, job: str, tags: Mapping[str, Collection[Tag]], limit: int) -> int:
         if not tags:
@@ -296,15 +305,18 @@ class Session(ABC):
     def _one_of(self, column: str) -> str:
         return self.among(column, f"SELECT value FROM {self.LIST}")
 
-    def _heads(self, index: str, phases: Sequence[int], job: str | None) -> tuple[str, list[str]]:
-        """SQL and parameters for the table `heads`: each of the phases with `job`, or with each of its jobs.
+    def _heads(
+        self, index: str, phases: Sequence[int], names: Collection[str] | None
+    ) -> tuple[str, list[str]]:
+        """SQL and parameters for the table `heads`: each phase with each named job, or with each of its own.
 
         It jumps through the index from one job to the next, so it costs the same for any number of records.
         """
         table = "WITH RECURSIVE heads (head_phase, head_job) AS"
         wanted = f"(VALUES {', '.join(f'({phase})' for phase in phases)}) AS wanted"
-        if job is not None:
-            return f"{table} (SELECT column1, CAST(? AS TEXT) FROM {wanted})", [job]
+        if names is not None:
+            pairs = f"SELECT column1, list.value FROM {self.LIST} AS list CROSS JOIN {wanted}"
+            return f"{table} ({pairs})", [as_list(dict.fromkeys(names))]
         jobs = f"SELECT job FROM {self.records_by(index)} WHERE {INDEXES[index]}"
         return (
             f"""{table} (

@@ -1,11 +1,12 @@
 """Records on their way to the functions of the schema, as JSON in batches of bounded size."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from operator import itemgetter
+from typing import Any, TypeGuard, TypeVar
 
-from jobflow.core.store import Record
+from jobflow.core.store import Record, Transition
 from jobflow.stores.phases import phase_of
-from jobflow.stores.session import SEQ
+from jobflow.stores.session import FIRST_MUTABLE, SEQ
 
 T = TypeVar("T")
 
@@ -14,12 +15,28 @@ T = TypeVar("T")
 _MAX_COUNT = 2000
 _MAX_SIZE = 4 * 1024 * 1024
 
+_NEW = Record._fields[:SEQ]
+_CHANGING = Record._fields[FIRST_MUTABLE:]
+
 #: What to select from `jobflow_add`, for `stored`.
 ADDED = f"seqs, {', '.join(f'(holder).{name}' for name in Record._fields)}"
 
 
 def size_of(record: Record) -> int:
-    return len(record.data) + len(record.history) + len(record.tags) + len(record.parcel or "")
+    return len(record.data) + len(record.history) + len(record.tags) + len(record.files or "")
+
+
+def weight_of(change: Record | Transition) -> int:
+    if not isinstance(change, Transition):
+        return size_of(change)
+    record, added, notes, deleted = change
+    text = sum(map(size_of, [record, *added] if record else added)) + sum(len(note.value) for note in notes)
+    return text + (len(added) + len(notes) + len(deleted)) * (_MAX_SIZE // _MAX_COUNT)
+
+
+def is_oversized(change: Record | Transition) -> TypeGuard[Transition]:
+    """Whether it adds more than a statement should hold. If so, it is the last of its batch."""
+    return isinstance(change, Transition) and bool(change.added) and weight_of(change) > _MAX_SIZE
 
 
 def batches(values: Sequence[T], size: Callable[[T], int]) -> list[Sequence[T]]:
@@ -33,8 +50,46 @@ def batches(values: Sequence[T], size: Callable[[T], int]) -> list[Sequence[T]]:
     return parts
 
 
-def to_insert(records: Sequence[Record], now: float) -> list[tuple[object, ...]]:
-    return [(phase_of(record, now), *record[:SEQ]) for record in records]
+def _by_name(names: Sequence[str], values: Sequence[object], phase: int) -> dict[str, object]:
+    fields = {name: value for name, value in zip(names, values, strict=False) if value is not None}
+    fields["phase"] = phase
+    return fields
+
+
+def to_insert(records: Sequence[Record], now: float) -> list[dict[str, object]]:
+    return [_by_name(_NEW, record, phase_of(record, now)) for record in records]
+
+
+def to_rounds(changes: Sequence[Record | Transition], now: float) -> list[dict[str, list[Any]]]:
+    """What `jobflow_commit` takes. A new round begins wherever a record or note is named again."""
+    rounds: list[dict[str, list[Any]]] = []
+    named: set[object] = set()
+    number = 0
+    for place, change in enumerate(changes):
+        record, added, notes, deleted = change if isinstance(change, Transition) else (change, (), (), ())
+        names: list[object] = [record.seq] if record else []
+        if notes or deleted:
+            names += [note[:2] for note in (*notes, *deleted)]
+        if not rounds or not named.isdisjoint(names):
+            rounds.append({"updates": [], "added": [], "notes": []})
+            named.clear()
+        named.update(names)
+        if record:
+            fields = _by_name(_CHANGING, record[FIRST_MUTABLE:], phase_of(record, now))
+            fields["place"] = place
+            rounds[-1]["updates"].append(fields)
+        if added:
+            rounds[-1]["added"].append({"place": place, "records": to_insert(added, now)})
+        for note in notes:
+            number += 1
+            rounds[-1]["notes"].append(note._asdict() | {"place": place, "number": number})
+        for note in deleted:
+            rounds[-1]["notes"].append(note._asdict() | {"place": place, "value": None})
+    # Everyone locks rows in these orders, so that two rounds cannot deadlock.
+    for each in rounds:
+        each["updates"].sort(key=itemgetter("seq"))
+        each["notes"].sort(key=itemgetter("scope", "name"))
+    return rounds
 
 
 def stored(records: Sequence[Record], rows: Sequence[Any]) -> list[Record]:

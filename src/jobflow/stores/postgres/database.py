@@ -36,6 +36,8 @@ def unavailable(address: Address, error: psycopg.Error) -> StoreUnavailableError
 
 
 class PostgresDatabase:
+    """A pool of connections to one schema, each of which has found it up to date."""
+
     def __init__(self, address: Address) -> None:
         self.address = address
         self.place = str(address)

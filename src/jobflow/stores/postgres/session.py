@@ -5,24 +5,33 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from hashlib import sha256
-from operator import attrgetter
+from itertools import count
 from time import monotonic
 from typing import Any
 
 from psycopg import RawCursor
 
-from jobflow.core.store import SUSPECT_CRASHES, Claim, Exchange, Lease, Note, NoteChange, Record, Revision
-from jobflow.stores.phases import READY, SUSPECT, phase_of
-from jobflow.stores.postgres.batches import ADDED, batches, size_of, stored, to_insert
+from jobflow.core.store import SUSPECT_CRASHES, Claim, Exchange, Lease, Note, Record, Revision, Transition
+from jobflow.stores.phases import READY, SUSPECT
+from jobflow.stores.postgres.batches import (
+    ADDED,
+    batches,
+    is_oversized,
+    size_of,
+    stored,
+    to_insert,
+    to_rounds,
+    weight_of,
+)
 from jobflow.stores.postgres.connection import SCAN_PATIENCE, Connection
 from jobflow.stores.session import (
     COLUMNS,
-    FIRST_MUTABLE,
     INDEXES,
     LATER_NOTE,
     Session,
     compact_json,
     in_order,
+    refused_ids,
 )
 
 #: The longest that a busy engine puts off telling the others of its exchanges.
@@ -60,6 +69,8 @@ def _numbered(sql: str) -> bytes:
 
 
 class PostgresSession(Session):
+    """One connection to PostgreSQL, in autocommit."""
+
     LIST = "json_array_elements_text(?::json)"
 
     def __init__(self, connection: Connection, throttle: Throttle) -> None:
@@ -157,37 +168,73 @@ class PostgresSession(Session):
         return result
 
     def update(self, records: Sequence[Record], now: float) -> Collection[str]:
-        return self._exchange(records, (), "", now, announce=True).stale
+        # By seq over all batches, which is the order in which everyone locks rows.
+        ordered = sorted(records, key=lambda record: record.seq)
+        return refused_ids(ordered, self._exchange(ordered, (), "", now, announce=True)[0])
+
+    def commit(self, transitions: Sequence[Transition], now: float) -> list[list[Note] | None]:
+        return self._exchange(transitions, (), "", now, announce=True)[0]
 
     def exchange(
-        self, updates: Sequence[Record], claims: Sequence[Claim], station: str, now: float
+        self, updates: Sequence[Record | Transition], claims: Sequence[Claim], station: str, now: float
     ) -> Exchange:
         announce = self._throttle.allows()
-        result = self._exchange(updates, claims, station, now, announce=announce)
+        results, claimed = self._exchange(updates, claims, station, now, announce=announce)
         if self.changed and announce:
             self._throttle.sent()
         elif self.changed:
             self._throttle.owed = True
-        return result
+        return Exchange(refused_ids(updates, results), in_order(claimed))
 
     def _exchange(
-        self, updates: Sequence[Record], claims: Sequence[Claim], station: str, now: float, *, announce: bool
-    ) -> Exchange:
-        stale: list[str] = []
+        self,
+        changes: Sequence[Record | Transition],
+        claims: Sequence[Claim],
+        station: str,
+        now: float,
+        *,
+        announce: bool,
+    ) -> tuple[list[list[Note] | None], list[Record]]:
+        """The result of each change, and the claimed records."""
+        results: list[list[Note] | None] = []
         claimed: list[Record] = []
-        # Rows are locked in this order by everyone, so two updates cannot deadlock.
-        parts = batches(sorted(updates, key=attrgetter("seq")), size_of) or [()]
+        parts = batches(changes, weight_of)
+        if not parts or is_oversized(changes[-1]):
+            parts.append(())
         with self._as_one(parts):
             for part in parts:
-                changes = compact_json([(phase_of(record, now), *record[FIRST_MUTABLE:]) for record in part])
-                wanted = compact_json(claims if part is parts[-1] else ())
-                for row in self.records(_EXCHANGE, changes, wanted, station, float(now), announce):
-                    if row.id is None:
-                        stale.append(part[row.seq - 1].id)
-                    else:
-                        claimed.append(row)
-        self._wrote(len(claimed) + len(updates) - len(stale))
-        return Exchange(stale, in_order(claimed))
+                later: Sequence[Record] = ()
+                wanted = compact_json([claim._asdict() for claim in claims] if part is parts[-1] else ())
+                if part and is_oversized(last := part[-1]):
+                    part, later = [*part[:-1], last._replace(added=())], last.added
+                rounds = compact_json(to_rounds(part, now))
+                rows = self.records(_EXCHANGE, rounds, wanted, station, float(now), announce)
+                claimed += [row for row in rows if row.id is not None]
+                results += self._results(part, [row for row in rows if row.id is None])
+                if later and results[-1] is not None:
+                    self.add(later, now)
+        self._wrote(len(claimed))
+        return results, claimed
+
+    def _results(
+        self, changes: Sequence[Record | Transition], remarks: Sequence[Record]
+    ) -> Iterator[list[Note] | None]:
+        """Read the rows of `jobflow_exchange` that are not records."""
+        refused = {row.seq for row in remarks}
+        revisions = count(next((row.version + 1 for row in remarks if row.version is not None), 0))
+        rows = 0
+        for place, change in enumerate(changes):
+            notes, size = [], 1
+            if isinstance(change, Transition):
+                notes = [Note(*note[:3], next(revisions)) for note in change.notes]
+                size = bool(change.record) + len(notes) + len(change.deleted_notes)
+                self.changed |= bool(change.added) and place not in refused
+            if place in refused:
+                yield None
+            else:
+                rows += size
+                yield notes
+        self._wrote(rows)
 
     def delete(self, versions: Sequence[tuple[int, int]]) -> int:
         sql = """
@@ -206,20 +253,6 @@ class PostgresSession(Session):
             ))
         """
         return self._change(sql, now, limit)
-
-    def write_notes(self, changes: Sequence[NoteChange], now: float) -> list[Note | None]:
-        revisions = []
-        parts = batches(changes, lambda change: len(change.note.value) + sum(map(size_of, change.records)))
-        with self._as_one(parts):
-            for part in parts:
-                text = compact_json([(*note, to_insert(records, now)) for note, records in part])
-                revisions += self.rows("SELECT jobflow_write_notes(?::jsonb)", text)
-        written = [
-            None if revision is None else change.note._replace(revision=revision)
-            for change, (revision,) in zip(changes, revisions, strict=True)
-        ]
-        self.changed |= any(written)
-        return written
 
     def delete_notes(self, notes: Sequence[Note]) -> None:
         sql = """
@@ -251,13 +284,13 @@ class PostgresSession(Session):
 
     def _change(self, sql: str, *parameters: object) -> int:
         """Run a statement, notify if it changed rows, and return how many."""
-        [(count, _)] = self.rows(
+        [(total, _)] = self.rows(
             f"WITH changed AS ({sql} RETURNING 1) "
             "SELECT count(*), CASE WHEN count(*) > 0 THEN jobflow_notify()::text END FROM changed",
             *parameters,
         )
-        self._wrote(count)
-        return int(count)
+        self._wrote(total)
+        return int(total)
 
     def _wrote(self, rows: int) -> None:
         self.changed |= rows > 0

@@ -21,9 +21,12 @@ logger = logging.getLogger(__name__)
 DEAD_ROWS = 20_000
 #: The rest after a VACUUM, as a multiple of the time that it took, which grows with the table.
 _REST = 5
+_TABLES = "jobflow_records, jobflow_ready_tags, jobflow_notes"
 
 
 class Vacuum:
+    """Counts the rows that a store has made dead, and clears them in a thread of its own."""
+
     def __init__(self, connect: Callable[[], PostgresSession]) -> None:
         self._connect = connect
         self._lock = Lock()
@@ -42,7 +45,7 @@ class Vacuum:
         began = monotonic()
         try:
             with closing(self._connect()) as session, session.scanning():
-                session.execute("VACUUM (SKIP_LOCKED, PARALLEL 0) jobflow_records, jobflow_ready_tags")
+                session.execute(f"VACUUM (SKIP_LOCKED, PARALLEL 0) {_TABLES}")
         except (psycopg.Error, ConfigError) as error:
             logger.debug("Leaving dead rows to autovacuum: %s", error)
         finally:

@@ -4,7 +4,7 @@ import os
 import sqlite3
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from threading import Lock
 from time import monotonic, sleep
@@ -15,6 +15,7 @@ from jobflow.core.errors import ConfigError, StateError, StoreUnavailableError
 from jobflow.stores.listeners import Listener
 from jobflow.stores.migrations import load_migrations, migrate, pending
 from jobflow.stores.session import Session
+from jobflow.stores.sqlite.anchor import Anchor
 from jobflow.stores.sqlite.lock import WriteLock
 from jobflow.stores.sqlite.session import SQLiteSession
 
@@ -134,6 +135,7 @@ class FileDatabase:
         self._write_lock = WriteLock(str(path))
         self._writing = Lock()
         self._writer: SQLiteSession | None = None
+        self.anchor: Anchor | None = None  # while connected, and for good once the files are lost
         self._idle_readers: list[SQLiteSession] = []
         self._was_open = False
         self._process = os.getpid()  # the one that connected
@@ -147,7 +149,7 @@ class FileDatabase:
     def read(self, work: Callable[[Session], T], asked: float) -> T:
         self._refuse_fork()
         with self._outages:
-            if self._writer is None:
+            if self._writer is None or self._is_lost():
                 with self._writing:
                     self._connected(asked + PATIENCE)
             idle = self._idle_readers
@@ -165,7 +167,13 @@ class FileDatabase:
     def write(self, work: Callable[[Session], T], asked: float) -> T:
         self._refuse_fork()
         with self._writing, self._outages:
-            return self._write(self._connected(asked + PATIENCE), work, asked + PATIENCE)
+            deadline = asked + PATIENCE
+            writer = self._writer or self._connected(deadline)
+            try:
+                return self._write(writer, work, deadline)
+            except (StoreUnavailableError, OSError):
+                self._refuse_lost()
+                raise
 
     def watch(self, listener: Listener) -> None:
         self._refuse_fork()
@@ -185,11 +193,38 @@ class FileDatabase:
     def close(self) -> None:
         self._refuse_fork()
         with self._writing, self._outages:
-            idle, self._idle_readers = self._idle_readers, []
-            _close_all(idle)
-            writer, self._writer = self._writer, None
-            if writer is not None:
-                writer.connection.close()
+            if not self._is_lost():
+                self.anchor = None
+            self._disconnect()
+
+    def _disconnect(self) -> None:
+        idle, self._idle_readers = self._idle_readers, []
+        _close_all(idle)
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            with closing(writer.connection):
+                if self.anchor is not None:
+                    self._empty_log(writer, self.anchor)
+
+    def _empty_log(self, writer: SQLiteSession, anchor: Anchor) -> None:
+        """Make a lost file whole. SQLite would leave the log behind, and apply it to the next file there."""
+        with suppress(OSError, sqlite3.Error):
+            held = self._write_lock.acquire(monotonic() + PATIENCE)
+            try:
+                if anchor.owns_log():
+                    writer.rows(f"PRAGMA busy_timeout = {PATIENCE * 1000:.0f}")
+                    writer.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+            finally:
+                self._write_lock.release(held)
+
+    def _is_lost(self) -> bool:
+        anchor = self.anchor
+        return anchor is not None and not anchor.holds()
+
+    def _refuse_lost(self) -> None:
+        if self.anchor is not None and not self.anchor.holds():
+            self._disconnect()
+            raise self.anchor.refusal()
 
     def _refuse_fork(self) -> None:
         # A child inherits SQLite's belief that it holds the file's locks, but not the locks.
@@ -202,7 +237,8 @@ class FileDatabase:
     def _write(self, writer: SQLiteSession, work: Callable[[Session], T], deadline: float) -> T:
         held = self._write_lock.acquire(deadline)
         try:
-            return _transact(writer, work, deadline)
+            with self.anchor.writing() if self.anchor else nullcontext():
+                return _transact(writer, work, deadline)
         finally:
             self._write_lock.release(held)
 
@@ -210,6 +246,7 @@ class FileDatabase:
         return _connect(f"{self.path.as_uri()}?mode={mode}", timeout)
 
     def _connected(self, deadline: float) -> SQLiteSession:
+        self._refuse_lost()
         if self._writer is not None:
             return self._writer
         scripts = load_migrations(__package__)
@@ -224,6 +261,7 @@ class FileDatabase:
             writer.rows("PRAGMA journal_size_limit = 67108864")
             if outdated:
                 self._write(writer, lambda session: migrate(session, scripts, str(self.path)), deadline)
+            self.anchor = Anchor(str(self.path), writer.store_id())
         except BaseException:
             writer.connection.close()
             raise

@@ -1,14 +1,25 @@
 """The store's operations in SQLite's own SQL. The caller holds the transaction."""
 
+import json
 import sqlite3
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain, compress
-from typing import Any, TypeVar
+from itertools import chain
+from typing import Any, TypeVar, cast
 
-from jobflow.core.store import SUSPECT_CRASHES, Claim, Exchange, Lease, Note, NoteChange, Record, Revision
+from jobflow.core.store import SUSPECT_CRASHES, Claim, Exchange, Lease, Note, Record, Revision, Transition
 from jobflow.stores.phases import CANCELLED, DONE, READY, RUNNING, SUSPECT, phase_of
-from jobflow.stores.session import COLUMNS, FIRST_MUTABLE, INDEXES, LATER_NOTE, SEQ, Session, in_order
+from jobflow.stores.session import (
+    COLUMNS,
+    FIRST_MUTABLE,
+    INDEXES,
+    LATER_NOTE,
+    SEQ,
+    Session,
+    as_list,
+    in_order,
+    refused_ids,
+)
 
 T = TypeVar("T")
 
@@ -40,12 +51,23 @@ _UPDATE = {
     f"WHERE seq = column{len(_CHANGING) + 1} AND version = column{len(_CHANGING) + 2}"
     for count in _COUNTS
 }
-_CREATE_NOTES = {
-    count: f"INSERT INTO jobflow_notes (scope, name, value, revision) VALUES {_rows_of(count, 4)}"
+_PUT_NOTES = {
+    count: f"REPLACE INTO jobflow_notes (scope, name, value, revision) VALUES {_rows_of(count, 4)}"
     for count in _COUNTS
 }
-_REPLACE_NOTE = """
-    UPDATE jobflow_notes SET value = ?3, revision = ?4 WHERE scope = ?1 AND name = ?2 AND revision = ?5
+_NAMED_NOTES = """
+    json_each(?) AS given CROSS JOIN jobflow_notes
+    ON scope = json_extract(given.value, '$[0]') AND name = json_extract(given.value, '$[1]')
+"""
+_DROP_NOTES = f"DELETE FROM jobflow_notes WHERE rowid IN (SELECT jobflow_notes.rowid FROM {_NAMED_NOTES})"
+# These answer in one row, since sqlite3 lets go of the GIL at every row as well.
+_REVISIONS = f"""
+    SELECT revision, (SELECT json_group_array(json_array(scope, name, revision)) FROM {_NAMED_NOTES})
+    FROM jobflow_meta
+"""
+_VERSIONS = """
+    SELECT json_group_array(json_array(seq, version))
+    FROM json_each(?) AS given CROSS JOIN jobflow_records ON seq = given.value
 """
 _RELEASE_KEY = f"""
     UPDATE jobflow_records INDEXED BY jobflow_keys SET key = NULL
@@ -61,7 +83,7 @@ _COUNT_RUNNING = f"""
     WHERE {INDEXES["open"]} AND phase = {RUNNING} AND job = ?
 """
 # RETURNING gives a whole REAL as an integer, unless it is part of a sum.
-_TIMES = {"created", "slot", "due", "started", "deadline", "ended", "chore_at"}
+_TIMES = {"created", "slot", "due", "started", "deadline", "ended", "finalize_at"}
 _CLAIM = f"""
     UPDATE jobflow_records SET phase = {RUNNING}, state = 'running', attempt = attempt + 1,
         version = version + 1, station = ?1, started = ?2, deadline = ?2 + ?3
@@ -91,6 +113,8 @@ def _parts(rows: Sequence[T]) -> Iterator[Sequence[T]]:
 
 
 class SQLiteSession(Session):
+    """One connection to a SQLite database: the store's own, or the host's."""
+
     LIST = "json_each(?)"
 
     def __init__(self, connection: sqlite3.Connection) -> None:
@@ -207,10 +231,55 @@ class SQLiteSession(Session):
         self.execute("RELEASE together")
         return updated == len(rows)
 
+    def commit(self, transitions: Sequence[Transition], now: float) -> list[list[Note] | None]:
+        # Nobody else writes meanwhile, so all can be decided first and then written in bulk.
+        seqs = [each.record.seq for each in transitions if each.record]
+        versions = dict(json.loads(self.rows(_VERSIONS, as_list(seqs))[0][0])) if seqs else {}
+        names = [note[:2] for each in transitions for note in chain(each.notes, each.deleted_notes)]
+        [(latest, found)] = self.rows(_REVISIONS, as_list(names))
+        revisions = {(scope, name): revision for scope, name, revision in json.loads(found)}
+
+        results: list[list[Note] | None] = []
+        updates: list[Record] = []
+        additions: list[Record] = []
+        outcomes: dict[tuple[str, str], Note | None] = {}
+        for record, added, notes, deleted in transitions:
+            if (record and versions.get(record.seq) != record.version) or any(
+                revisions.get(note[:2], 0) != note.revision for note in chain(notes, deleted)
+            ):
+                results.append(None)
+                continue
+            if record:
+                versions[record.seq] += 1
+                updates.append(record)
+            additions += added
+            written = [Note(*note[:3], revision) for revision, note in enumerate(notes, latest + 1)]
+            latest += len(written)
+            results.append(written)
+            for note in written:
+                revisions[note[:2]], outcomes[note[:2]] = note.revision, note
+            for note in deleted:
+                revisions[note[:2]], outcomes[note[:2]] = 0, None
+
+        self.update(updates, now)
+        self.add(additions, now)
+        for part in _parts([note for note in outcomes.values() if note]):
+            self.execute(_PUT_NOTES[len(part)], *chain.from_iterable(part))
+        if dropped := [name for name, note in outcomes.items() if not note]:
+            self.execute(_DROP_NOTES, as_list(dropped))
+        if any(results):
+            self.execute("UPDATE jobflow_meta SET revision = ?", latest)
+        self.changed |= bool(outcomes)
+        return results
+
     def exchange(
-        self, updates: Sequence[Record], claims: Sequence[Claim], station: str, now: float
+        self, updates: Sequence[Record | Transition], claims: Sequence[Claim], station: str, now: float
     ) -> Exchange:
-        stale = self.update(updates, now)
+        if Transition in map(type, updates):
+            transitions = [each if isinstance(each, Transition) else Transition(each) for each in updates]
+            stale = refused_ids(transitions, self.commit(transitions, now))
+        else:
+            stale = self.update(cast("Sequence[Record]", updates), now)
         claimed: list[Record] = []
         for job, limit, concurrency, timeout, suspects in claims:
             if concurrency is not None:
@@ -231,35 +300,6 @@ class SQLiteSession(Session):
         promoted = self.execute(_PROMOTE, now, limit)
         self.changed |= promoted > 0
         return promoted
-
-    def write_notes(self, changes: Sequence[NoteChange], now: float) -> list[Note | None]:
-        [(latest,)] = self.rows("SELECT revision FROM jobflow_meta")
-        written: list[Note | None] = []
-        for part in _parts(changes):
-            notes = [Note(*note[:3], revision) for revision, (note, _) in enumerate(part, latest + 1)]
-            latest += len(part)
-            if len(part) > _FEW and not any(note.revision for note, _ in part) and self._create_notes(notes):
-                written += notes
-            else:
-                written += map(self._write_note, notes, (note.revision for note, _ in part))
-        if any(written):
-            accepted = compress(changes, written)
-            self.add([record for _, records in accepted for record in records], now)
-            self.execute("UPDATE jobflow_meta SET revision = ?", latest)
-            self.changed = True
-        return written
-
-    def _create_notes(self, notes: Sequence[Note]) -> bool:
-        """Insert all the notes or, if one exists, none."""
-        try:
-            self.execute(_CREATE_NOTES[len(notes)], *chain.from_iterable(notes))
-        except sqlite3.IntegrityError:
-            return False
-        return True
-
-    def _write_note(self, note: Note, replaces: int) -> Note | None:
-        accepted = self.execute(_REPLACE_NOTE, *note, replaces) if replaces else self._create_notes([note])
-        return note if accepted else None
 
     def delete_notes(self, notes: Sequence[Note]) -> None:
         sql = "DELETE FROM jobflow_notes WHERE scope = ? AND name = ? AND revision = ?"

@@ -10,7 +10,7 @@ from typing import TypeVar, TypeVarTuple
 import anyio.lowlevel
 
 from jobflow.core.checks import flag
-from jobflow.core.errors import ConfigError
+from jobflow.core.errors import ConfigError, StoreUnavailableError
 from jobflow.core.store import Record
 from jobflow.core.threads import Threads
 from jobflow.stores.base import SqlStore
@@ -31,7 +31,8 @@ class SQLiteStore(SqlStore):
 
     def __init__(self, path: str | os.PathLike[str], *, threads: bool = True) -> None:
         self._path = None if path == MEMORY else _resolve(path)
-        database = MemoryDatabase() if self._path is None else FileDatabase(self._path)
+        self._file = None if self._path is None else FileDatabase(self._path)
+        database = self._file or MemoryDatabase()
         if flag(threads, "threads"):
             super().__init__(database, readers=Threads(4), writers=Threads(1))
         elif self._path is None:
@@ -51,13 +52,25 @@ class SQLiteStore(SqlStore):
                 "Pass the driver's own connection."
             )
         session = SQLiteSession(connection)
+        anchor = self._file.anchor if self._file else None
         with Outages(str(self._path)), _plain_text(connection):
+            if anchor:
+                anchor.require()
             self._check_same_file(session)
             if _would_begin(connection):
                 session.execute("BEGIN IMMEDIATE")
             session.execute("SAVEPOINT jobflow")
             try:
-                return session.add(records, now, reuse_keys_before)
+                # The host may have connected to an earlier file of the same name.
+                if anchor and session.store_id() != anchor.store_id:
+                    raise StoreUnavailableError(
+                        f"connection= leads to a file that was deleted, moved or replaced, and {self!r} "
+                        "is another. Connect again."
+                    )
+                stored = session.add(records, now, reuse_keys_before)
+                if anchor:
+                    anchor.require()
+                return stored
             except BaseException:
                 if connection.in_transaction:
                     session.execute("ROLLBACK TO jobflow")
@@ -76,6 +89,8 @@ class SQLiteStore(SqlStore):
 
 
 class _Inline:
+    """Runs a transaction on the event loop itself."""
+
     async def run(self, function: Callable[[*Args], T], *args: *Args) -> T:
         await anyio.lowlevel.checkpoint()
         return function(*args)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar, TypeVarTuple
 
 import anyio
 
-from jobflow.core.store import Changed, Claim, Exchange, Note, NoteChange, Record, Survey
+from jobflow.core.store import Changed, Claim, Exchange, Note, NoteChange, Record, Survey, Transition
 from jobflow.engine.dispatching import WATCHED_SCOPES
 from jobflow.stores import SQLiteStore
 
@@ -60,6 +60,8 @@ class _AtOnce:
 
 
 class SimulatedStore(SQLiteStore):
+    """A store in memory that wakes only the engines which a write concerns."""
+
     def __init__(self, audiences: Mapping[str, Audience]) -> None:
         super().__init__(":memory:", threads=False)
         self._readers = self._writers = _AtOnce()
@@ -94,8 +96,13 @@ class SimulatedStore(SQLiteStore):
         await self._announce(now)
         return stale
 
+    async def commit(self, transitions: Sequence[Transition], now: float) -> Sequence[Sequence[Note] | None]:
+        results = await super().commit(transitions, now)
+        await self._announce(now)
+        return results
+
     async def exchange(
-        self, updates: Sequence[Record], claims: Sequence[Claim], station: str, now: float
+        self, updates: Sequence[Record | Transition], claims: Sequence[Claim], station: str, now: float
     ) -> Exchange:
         result = await super().exchange(updates, claims, station, now)
         if updates or result.claimed:

@@ -7,6 +7,8 @@ from jobflow.testing.store_contract.support import NOW, STATION, add, claim, exp
 
 
 class ClaimContract:
+    """What `exchange`, `survey` and the leases must do."""
+
     async def test_a_claim_starts_an_attempt(self, store: Store) -> None:
         first, _ = await add(store, record("1", attempt=2, data="7"), record("2", job="b", deadline=NOW))
 

@@ -8,16 +8,20 @@ from jobflow.testing.store_contract.support import AWKWARD, NOW, add, claim, exp
 
 
 class QueryContract:
+    """What `find`, `count_ready` and `tally` must do."""
+
     async def test_every_field_of_a_search_must_hold(self, store: Store) -> None:
         await add(
             store,
-            record("1", key="k", parcel='["a_b.pdf"]'),
+            record("1", key="k", files='["a_b.pdf"]', file_state="queued"),
             record("2", job="b", origin="a", state="running", station="x", key=AWKWARD),
-            record("3", job="b", state="running", station="y", key="k", parcel='["A%B.pdf"]'),
-            record("4", state="done", station="x", chore_at=NOW),
+            record(
+                "3", job="b", state="running", station="y", key="k", files='["A%B.pdf"]', file_state="odd"
+            ),
+            record("4", state="done", station="x", finalize_at=NOW, files="[]", file_state=AWKWARD),
             record("5", due=NOW + 1, priority=9),
             record("6", crashes=SUSPECT_CRASHES, priority=9),
-            record("7", job="b", state="failed", chore_at=NOW + 1),
+            record("7", job="b", state="failed", finalize_at=NOW + 1),
         )
         answers = [
             (Where(), "1234567"),
@@ -35,11 +39,14 @@ class QueryContract:
             (Where(origin="a", keys=["k", AWKWARD, "unknown"]), "12"),
             (Where(origin="a", keys=["k", AWKWARD], job="b"), "2"),
             (Where(origin="a", keys=[]), ""),
-            (Where(chore_by=NOW), "4"),
-            (Where(chore_by=NOW + 1, origin="b"), "7"),
-            (Where(parcel_has="a_b"), "1"),
-            (Where(parcel_has="%", states=["running"]), "3"),
-            (Where(parcel_has=""), "13"),
+            (Where(finalize_by=NOW), "4"),
+            (Where(finalize_by=NOW + 1, origin="b"), "7"),
+            (Where(files_contain="a_b"), "1"),
+            (Where(files_contain="%", states=["running"]), "3"),
+            (Where(file_states=["queued", AWKWARD]), "14"),
+            (Where(file_states=["queued", "odd"], states=["running"]), "3"),
+            (Where(file_states=[AWKWARD], finalize_by=NOW + 1), "4"),
+            (Where(file_states=[]), ""),
         ]
         for where, names in answers:
             expect((where, ids(await store.find(where))), (where, list(names)))
@@ -49,13 +56,13 @@ class QueryContract:
         stored = await add(
             store,
             *(
-                record(str(n), job="abc"[n % 3], state=states[n % 5], priority=n % 4, chore_at=NOW - n)
+                record(str(n), job="abc"[n % 3], state=states[n % 5], priority=n % 4, finalize_at=NOW - n)
                 for n in range(60)
             ),
         )
         searches = [
             (Where(), list(stored)),
-            (Where(chore_by=NOW), list(stored)),
+            (Where(finalize_by=NOW), list(stored)),
             (Where(states=["waiting", "held"]), [r for r in stored if r.state in ("waiting", "held")]),
             (Where(job="b", ready=True), [r for r in stored if (r.job, r.state) == ("b", "waiting")]),
         ]

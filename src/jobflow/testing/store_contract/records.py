@@ -21,7 +21,7 @@ from jobflow.testing.store_contract.support import (
 def _full(name: str, shift: int) -> Record:
     """A record in which no two fields are alike, and no time is round."""
     numbers = {"priority", "attempt", "failures", "crashes"}
-    times = {"created", "slot", "due", "started", "deadline", "ended", "chore_at"}
+    times = {"created", "slot", "due", "started", "deadline", "ended", "finalize_at"}
     values: dict[str, object] = {}
     for n, field in enumerate(Record._fields[:-2], shift):
         values[field] = n if field in numbers else NOW + n / 7 if field in times else f"{field}{n}{AWKWARD}"
@@ -29,6 +29,8 @@ def _full(name: str, shift: int) -> Record:
 
 
 class RecordContract:
+    """What `add`, `update`, `delete` and `prune` must do."""
+
     async def test_the_identity_and_the_data_outlast_a_close(self, store: Store) -> None:
         identity = await store.open()
         [stored] = await add(store, record("1"))
@@ -45,7 +47,8 @@ class RecordContract:
         expect([list(part) for part in await store.exchange([], [], "s", NOW)], [[], []])
         expect(dict(await store.get([])), {})
         expect(list(await store.write_notes([], NOW)), [])
-        expect(await store.prune(None, [], NOW, 10), 0)
+        expect(await store.prune(["a"], [], NOW, 10), 0)
+        expect(list(await store.commit([], NOW)), [])
         await store.delete([])
         await store.delete_notes([])
 
@@ -185,22 +188,24 @@ class RecordContract:
 
         expect(ids(await store.find(Where())), ["changed"])
 
-    async def test_pruning_takes_only_old_finished_records_without_a_chore(self, store: Store) -> None:
+    async def test_pruning_takes_only_old_finished_records_that_are_finalized(self, store: Store) -> None:
         await add(
             store,
             record("old", state="done"),
             record("recent", state="done", ended=NOW + 1),
-            record("chore", state="done", chore_at=NOW + 999),
+            record("pending", state="done", finalize_at=NOW + 999),
             record("failed", state="failed"),
             record("held", state="held"),
             record("other job", state="cancelled", job="b"),
         )
 
-        expect(await store.prune("a", ["done", "cancelled", "held"], NOW + 1, 10), 1)
-        expect(ids(await store.find(Where())), ["recent", "chore", "failed", "held", "other job"])
-        expect(await store.prune(None, ["failed", "cancelled"], NOW + 1, 1), 1)
-        expect(await store.prune(None, ["failed", "cancelled"], NOW + 1, 10), 1)
-        expect(ids(await store.find(Where())), ["recent", "chore", "held"])
+        expect(await store.prune([], ["done", "cancelled"], NOW + 1, 10), 0)
+        expect(await store.prune(["a", "a"], ["done", "cancelled", "held"], NOW + 1, 10), 1)
+        expect(ids(await store.find(Where())), ["recent", "pending", "failed", "held", "other job"])
+        many = [AWKWARD, *map(str, range(10_000)), "a", "b"]
+        expect(await store.prune(many, ["failed", "cancelled"], NOW + 1, 1), 1)
+        expect(await store.prune(many, ["failed", "cancelled"], NOW + 1, 10), 1)
+        expect(ids(await store.find(Where())), ["recent", "pending", "held"])
 
     async def test_lists_of_ids_keys_and_names_may_be_very_long(self, store: Store) -> None:
         await add(store, record("7", key="8"), record("other", key="other"))

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 import anyio
 import anyio.to_thread
 
-from jobflow.core.store import Claim, Note, NoteChange, Record, Revision, Store, Where
+from jobflow.core.store import Claim, Note, NoteChange, Record, Revision, Store, Transition, Where
 from jobflow.testing.store_contract.support import AWKWARD, NOW, STATION, add, claim, expect, ids, record
 
 _SOON = 10
@@ -19,6 +19,8 @@ async def _write(store: Store, note: Note, *records: Record) -> Note:
 
 
 class SharingContract:
+    """What notes and `watch` must do."""
+
     async def test_adding_as_of_a_revision_does_nothing_once_its_scope_has_moved_on(
         self, store: Store
     ) -> None:
@@ -106,9 +108,10 @@ class SharingContract:
         writes: dict[str, Callable[[], Awaitable[object]]] = {
             "add": lambda: add(store, record("new")),
             "update": lambda: store.update([first], NOW),
+            "commit": lambda: store.commit([Transition(added=[record("part")])], NOW),
             "delete": lambda: store.delete([second]),
             "exchange": lambda: claim(store, Claim("a", 1), station="station-2"),
-            "prune": lambda: store.prune(None, ["done"], NOW + 1, 9),
+            "prune": lambda: store.prune(["a"], ["done"], NOW + 1, 9),
             "write_notes": lambda: _write(store, Note("s", "new", "")),
             "delete_notes": lambda: store.delete_notes([note]),
         }

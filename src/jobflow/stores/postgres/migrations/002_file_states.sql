@@ -1,0 +1,235 @@
+-- The new names also stop a process of format 1 that is still connected from reading or writing records.
+ALTER TABLE jobflow_records RENAME COLUMN parcel TO files;
+ALTER TABLE jobflow_records RENAME COLUMN chore_at TO finalize_at;
+ALTER TABLE jobflow_records ADD COLUMN file_state text;
+ALTER INDEX jobflow_chores RENAME TO jobflow_finalizing;
+
+DROP FUNCTION jobflow_exchange, jobflow_write_notes;
+
+-- Each write below is one call, so that no lock is held while the server waits for its client.
+-- Records arrive as JSON objects of their columns, without the nulls.
+-- `seq = ANY (ARRAY[x])` allows only an index look-up, whatever the statistics of a young table say.
+
+CREATE OR REPLACE FUNCTION jobflow_insert(records jsonb) RETURNS bigint[] LANGUAGE plpgsql AS $$
+DECLARE
+    seqs bigint[];
+BEGIN
+    WITH inserted AS (
+        INSERT INTO jobflow_records (
+            phase, id, origin, created, priority, key, slot, trace, job, state, due, data, tags,
+            attempt, failures, crashes, error, reason, failed_in, station,
+            started, deadline, ended, files, file_state, finalize_at, history
+        )
+        SELECT
+            phase, id, origin, created, priority, key, slot, trace, job, state, due, data, tags,
+            attempt, failures, crashes, error, reason, failed_in, station,
+            started, deadline, ended, files, file_state, finalize_at, history
+        FROM jsonb_populate_recordset(NULL::jobflow_records, records)
+        ON CONFLICT DO NOTHING
+        RETURNING seq
+    )
+    SELECT array_agg(seq) INTO seqs FROM inserted;
+    RETURN seqs;
+END $$;
+
+-- Each row answers for the next records: with the seqs of those inserted, or with the holder of one.
+-- It carries its own settings, since it also runs on the host's connections.
+CREATE OR REPLACE FUNCTION jobflow_add(records jsonb, reuse_keys_before float8)
+RETURNS TABLE (seqs bigint[], holder jobflow_records) LANGUAGE plpgsql
+SET search_path FROM CURRENT SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    r jsonb;
+BEGIN
+    IF jsonb_array_length(records) > 1 THEN
+        BEGIN
+            seqs := jobflow_insert(records);
+            IF cardinality(seqs) = jsonb_array_length(records) THEN
+                PERFORM jobflow_notify();
+                RETURN NEXT;
+                RETURN;
+            END IF;
+            RAISE unique_violation;
+        EXCEPTION WHEN unique_violation THEN
+            NULL; -- undone, to be done one by one
+        END;
+    END IF;
+
+    FOR r IN SELECT jsonb_array_elements(records) LOOP
+        IF reuse_keys_before IS NOT NULL THEN
+            UPDATE jobflow_records SET key = NULL
+            WHERE origin = r->>'origin' AND key = r->>'key' AND phase + 0 IN (6, 7)
+            AND ended < reuse_keys_before AND NOT EXISTS (SELECT FROM jobflow_records WHERE id = r->>'id');
+        END IF;
+        holder := NULL;
+        LOOP -- again, if the holder is deleted between two statements
+            seqs := jobflow_insert(jsonb_build_array(r));
+            IF seqs IS NOT NULL THEN
+                PERFORM jobflow_notify(CASE WHEN jsonb_array_length(records) = 1 THEN r->>'job' END);
+                EXIT;
+            END IF;
+            SELECT * INTO holder FROM jobflow_records WHERE id = r->>'id';
+            EXIT WHEN FOUND;
+            SELECT * INTO holder FROM jobflow_records WHERE origin = r->>'origin' AND key = r->>'key';
+            EXIT WHEN FOUND;
+        END LOOP;
+        RETURN NEXT;
+    END LOOP;
+END $$;
+
+-- A note without a value is to be deleted. The others get the revision `number` above the store's last.
+CREATE TYPE jobflow_note_change AS (
+    place integer, scope text, name text, value text, revision bigint, number integer
+);
+
+-- Transitions arrive in rounds. No round names a record or a note twice, so each can be applied in bulk.
+-- A round has `updates`, `added` and `notes`, whose members carry the `place` of their transition.
+-- Returns the places that were refused and, if notes were named, the store's last revision before the call.
+CREATE FUNCTION jobflow_commit(rounds jsonb, OUT refused integer[], OUT base bigint, OUT changed boolean)
+LANGUAGE plpgsql AS $$
+DECLARE
+    updates jsonb;
+    added jsonb;
+    notes jsonb;
+    applied integer[];
+    latest bigint;
+BEGIN
+    refused := '{}';
+    changed := false;
+    FOR turn IN 0 .. jsonb_array_length(rounds) - 1 LOOP
+        updates := rounds->turn->'updates';
+        added := rounds->turn->'added';
+        notes := rounds->turn->'notes';
+
+        IF notes <> '[]' THEN
+            -- The lock lasts until the commit, so revisions become visible in order and nobody else creates
+            -- a note. Deleting one does not need it, so the notes are locked as well.
+            IF base IS NULL THEN
+                SELECT revision INTO base FROM jobflow_meta FOR NO KEY UPDATE;
+            END IF;
+            refused := refused || ARRAY(
+                SELECT n.place FROM jsonb_populate_recordset(NULL::jobflow_note_change, notes) AS n
+                WHERE n.revision <> coalesce(
+                    (SELECT revision FROM jobflow_notes WHERE scope = n.scope AND name = n.name FOR UPDATE), 0
+                )
+            );
+        END IF;
+
+        IF updates <> '[]' THEN
+            WITH updated AS (
+                UPDATE jobflow_records AS stored SET
+                    version = stored.version + 1, phase = r.phase, job = r.job, state = r.state, due = r.due,
+                    data = r.data, tags = r.tags, attempt = r.attempt, failures = r.failures,
+                    crashes = r.crashes, error = r.error, reason = r.reason, failed_in = r.failed_in,
+                    station = r.station, started = r.started, deadline = r.deadline, ended = r.ended,
+                    files = r.files, file_state = r.file_state, finalize_at = r.finalize_at, history = r.history
+                FROM jsonb_to_recordset(updates) AS r (
+                    place integer, seq bigint, version bigint, phase integer, job text, state text, due float8,
+                    data text, tags text, attempt integer, failures integer,
+                    crashes integer, error text, reason text, failed_in text,
+                    station text, started float8, deadline float8, ended float8,
+                    files text, file_state text, finalize_at float8, history text
+                )
+                WHERE stored.seq = ANY (ARRAY[r.seq]) AND stored.version = r.version AND r.place <> ALL (refused)
+                RETURNING r.place
+            )
+            SELECT coalesce(array_agg(place), '{}') INTO applied FROM updated;
+            changed := changed OR applied <> '{}';
+            IF cardinality(applied) < jsonb_array_length(updates) THEN
+                refused := refused || ARRAY(
+                    SELECT place FROM jsonb_to_recordset(updates) AS r (place integer)
+                    EXCEPT SELECT unnest(applied)
+                );
+            END IF;
+        END IF;
+
+        IF added <> '[]' THEN
+            SELECT changed OR count(jobflow_insert(records)) > 0 INTO changed
+            FROM jsonb_to_recordset(added) AS a (place integer, records jsonb) WHERE place <> ALL (refused);
+        END IF;
+
+        IF notes <> '[]' THEN
+            WITH accepted AS (
+                SELECT * FROM jsonb_populate_recordset(NULL::jobflow_note_change, notes)
+                WHERE place <> ALL (refused)
+            ), written AS (
+                INSERT INTO jobflow_notes (scope, name, revision, value)
+                SELECT scope, name, base + number, value FROM accepted WHERE value IS NOT NULL
+                ON CONFLICT (scope, name) DO UPDATE SET revision = excluded.revision, value = excluded.value
+            ), deleted AS (
+                DELETE FROM jobflow_notes WHERE ctid = ANY (ARRAY(
+                    SELECT (SELECT ctid FROM jobflow_notes WHERE scope = n.scope AND name = n.name)
+                    FROM accepted AS n WHERE n.value IS NULL
+                ))
+            )
+            SELECT greatest(latest, base + max(number)), changed OR count(*) > 0 INTO latest, changed
+            FROM accepted;
+        END IF;
+    END LOOP;
+    IF latest IS NOT NULL THEN
+        UPDATE jobflow_meta SET revision = latest;
+    END IF;
+END $$;
+
+-- Commits, then claims. Returns the claimed records, after rows without an id that tell of the commit:
+-- one with each refused place as its seq, and one with the base of the revisions as its version.
+CREATE FUNCTION jobflow_exchange(rounds jsonb, claims jsonb, claimer text, now float8, announce boolean)
+RETURNS SETOF jobflow_records LANGUAGE plpgsql AS $$
+DECLARE
+    outcome record;
+    refusal jobflow_records;
+    revisions jobflow_records;
+    claim jsonb;
+    lock_key integer;
+    room bigint;
+    timeout float8;
+    changed boolean := false;
+BEGIN
+    IF rounds <> '[]' THEN
+        outcome := jobflow_commit(rounds);
+        changed := outcome.changed;
+        FOREACH refusal.seq IN ARRAY outcome.refused LOOP
+            RETURN NEXT refusal;
+        END LOOP;
+        IF outcome.base IS NOT NULL THEN
+            revisions.version := outcome.base;
+            RETURN NEXT revisions;
+        END IF;
+    END IF;
+
+    IF claims <> '[]' AND (SELECT expires FROM jobflow_leases WHERE station = claimer) > jobflow_clock() THEN
+        -- One station at a time counts and claims a limited job. Taking the locks in a fixed order, after
+        -- the last statement that can wait for a row, rules out deadlocks.
+        FOR lock_key IN
+            SELECT hashtext(c->>'job') FROM jsonb_array_elements(claims) AS c
+            WHERE c->'concurrency' <> 'null' ORDER BY 1
+        LOOP
+            PERFORM pg_advisory_xact_lock('jobflow_records'::regclass::oid::integer, lock_key);
+        END LOOP;
+
+        FOR position IN 0 .. jsonb_array_length(claims) - 1 LOOP
+            claim := claims->position;
+            room := (claim->'limit')::bigint;
+            timeout := claim->>'timeout';
+            IF claim->'concurrency' <> 'null' THEN
+                SELECT least(room, (claim->'concurrency')::bigint - count(*)) INTO room
+                FROM jobflow_records WHERE phase = 3 AND job = claim->>'job';
+            END IF;
+            CONTINUE WHEN room <= 0;
+            RETURN QUERY
+                UPDATE jobflow_records SET
+                    phase = 3, state = 'running', attempt = attempt + 1, version = version + 1,
+                    station = claimer, started = now, deadline = now + timeout
+                WHERE ctid = ANY (ARRAY(
+                    SELECT ctid FROM jobflow_records
+                    WHERE phase <= 1 AND phase = (claim->'suspects')::boolean::integer AND job = claim->>'job'
+                    ORDER BY priority DESC, seq LIMIT room FOR NO KEY UPDATE SKIP LOCKED
+                ))
+                RETURNING *;
+            changed := changed OR FOUND;
+        END LOOP;
+    END IF;
+
+    IF changed AND announce THEN
+        PERFORM jobflow_notify();
+    END IF;
+END $$;

@@ -1,0 +1,61 @@
+"""Noticing that a database's files have been taken from under its connections.
+
+SQLite goes on committing to a file that has lost its name, and nobody would ever read those commits.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from jobflow.core.errors import StoreUnavailableError
+
+
+class Anchor:
+    """The file and the log that a store has open. While they are open, no other file can get their inodes."""
+
+    def __init__(self, path: str, store_id: str) -> None:
+        self.store_id = store_id
+        self._path, self._log_path = path, f"{path}-wal"
+        self._file, self._log = os.stat(path), os.stat(self._log_path)
+        self._logged = self._log.st_mtime_ns  # the last change of the log that is known to be for this file
+        self._lost: str | None = None
+
+    def holds(self, *, wrote: bool = False) -> bool:
+        """Whether both are still in their places. Once they were not, it never holds again."""
+        log, file = _stat(self._log_path), _stat(self._path)
+        if file is None or not os.path.samestat(file, self._file):
+            self._lost = self._lost or "its file"
+        if log is None or not os.path.samestat(log, self._log):
+            self._lost = self._lost or f"its log, {os.path.basename(self._log_path)},"
+        elif wrote or not self._lost:
+            self._logged = max(self._logged, log.st_mtime_ns)
+        return not self._lost
+
+    def require(self, *, wrote: bool = False) -> None:
+        if not self.holds(wrote=wrote):
+            raise self.refusal()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Under the write lock. The first look protects a new file, and the second the caller."""
+        self.require()
+        yield
+        self.require(wrote=True)
+
+    def owns_log(self) -> bool:
+        """False if a new database at the path may have written to the log there."""
+        log = _stat(self._log_path)
+        return log is None or (os.path.samestat(log, self._log) and log.st_mtime_ns <= self._logged)
+
+    def refusal(self) -> StoreUnavailableError:
+        return StoreUnavailableError(
+            f"The store {self._path} is unavailable: {self._lost} was deleted, moved or replaced while "
+            "in use. Stop every process that uses it, put the file or a backup in its place, and start again."
+        )
+
+
+def _stat(path: str) -> os.stat_result | None:
+    try:
+        return os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None

@@ -1,0 +1,6 @@
+-- The new names also stop a process of format 1 that is still connected from reading or writing records.
+DROP INDEX jobflow_chores;
+ALTER TABLE jobflow_records RENAME COLUMN parcel TO files;
+ALTER TABLE jobflow_records RENAME COLUMN chore_at TO finalize_at;
+ALTER TABLE jobflow_records ADD COLUMN file_state TEXT;
+CREATE INDEX jobflow_finalizing ON jobflow_records (origin, finalize_at) WHERE finalize_at IS NOT NULL;

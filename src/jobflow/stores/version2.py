@@ -1,0 +1,120 @@
+"""Rewriting the files of records from format 1 to format 2.
+
+Both formats are spelled out here, so that later changes to the code that reads them cannot alter this step.
+"""
+
+import json
+from collections.abc import Collection, Iterator
+from hashlib import sha256
+from itertools import chain
+from typing import Any
+
+from jobflow.core.data import to_json
+from jobflow.stores.session import Session
+
+_PAGE = 500
+_RENAMED = {
+    "shelf": "archive",
+    "unsettled_since": "unsettled_since",
+    "restarts": "restarts",
+    "recall_from": "previous",
+}
+_SUPERSEDED = """
+    SELECT seq, piece FROM jobflow_filings AS ours WHERE seq BETWEEN ? AND ? AND (
+        SELECT seq FROM jobflow_filings WHERE filing = ours.filing ORDER BY ended DESC, seq DESC LIMIT 1
+    ) <> seq
+"""
+
+
+def convert(
+    files: str, ended: float | None, chore_at: float | None, now: float, superseded: Collection[int] = ()
+) -> tuple[str, str, float | None]:
+    """A record's `files`, `file_state` and `finalize_at`.
+
+    `superseded` are the positions of the files that a later record has filed again under the same name.
+    """
+    old = json.loads(files)
+    refs = [
+        [
+            name,
+            size,
+            fingerprint,
+            "output" if role == "extra" else role,
+            None if n in superseded else filed_as,
+        ]
+        for n, (name, size, fingerprint, _, role, filed_as) in enumerate(old["pieces"])
+    ]
+    kept = {new: old[name] for name, new in _RENAMED.items() if name in old}
+    files = to_json({"unique": old["unique"], "refs": refs, **kept})
+
+    if not old["unique"]:
+        return files, "in_place", None
+    if "shelf" in old:
+        needs_a_look = old["shelf"] == "failed" or (chore_at is not None and chore_at <= now)
+    else:
+        needs_a_look = ended is not None
+    # Format 1 may have left these half moved, and only the folders can tell.
+    if needs_a_look or "recall_from" in old:
+        return files, "upgrading", 0.0
+    return (
+        files,
+        "filed" if "shelf" in old else "settling" if "unsettled_since" in old else "queued",
+        chore_at,
+    )
+
+
+def rewrite(session: Session, now: float) -> None:
+    """Convert every record that has files, in the caller's transaction."""
+    _list_filings(session)
+    for page in _pages(session, "files, ended, finalize_at"):
+        superseded: dict[int, set[int]] = {}
+        for seq, piece in session.rows(_SUPERSEDED, page[0][0], page[-1][0]):
+            superseded.setdefault(seq, set()).add(piece)
+        rows = [
+            (seq, *convert(files, ended, chore_at, now, superseded.get(seq, ())))
+            for seq, files, ended, chore_at in page
+        ]
+        values = ", ".join(["(CAST(? AS BIGINT), ?, ?, CAST(? AS DOUBLE PRECISION))"] * len(rows))
+        session.execute(
+            "UPDATE jobflow_records SET files = column2, file_state = column3, finalize_at = column4 "
+            f"FROM (VALUES {values}) AS converted WHERE seq = column1",
+            *chain.from_iterable(rows),
+        )
+    session.execute("DROP TABLE jobflow_filings")
+
+
+def _list_filings(session: Session) -> None:
+    """Note where each file was filed, in a table, since there may be too many for memory."""
+    session.execute(
+        "CREATE TABLE jobflow_filings (seq BIGINT, piece INTEGER, filing TEXT, ended DOUBLE PRECISION)"
+    )
+    # A record that is being retried has no end any more. Its arrival still follows any earlier filing.
+    for page in _pages(session, "origin, files, coalesce(ended, created)"):
+        filings = []
+        for seq, origin, files, ended in page:
+            old = json.loads(files)
+            for n, (_, _, fingerprint, _, _, filed_as) in enumerate(old["pieces"]):
+                if filed_as is not None:
+                    # Hashed, since a long path would not fit in an index entry.
+                    filing = sha256(to_json([origin, old.get("shelf"), filed_as, fingerprint]).encode())
+                    filings.append((seq, n, filing.hexdigest()[:32], ended))
+        if filings:
+            session.load("jobflow_filings", "seq, piece, filing, ended", filings)
+    session.run_script(
+        "CREATE INDEX jobflow_filings_by_seq ON jobflow_filings (seq);\n"
+        "CREATE INDEX jobflow_filings_by_end ON jobflow_filings (filing, ended, seq);"
+    )
+
+
+def _pages(session: Session, columns: str) -> Iterator[list[Any]]:
+    sql = (
+        f"SELECT seq, {columns} FROM jobflow_records WHERE seq > ? AND files IS NOT NULL ORDER BY seq LIMIT ?"
+    )
+    after = 0
+    while True:
+        with session.scanning():
+            page = session.rows(sql, after, _PAGE)
+        if not page:
+            return
+        yield page
+        after = page[-1][0]
