@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 from jobflow.core.store import Record, Transition
 from jobflow.stores.phases import phase_of
@@ -15,8 +15,8 @@ T = TypeVar("T")
 _MAX_COUNT = 2000
 _MAX_SIZE = 4 * 1024 * 1024
 
-_NEW = Record._fields[:SEQ]
-_CHANGING = Record._fields[FIRST_MUTABLE:]
+_NEW = frozenset(Record._fields[:SEQ])
+_CHANGING = frozenset(Record._fields[FIRST_MUTABLE:])
 
 #: What to select from `jobflow_add`, for `stored`.
 ADDED = f"seqs, {', '.join(f'(holder).{name}' for name in Record._fields)}"
@@ -50,19 +50,23 @@ def batches(values: Sequence[T], size: Callable[[T], int]) -> list[Sequence[T]]:
     return parts
 
 
-def _by_name(names: Sequence[str], values: Sequence[object], phase: int) -> dict[str, object]:
-    fields = {name: value for name, value in zip(names, values, strict=False) if value is not None}
-    fields["phase"] = phase
-    return fields
+def _columns(records: Sequence[Record], names: frozenset[str], now: float) -> dict[str, Sequence[object]]:
+    """A `jobflow_columns`. Both ends handle a list per field much faster than an object per record."""
+    columns: dict[str, Sequence[object]] = {
+        name: values
+        for name, values in zip(Record._fields, zip(*records, strict=True), strict=False)
+        if name in names and values.count(None) < len(values)
+    }
+    return columns | {"phase": [phase_of(record, now) for record in records]}
 
 
-def to_insert(records: Sequence[Record], now: float) -> list[dict[str, object]]:
-    return [_by_name(_NEW, record, phase_of(record, now)) for record in records]
+def to_insert(records: Sequence[Record], now: float) -> dict[str, Sequence[object]]:
+    return _columns(records, _NEW, now)
 
 
-def to_rounds(changes: Sequence[Record | Transition], now: float) -> list[dict[str, list[Any]]]:
+def to_rounds(changes: Sequence[Record | Transition], now: float) -> list[dict[str, object]]:
     """What `jobflow_commit` takes. A new round begins wherever a record or note is named again."""
-    rounds: list[dict[str, list[Any]]] = []
+    rounds: list[_Round] = []
     named: set[object] = set()
     number = 0
     for place, change in enumerate(changes):
@@ -71,25 +75,38 @@ def to_rounds(changes: Sequence[Record | Transition], now: float) -> list[dict[s
         if notes or deleted:
             names += [note[:2] for note in (*notes, *deleted)]
         if not rounds or not named.isdisjoint(names):
-            rounds.append({"updates": [], "added": [], "notes": []})
+            rounds.append(current := _Round([], [], []))
             named.clear()
         named.update(names)
         if record:
-            fields = _by_name(_CHANGING, record[FIRST_MUTABLE:], phase_of(record, now))
-            fields["place"] = place
-            rounds[-1]["updates"].append(fields)
+            current.updates.append((record.seq, place, record))
         if added:
-            rounds[-1]["added"].append({"place": place, "records": to_insert(added, now)})
+            current.added.append({"place": place, "records": to_insert(added, now)})
         for note in notes:
             number += 1
-            rounds[-1]["notes"].append(note._asdict() | {"place": place, "number": number})
+            current.notes.append(note._asdict() | {"place": place, "number": number})
         for note in deleted:
-            rounds[-1]["notes"].append(note._asdict() | {"place": place, "value": None})
-    # Everyone locks rows in these orders, so that two rounds cannot deadlock.
-    for each in rounds:
-        each["updates"].sort(key=itemgetter("seq"))
-        each["notes"].sort(key=itemgetter("scope", "name"))
-    return rounds
+            current.notes.append(note._asdict() | {"place": place, "value": None})
+    return [each.encoded(now) for each in rounds]
+
+
+class _Round(NamedTuple):
+    """The parts of transitions that do not depend on each other."""
+
+    updates: list[tuple[int, int, Record]]  # the seq, the transition's place and the record
+    added: list[dict[str, object]]
+    notes: list[dict[str, object]]
+
+    def encoded(self, now: float) -> dict[str, object]:
+        # Everyone locks rows in these orders, so that two rounds cannot deadlock.
+        parts: dict[str, object] = {
+            "added": self.added,
+            "notes": sorted(self.notes, key=itemgetter("scope", "name")),
+        }
+        if self.updates:
+            _, places, records = zip(*sorted(self.updates), strict=True)
+            parts["updates"] = _columns(records, _CHANGING, now) | {"place": places}
+        return parts
 
 
 def stored(records: Sequence[Record], rows: Sequence[Any]) -> list[Record]:

@@ -7,24 +7,35 @@ ALTER INDEX jobflow_chores RENAME TO jobflow_finalizing;
 DROP FUNCTION jobflow_exchange, jobflow_write_notes;
 
 -- Each write below is one call, so that no lock is held while the server waits for its client.
--- Records arrive as JSON objects of their columns, without the nulls.
 -- `seq = ANY (ARRAY[x])` allows only an index look-up, whatever the statistics of a young table say.
+
+-- Records arrive as a JSON object with an array for each field. A field that is null in all is left out.
+CREATE TYPE jobflow_columns AS (
+    place integer[], phase integer[], id text[], origin text[], created float8[], priority integer[],
+    key text[], slot float8[], trace text[], job text[], state text[], due float8[], data text[], tags text[],
+    attempt integer[], failures integer[], crashes integer[], error text[], reason text[], failed_in text[],
+    station text[], started float8[], deadline float8[], ended float8[], files text[], file_state text[],
+    finalize_at float8[], history text[], seq bigint[], version bigint[]
+);
 
 CREATE OR REPLACE FUNCTION jobflow_insert(records jsonb) RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
+    c jobflow_columns := jsonb_populate_record(NULL::jobflow_columns, records);
     seqs bigint[];
 BEGIN
     WITH inserted AS (
         INSERT INTO jobflow_records (
-            phase, id, origin, created, priority, key, slot, trace, job, state, due, data, tags,
-            attempt, failures, crashes, error, reason, failed_in, station,
-            started, deadline, ended, files, file_state, finalize_at, history
+            phase, id, origin, created, priority, key, slot, trace, job, state, due, data, tags, attempt,
+            failures, crashes, error, reason, failed_in, station, started, deadline, ended, files, file_state,
+            finalize_at, history
         )
         SELECT
-            phase, id, origin, created, priority, key, slot, trace, job, state, due, data, tags,
-            attempt, failures, crashes, error, reason, failed_in, station,
-            started, deadline, ended, files, file_state, finalize_at, history
-        FROM jsonb_populate_recordset(NULL::jobflow_records, records)
+            unnest(c.phase), unnest(c.id), unnest(c.origin), unnest(c.created), unnest(c.priority),
+            unnest(c.key), unnest(c.slot), unnest(c.trace), unnest(c.job), unnest(c.state), unnest(c.due),
+            unnest(c.data), unnest(c.tags), unnest(c.attempt), unnest(c.failures), unnest(c.crashes),
+            unnest(c.error), unnest(c.reason), unnest(c.failed_in), unnest(c.station), unnest(c.started),
+            unnest(c.deadline), unnest(c.ended), unnest(c.files), unnest(c.file_state), unnest(c.finalize_at),
+            unnest(c.history)
         ON CONFLICT DO NOTHING
         RETURNING seq
     )
@@ -38,12 +49,14 @@ CREATE OR REPLACE FUNCTION jobflow_add(records jsonb, reuse_keys_before float8)
 RETURNS TABLE (seqs bigint[], holder jobflow_records) LANGUAGE plpgsql
 SET search_path FROM CURRENT SET enable_seqscan = off SET jit = off AS $$
 DECLARE
+    total integer := jsonb_array_length(records->'id');
+    singles jsonb[] := ARRAY[records];
     r jsonb;
 BEGIN
-    IF jsonb_array_length(records) > 1 THEN
+    IF total > 1 THEN
         BEGIN
             seqs := jobflow_insert(records);
-            IF cardinality(seqs) = jsonb_array_length(records) THEN
+            IF cardinality(seqs) = total THEN
                 PERFORM jobflow_notify();
                 RETURN NEXT;
                 RETURN;
@@ -52,24 +65,29 @@ BEGIN
         EXCEPTION WHEN unique_violation THEN
             NULL; -- undone, to be done one by one
         END;
+        singles := ARRAY(
+            SELECT jsonb_object_agg(key, jsonb_build_array(member))
+            FROM jsonb_each(records), jsonb_array_elements(value) WITH ORDINALITY AS members (member, place)
+            GROUP BY place ORDER BY place
+        );
     END IF;
 
-    FOR r IN SELECT jsonb_array_elements(records) LOOP
+    FOREACH r IN ARRAY singles LOOP
         IF reuse_keys_before IS NOT NULL THEN
             UPDATE jobflow_records SET key = NULL
-            WHERE origin = r->>'origin' AND key = r->>'key' AND phase + 0 IN (6, 7)
-            AND ended < reuse_keys_before AND NOT EXISTS (SELECT FROM jobflow_records WHERE id = r->>'id');
+            WHERE origin = r->'origin'->>0 AND key = r->'key'->>0 AND phase + 0 IN (6, 7)
+            AND ended < reuse_keys_before AND NOT EXISTS (SELECT FROM jobflow_records WHERE id = r->'id'->>0);
         END IF;
         holder := NULL;
         LOOP -- again, if the holder is deleted between two statements
-            seqs := jobflow_insert(jsonb_build_array(r));
+            seqs := jobflow_insert(r);
             IF seqs IS NOT NULL THEN
-                PERFORM jobflow_notify(CASE WHEN jsonb_array_length(records) = 1 THEN r->>'job' END);
+                PERFORM jobflow_notify(CASE WHEN total = 1 THEN r->'job'->>0 END);
                 EXIT;
             END IF;
-            SELECT * INTO holder FROM jobflow_records WHERE id = r->>'id';
+            SELECT * INTO holder FROM jobflow_records WHERE id = r->'id'->>0;
             EXIT WHEN FOUND;
-            SELECT * INTO holder FROM jobflow_records WHERE origin = r->>'origin' AND key = r->>'key';
+            SELECT * INTO holder FROM jobflow_records WHERE origin = r->'origin'->>0 AND key = r->'key'->>0;
             EXIT WHEN FOUND;
         END LOOP;
         RETURN NEXT;
@@ -87,7 +105,7 @@ CREATE TYPE jobflow_note_change AS (
 CREATE FUNCTION jobflow_commit(rounds jsonb, OUT refused integer[], OUT base bigint, OUT changed boolean)
 LANGUAGE plpgsql AS $$
 DECLARE
-    updates jsonb;
+    c jobflow_columns;
     added jsonb;
     notes jsonb;
     applied integer[];
@@ -96,7 +114,7 @@ BEGIN
     refused := '{}';
     changed := false;
     FOR turn IN 0 .. jsonb_array_length(rounds) - 1 LOOP
-        updates := rounds->turn->'updates';
+        c := jsonb_populate_record(NULL::jobflow_columns, rounds->turn->'updates');
         added := rounds->turn->'added';
         notes := rounds->turn->'notes';
 
@@ -114,31 +132,36 @@ BEGIN
             );
         END IF;
 
-        IF updates <> '[]' THEN
+        IF c.place IS NOT NULL THEN
             WITH updated AS (
                 UPDATE jobflow_records AS stored SET
                     version = stored.version + 1, phase = r.phase, job = r.job, state = r.state, due = r.due,
                     data = r.data, tags = r.tags, attempt = r.attempt, failures = r.failures,
                     crashes = r.crashes, error = r.error, reason = r.reason, failed_in = r.failed_in,
                     station = r.station, started = r.started, deadline = r.deadline, ended = r.ended,
-                    files = r.files, file_state = r.file_state, finalize_at = r.finalize_at, history = r.history
-                FROM jsonb_to_recordset(updates) AS r (
-                    place integer, seq bigint, version bigint, phase integer, job text, state text, due float8,
-                    data text, tags text, attempt integer, failures integer,
-                    crashes integer, error text, reason text, failed_in text,
-                    station text, started float8, deadline float8, ended float8,
-                    files text, file_state text, finalize_at float8, history text
-                )
-                WHERE stored.seq = ANY (ARRAY[r.seq]) AND stored.version = r.version AND r.place <> ALL (refused)
+                    files = r.files, file_state = r.file_state, finalize_at = r.finalize_at,
+                    history = r.history
+                FROM (
+                    SELECT
+                        unnest(c.place) AS place, unnest(c.seq) AS seq, unnest(c.version) AS version,
+                        unnest(c.phase) AS phase, unnest(c.job) AS job, unnest(c.state) AS state,
+                        unnest(c.due) AS due, unnest(c.data) AS data, unnest(c.tags) AS tags,
+                        unnest(c.attempt) AS attempt, unnest(c.failures) AS failures,
+                        unnest(c.crashes) AS crashes, unnest(c.error) AS error, unnest(c.reason) AS reason,
+                        unnest(c.failed_in) AS failed_in, unnest(c.station) AS station,
+                        unnest(c.started) AS started, unnest(c.deadline) AS deadline,
+                        unnest(c.ended) AS ended, unnest(c.files) AS files,
+                        unnest(c.file_state) AS file_state, unnest(c.finalize_at) AS finalize_at,
+                        unnest(c.history) AS history
+                ) AS r
+                WHERE stored.seq = ANY (ARRAY[r.seq]) AND stored.version = r.version
+                AND r.place <> ALL (refused)
                 RETURNING r.place
             )
             SELECT coalesce(array_agg(place), '{}') INTO applied FROM updated;
             changed := changed OR applied <> '{}';
-            IF cardinality(applied) < jsonb_array_length(updates) THEN
-                refused := refused || ARRAY(
-                    SELECT place FROM jsonb_to_recordset(updates) AS r (place integer)
-                    EXCEPT SELECT unnest(applied)
-                );
+            IF cardinality(applied) < cardinality(c.place) THEN
+                refused := refused || ARRAY(SELECT unnest(c.place) EXCEPT SELECT unnest(applied));
             END IF;
         END IF;
 
