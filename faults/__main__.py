@@ -8,6 +8,7 @@ import time
 from collections import Counter, defaultdict
 from contextlib import closing
 
+from faults.breaches import BREACHES
 from faults.running import rare_branches, run_seeds
 from faults.scenario import FAULTS
 
@@ -19,15 +20,17 @@ def main():
     parser.add_argument("--runs", type=int, default=10**7)
     parser.add_argument("--minutes", type=float, default=30, help="stop after this long")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
+    parser.add_argument("--break", dest="rule", type=int, choices=BREACHES, help="break this rule on purpose")
     options = parser.parse_args()
+    breach = BREACHES.get(options.rule)
     if options.seed is not None:
-        [result] = run_seeds([options.seed], verbose=True)
+        [result] = run_seeds([options.seed], prepare=breach, verbose=True)
         print(result.report)
         sys.exit(result.kind is not None)
 
     began, runs, reached, broken = time.monotonic(), 0, Counter(), defaultdict(list)
     seeds = range(options.first, options.first + options.runs)
-    with closing(run_seeds(seeds, workers=options.workers)) as results:
+    with closing(run_seeds(seeds, workers=options.workers, prepare=breach)) as results:
         for result in results:
             runs += 1
             reached.update(result.reached.keys())

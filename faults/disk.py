@@ -299,7 +299,10 @@ class MountedDisk:
         if self._disk.bucket:
             return self._copy_and_delete(source, target, None, replace=False)
         self._call("link" if self._publishing == "link" else "publish", claim, source, target)
-        return self.remove(source) if self._publishing == "link" else None
+        if self._publishing == "link":
+            self.sync([target.rpartition("/")[0]])
+            self.remove(source)
+        return None
 
     def remove(self, path):
         def unlink(path):

@@ -62,7 +62,7 @@ class Gate:
 
 
 def gated_store(store, store_id, gate):
-    """The shared store behind a gate. Its methods are on a class, where `isinstance` looks for a protocol's."""
+    """The shared store behind a gate. Its methods are on a class, where `isinstance` looks for them."""
 
     def gated(name):
         call = getattr(store, name)

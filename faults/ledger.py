@@ -17,6 +17,9 @@ class Ledger:
         self.batches = {}  # for each content, those that must be in one item with it
         self.handled = set()  # the contents that a last step saw whole, and accepted
         self.renewed = defaultdict(float)  # when each was last sent or retried, which restarts its retention
+        # A whole copy whose record has been pruned is kept, since nothing shows that it is a second one.
+        self.allows_doubles = scenario.keep_records is not None and scenario.layout != "below"
+        self._expired = set()
         self.growing = {}  # the whole content of each file that is still being written
 
     def places(self):
@@ -29,13 +32,17 @@ class Ledger:
 
     def unlinked(self, path, file):
         content = self.growing.get(file, file.content)
-        if self.owed[content] <= len(self.places()[content]):
-            return
         keeps = {"/done/": self._scenario.keep, "/failed/": self._scenario.keep_failed}
         keep = next((keep for folder, keep in keeps.items() if folder in path), None)
-        if content in self.foreign or keep is None:
+        is_due = keep is not None and self._scheduler.now >= self.renewed[content] + keep
+        if self.owed[content] <= len(self.places()[content]):
+            # A copy that a killed engine left may outlast the file, when that is deleted on time.
+            self._expired.update([content] if is_due and "withdrawn" in path else [])
+            return
+        if content in self.foreign or (keep is None and content not in self._expired):
             self._scheduler.fail("destroyed", f"{content!r} at {path}")
-        elif self._scheduler.now < self.renewed[content] + keep:
+        # Files with the same content cannot be told apart here.
+        elif not (is_due or content in self._expired or self._scenario.deduplicate):
             self._scheduler.fail("deleted too soon", f"{content!r} at {path}")
         self.owed[content] -= 1
 
@@ -49,7 +56,7 @@ class Ledger:
         """Each content is there as often as it is owed, under a name that people can see."""
         self.check_nothing_is_lost()
         for content, paths in self.places().items():
-            if content in self.owed and len(paths) > self.owed[content]:
+            if content in self.owed and len(paths) > self.owed[content] and not self.allows_doubles:
                 self._scheduler.fail("doubled", f"{content!r} at {paths}")
             for path in paths:
                 if is_private(path) and not path.endswith("folder-id") and "another store" not in path:

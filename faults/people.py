@@ -97,9 +97,8 @@ class Handlers:
         self._world, self._ledger, self._random = world, world.ledger, world.random
         self.mended = False
 
-    def handle(self, process, is_last, item):
+    def handle(self, process, is_last, item, contents):
         world, ledger, habits = self._world, self._ledger, self._world.scenario.habits
-        contents = [file.read_bytes() for file in item.files]
         world.say(process.name, "handles", item.record, *map(repr, contents))
         whole = [content if content in ledger.owed else content + b" " for content in contents]
         for content in whole:
@@ -169,8 +168,11 @@ def meddle(world):
         world.senders.mark([f"{name}.done"] * markers)
     elif habit == "swap" or (habit == "consume" and "/done/" in path):
         _carry(archive, path, archive, f"/taken/{archive.tick()}")
-        if habit == "swap":  # for a look-alike
-            put_foreign(world, archive, path, len(file.content)).modified = file.modified
+        if habit == "swap":
+            other = put_foreign(world, archive, path, len(file.content))
+            # A perfect look-alike, wherever jobflow might delete it or fetch it back.
+            if "/failed/" in path or world.scenario.keep is not None:
+                other.modified = file.modified
     else:
         return
     world.say("user", f"{habit}:", path)

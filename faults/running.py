@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jobflow.files
-from faults.world import World
+from faults.world import KINDS, World
 from jobflow.stores import Record
 
 #: A killed engine is never cleaned up, so a worker process is replaced after this many runs.
@@ -69,7 +69,7 @@ _KEPT = []
 def _readable(trace):
     def word(value):
         if isinstance(value, Record):
-            return f"<{value.id} v{value.version} {value.state} {getattr(value, 'file_state', '')}>"
+            return f"<{value.id} v{value.version} {value.state} {value.file_state}>"
         return str(value)
 
     text = "\n".join(f"{at:7.2f} {who:9} {' '.join(map(word, words))}".rstrip() for at, who, words in trace)
@@ -90,6 +90,7 @@ def _run_some(prepare, verbose, seeds):
 
 def run_seeds(seeds, *, workers=1, prepare=None, verbose=False):
     """The results, in order. `prepare` is called in each worker process first."""
+    KINDS.names("handlers")
     parts = (seeds[start : start + _RUNS_A_WORKER] for start in range(0, len(seeds), _RUNS_A_WORKER))
     with multiprocessing.get_context("fork").Pool(workers, maxtasksperchild=1) as pool:
         for results in pool.imap(partial(_run_some, prepare, verbose), parts):

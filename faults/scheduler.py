@@ -199,7 +199,7 @@ class Process(asyncio.AbstractEventLoop):
 
 
 class Clock:
-    """A process's `Clock`. Routine waits are stretched a little, since idle polls are most of a run's cost."""
+    """A process's `Clock`. Routine waits are stretched, since idle polls are most of a run's cost."""
 
     ROUTINE = 2
 

@@ -14,7 +14,7 @@ from faults.ledger import Ledger
 from faults.people import Handlers, Senders, meddle, operate, put_foreign
 from faults.scenario import LAYOUTS, Scenario
 from faults.scheduler import Process, Scheduler
-from jobflow import Engine, Job, RetryPolicy, StoreUnavailableError
+from jobflow import Engine, Job, Registry, RetryPolicy, StoreUnavailableError
 from jobflow.pollers import Companions, Destination, Folder, Immediately, Marker, Quiet, Subfolders
 from jobflow.stores import SQLiteStore
 
@@ -22,6 +22,7 @@ LEASE = 9
 STORM = 36
 #: Mounts stay up this long at first: a folder that was never seen cannot be known to have dropped.
 WARM_UP = 3
+KINDS = Registry()  # one for all engines, since each would read every installed package's entry points
 
 
 class World:
@@ -110,6 +111,7 @@ class World:
             clock=process.clock,
             host=f"host{host}",
             seed=self.random.getrandbits(32),
+            kinds=KINDS,
             lease=LEASE,
             grace=2,
             poll_interval=2,
@@ -119,15 +121,16 @@ class World:
         )
 
     def _handle(self, process, is_last, item):
-        self._contents[item.id].update(file.read_bytes() for file in item.files)
-        return self.handlers.handle(process, is_last, item)
+        contents = [file.read_bytes() for file in item.files]
+        self._contents[item.id].update(contents)
+        return self.handlers.handle(process, is_last, item, contents)
 
     def seen_by(self, item_id):
         return self._contents[item_id]
 
     def contents_of(self, item_id):
         """What an item's handlers saw, unless it has come again as another item."""
-        others = (contents for other, contents in self._contents.items() if other != item_id)
+        others = [contents for other, contents in self._contents.items() if other != item_id]
         return sorted(self._contents[item_id].difference(*others))
 
     def _folder(self, process, host):
@@ -241,5 +244,7 @@ class World:
             for process in list(self.scheduler.processes):
                 self._kill(process)
             self.store_was_lost = True
+            # Only the record said which of a file's two copies counted, or that its second link did not.
+            self.ledger.allows_doubles |= any(len(paths) > 1 for paths in self.ledger.places().values())
             self.struck += ["lost store"] * self.scenario.fault_count
             self._new_store()

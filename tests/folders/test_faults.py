@@ -19,6 +19,7 @@ class Faulty:
 
     remote, renames = False, True
     list = stat = open = write = make_folder = move = publish = remove = remove_folder = local_path = None
+    sync = copy_metadata = None
 
     def __init__(self):
         self.before = {}
@@ -27,7 +28,8 @@ class Faulty:
 
     def _guarded(self, name, call):
         def guarded(path, *args):
-            self.before.get((name, os.path.basename(path)), lambda _: None)(path)
+            if name != "sync":
+                self.before.get((name, os.path.basename(path)), lambda _: None)(path)
             return call(path, *args)
 
         return guarded
@@ -168,21 +170,27 @@ async def test_a_retry_cannot_complete_a_file_that_changed_before_it_was_filed(i
         assert (calls, await states(engine)) == ([1], ["waiting"])
 
 
-async def test_a_copy_has_its_name_on_disk_before_the_original_is_deleted(
+async def test_a_copy_is_on_disk_before_the_original_is_deleted(
     inbox, disk, engine_for, other_device, monkeypatch
 ):
-    durable, when_deleted, fsync = set(), [], os.fsync
+    durable, unsynced, fsync = set(), [], os.fsync
 
     def spy(descriptor):
-        if os.path.isdir(folder := os.readlink(f"/proc/self/fd/{descriptor}")):
-            durable.update(os.path.join(folder, name) for name in os.listdir(folder))
+        if os.path.isdir(path := os.readlink(f"/proc/self/fd/{descriptor}")):
+            durable.update(os.path.join(path, name) for name in os.listdir(path))
         fsync(descriptor)
 
+    def look(_):
+        [copy] = other_device.rglob("a")
+        unsynced.append(
+            {str(path) for path in [copy, *copy.parents] if other_device in path.parents} - durable
+        )
+
     monkeypatch.setattr(os, "fsync", spy)
-    disk.before["remove", "a"] = lambda _: when_deleted.extend(durable)
+    disk.before["remove", "a"] = look
     drop(inbox, "sub/a")
     await engine_for(recursive=True, done=str(other_device / "done")).drain()
-    assert {str(other_device / name) for name in ("done", "done/sub", "done/sub/a")} <= set(when_deleted)
+    assert (unsynced, files_in(other_device)) == ([set()], {"done/sub/a": b"content"})
 
 
 async def test_a_large_file_is_never_held_in_memory(inbox, other_device, clock):
@@ -247,28 +255,23 @@ async def test_keep_spares_a_file_that_took_the_name_just_after_a_copy_was_filed
 
 
 async def test_a_filing_that_a_retry_overtakes_is_no_problem_and_leaves_nothing(inbox, disk):
-    filing, recalled, raised = threading.Event(), threading.Event(), []
+    filing, retried, raised = threading.Event(), threading.Event(), []
 
     def second_time_lucky(item):
         if not filing.is_set():
             raise Fail("not yet")
-        recalled.set()
-
-    def refuse_across_devices(path):
-        filing.set()
-        recalled.wait(60)
-        raise OSError(errno.EXDEV, "Invalid cross-device link", path)
 
     async def is_filing():
         return filing.is_set()
 
     drop(inbox, "a")
-    disk.before["publish", "a"] = lambda path: recalled.is_set() or refuse_across_devices(path)
+    disk.before["publish", "a"] = lambda path: filing.set() or retried.wait(60)
     folder = Folder(inbox, filesystem=disk, ready=Immediately())
     job = Job("read", second_time_lucky, poller=folder)
     async with Engine([job], store=":memory:", subscribers=[raised.append]) as engine:
         await eventually(is_filing)
         await engine.retry((await engine.items())[0])
+        retried.set()
         await engine.drain()
     assert [event for event in raised if isinstance(event, ProblemRaised)] == []
     assert (list(files_in(inbox / "done")), files_in(inbox / "failed")) == (["a"], {})

@@ -141,10 +141,10 @@ async def test_done_may_be_on_another_kind_of_filesystem(inbox, tmp_path, clock)
     drop(inbox, "a.txt", "ours")
     poller = Folder(inbox, done=Destination(f"/{tmp_path.name}", filesystem=memory))
     await Engine([Job("read", nothing, poller=poller)], store=":memory:", clock=clock).drain()
-    assert (memory.cat(memory.find(f"/{tmp_path.name}")), queued(inbox)) == (
-        {f"/{tmp_path.name}/a.txt": b"ours"},
-        {},
-    )
+    assert memory.find(f"/{tmp_path.name}") == [
+        f"/{tmp_path.name}/{n}" for n in (".jobflow/folder-id", "a.txt")
+    ]
+    assert (memory.cat(f"/{tmp_path.name}/a.txt"), queued(inbox)) == (b"ours", {})
 
 
 async def test_a_handler_may_move_its_file_away_or_write_beside_it(inbox, tmp_path, clock):

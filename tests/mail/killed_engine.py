@@ -30,19 +30,15 @@ def drain(path, settings, fatal_step):
             print(name, end="", flush=True)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    write, move, uid = LocalFileSystem.write, LocalFileSystem.move, imaplib.IMAP4.uid
+    write, uid = LocalFileSystem.write, imaplib.IMAP4.uid
 
     def write_or_die(self, target, content):
-        whole = content.read()
-        if ".drafts/" in target:
-            half = io.BytesIO(whole[: len(whole) // 2])
-            step(f"amid {os.path.basename(target)}", lambda: write(self, target, half))
+        whole, name = content.read(), os.path.basename(target)
+        if "/.jobflow/mail/" in target and "reason" not in name:
+            step(f"amid {name}", lambda: write(self, target, io.BytesIO(whole[: len(whole) // 2])))
         write(self, target, io.BytesIO(whole))
-
-    def move_or_die(self, *args):
-        step("before the rename")
-        move(self, *args)
-        step("after the rename")
+        if name.endswith("manifest"):
+            step("after the manifest")
 
     def uid_or_die(self, command, *args):
         answer = uid(self, command, *args)
@@ -51,10 +47,11 @@ def drain(path, settings, fatal_step):
         return answer
 
     class DyingStore(SQLiteStore):
-        async def add(self, *args, **options):
-            stored = await super().add(*args, **options)
-            step("after the record")
-            return stored
+        async def commit(self, transitions, now):
+            written = await super().commit(transitions, now)
+            if transitions[0].added:
+                step("after the record")
+            return written
 
         async def write_notes(self, changes, now):
             written = await super().write_notes(changes, now)
@@ -62,7 +59,7 @@ def drain(path, settings, fatal_step):
                 step(f"after {changes[0].note.scope}")
             return written
 
-    LocalFileSystem.write, LocalFileSystem.move, imaplib.IMAP4.uid = write_or_die, move_or_die, uid_or_die
+    LocalFileSystem.write, imaplib.IMAP4.uid = write_or_die, uid_or_die
     job = Job("mail", lambda: None, poller=Mailbox(**settings))
     anyio.run(Engine([job], store=DyingStore(path), run=[], lease=0.5).drain)
 

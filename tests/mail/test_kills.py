@@ -17,8 +17,8 @@ from jobflow.files.systems.local import LocalFileSystem
 
 FILES = {"a.pdf": b"%PDF with no end " * 100, "b.xml": b"<b/>"}
 DAMAGED = b"Subject: damaged\r\nContent-Type: multipart/mixed; boundary=x\r\n\r\nno parts"
-WRITING = ["amid .jobflow-manifest", "before the rename", "after the rename"]
-TELLING = ["after mail_receipt", "after STORE", "after MOVE", "after mail_bookmark"]
+WRITING = ["amid .jobflow-manifest", "after the manifest"]
+TELLING = ["after the record", "after STORE", "after MOVE", "after mail_bookmark"]
 #: Each message, with the files of its item and the steps that taking it has.
 CASES = {
     "attachments": (message(*FILES.items()), FILES, ["amid a.pdf", "amid b.xml", *WRITING, *TELLING]),
@@ -26,7 +26,7 @@ CASES = {
     "damaged": (
         DAMAGED,
         {"message.eml": DAMAGED},
-        ["amid message.eml", *WRITING, "after the record", *TELLING],
+        ["amid message.eml", *WRITING, *TELLING],
     ),
 }
 
@@ -85,7 +85,7 @@ async def test_a_stored_message_is_recovered_even_if_someone_deletes_it_meanwhil
     raw, files, steps = CASES["attachments"]
     store = str(tmp_path / "jobflow.db")
     mail_server.deliver(raw)
-    assert kill(store, mail_server.settings(), steps.index("after the rename")) == "after the rename"
+    assert kill(store, mail_server.settings(), steps.index("after the manifest")) == "after the manifest"
     with mail_server.person() as person:
         person.store("1", "+FLAGS", r"(\Deleted)")
         person.expunge()
@@ -96,21 +96,21 @@ async def test_a_stored_message_is_recovered_even_if_someone_deletes_it_meanwhil
 @pytest.mark.parametrize("paused", ["before", "after"])
 async def test_a_writer_that_was_only_paused_makes_no_second_item(mail_server, tmp_path, monkeypatch, paused):
     reached, resume, finished = threading.Event(), threading.Event(), threading.Event()
-    move = LocalFileSystem.move
+    write = LocalFileSystem.write
 
-    def pause_once(self, source, target, *rest):
-        if reached.is_set():
-            return move(self, source, target, *rest)
+    def pause_once(self, path, content):
+        if reached.is_set() or not path.endswith("manifest"):
+            return write(self, path, content)
         try:
             if paused == "after":
-                move(self, source, target)
+                write(self, path, content)
             reached.set()
             resume.wait(30)
-            return move(self, source, target) if paused == "before" else None
+            return write(self, path, content) if paused == "before" else None
         finally:
             finished.set()
 
-    monkeypatch.setattr(LocalFileSystem, "move", pause_once)
+    monkeypatch.setattr(LocalFileSystem, "write", pause_once)
     mail_server.deliver(CASES["attachments"][0])
     job, store = Job("mail", nothing, poller=mail_server.mailbox()), str(tmp_path / "jobflow.db")
     async with Engine([job], store=store, grace=0):

@@ -187,5 +187,5 @@ async def test_keep_leaves_a_later_s3_upload_of_the_same_content_alone(s3_server
         s3_server.put("done/a", b"same")
         await clock.advance("21s")
         await engine.drain()
-        assert (await engine.items())[0].record.chore_at is None
+        assert (await engine.items())[0].record.finalize_at is None
     assert users_files(s3_server) == {"done/a": b"same"}

@@ -6,7 +6,7 @@ import sys
 
 import anyio
 
-from jobflow.files import keeper
+from jobflow.files import filing, recovery
 from jobflow.files.systems.local import LocalFileSystem
 from soak import line, machine, writers
 from soak.__main__ import main
@@ -16,12 +16,12 @@ publish, work = LocalFileSystem.publish, line.work
 
 def filing_replaces():
     writers.NAMES = 1  # so that even a short run reuses one
+    filing.tagged = lambda names, tag: {name: name for name in names}
     LocalFileSystem.publish = lambda self, source, target: os.rename(source, target)
 
 
 def nothing_is_adopted():
-    async def sweep(queue, context, take_all):
-        queue.untidy, queue.claimed = False, set()
+    async def find_none(spool, context, take_all):
         return [], 0
 
     def move_and_fail(self, source, target, expected=None):
@@ -29,15 +29,14 @@ def nothing_is_adopted():
         os.rename(source, target)
         raise ConnectionError("the answer was lost")
 
-    keeper.sweep, line.SlowDisk.move = sweep, move_and_fail
+    recovery.find_orphans, line.SlowDisk.move = find_none, move_and_fail
 
 
 def filing_copies():
     def copy(self, source, target):
-        if source.endswith(".json"):
-            shutil.copy2(source, f"{source}.copy")
-            source = f"{source}.copy"
         publish(self, source, target)
+        if target.endswith(".json"):
+            shutil.copy2(target, f"{target}.copy")
 
     LocalFileSystem.publish = copy
 

@@ -38,14 +38,13 @@ def drop(folder, name, content=b"content", mtime=None):
 
 
 def files_in(folder):
-    """The content of every plain file below a folder, by relative path."""
+    """The content of every plain file below a folder, by relative path. Markers of folders are left out."""
     paths = (path for path in Path(folder).rglob("*") if path.is_file() and not path.is_symlink())
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    return {p.relative_to(folder).as_posix(): p.read_bytes() for p in paths if p.name != "folder-id"}
 
 
 def queued(inbox):
-    """What is in a hot folder's queue, apart from its marker."""
-    return {name: content for name, content in files_in(inbox / ".jobflow").items() if name != "folder-id"}
+    return files_in(inbox / ".jobflow")
 
 
 async def eventually(check, seconds=30):

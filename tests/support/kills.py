@@ -120,6 +120,7 @@ class TrippingFileSystem:
             inner.open,
             inner.local_path,
         )
+        self.sync, self.copy_metadata = inner.sync, inner.copy_metadata
         self._inner, self._wire = inner, wire
         self.move, self.publish = self._counted(inner.move), self._counted(inner.publish)
         self.remove = self._counted(inner.remove, inner.stat)
@@ -152,7 +153,7 @@ class TrippingStore:
 
     def __getattr__(self, name):
         async def call(*args, **kwargs):
-            counts = name in ("add", "update", "delete", "exchange") and bool(args[0])
+            counts = name in ("add", "update", "delete", "exchange", "commit") and bool(args[0])
             if name == "write_notes":
                 counts = args[0][0].note.scope.startswith(("folder", "seen", "content"))
             async with self._wire.transaction(counts):
@@ -319,7 +320,7 @@ class World:
         if "done" in scenario.options:
             assert files == self.sent
             return
-        assert files.pop(".jobflow/folder-id")
+        files.pop(".jobflow/folder-id", None)
         assert {name: files.pop(name, None) for name in self.others} == self.others
         reasons = [files.pop(name) for name in list(files) if name.endswith(".reason.txt")]
         assert [text[:7] for text in reasons] == [b"not yet"] * len(self.sent) * (shelf == "failed")

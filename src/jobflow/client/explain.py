@@ -17,9 +17,9 @@ from jobflow.core.display.characters import visible
 from jobflow.core.display.model import Block, Facts
 from jobflow.core.display.printable import Printable
 from jobflow.core.errors import ConfigError, NotFoundError
-from jobflow.core.item import UNFINISHED, Item
+from jobflow.core.fileset import SPOOLED, FileSet
+from jobflow.core.item import NOT_DUE, UNFINISHED, Item
 from jobflow.core.job import Job
-from jobflow.core.parcel import Parcel
 from jobflow.core.reports import Wait
 from jobflow.core.rules import awaits_retry
 from jobflow.core.store import Record, Where
@@ -186,7 +186,9 @@ def _item_wait(overview: Overview, record: Record) -> Wait:
         case "held":
             return Wait("held", f"is held until a person releases it: {record.reason}")
         case "waiting" if record.due > overview.now:
-            if record.parcel and Parcel.decode(record.parcel).unsettled_since is not None:
+            if record.due == NOT_DUE:
+                return Wait("delayed", f"waits because {record.reason}")
+            if record.files and FileSet.of(record).unsettled_since is not None:
                 return Wait(
                     "not_ready", f"is not ready: {record.reason or 'it was just adopted'}", record.due
                 )
@@ -200,8 +202,7 @@ def _item_wait(overview: Overview, record: Record) -> Wait:
             if obstacle is None:
                 return Wait("queued", "is due, and starts as soon as the items ahead of it have")
             return obstacle._replace(detail=f"waits because {obstacle.detail}")
-    parcel = Parcel.decode(record.parcel) if record.parcel else None
-    filing = "; its files are still to be filed" if parcel and record.chore_at and not parcel.shelf else ""
+    filing = "; its files are still to be filed" if record.file_state in SPOOLED else ""
     why = record.error if record.state == "failed" else record.reason
     ended = format_instant(record.ended or record.due)
     return Wait(record.state, f"ended {record.state} at {ended}{filing}{f': {why}' if why else ''}")
@@ -215,9 +216,9 @@ async def _explain_file(session: Session, overview: Overview, path: str) -> Expl
         return left
     for states in (UNFINISHED, None):
         latest = None
-        async for page in pages(session.store, Where(states=states, parcel_has=to_json(leaf(path))[1:])):
+        async for page in pages(session.store, Where(states=states, files_contain=to_json(leaf(path))[1:])):
             for record in page:
-                if any(is_meant(piece.name) for piece in Parcel.decode(record.parcel or "").inputs):
+                if any(is_meant(ref.name) for ref in FileSet.of(record).inputs):
                     latest = record
         if latest is not None:
             wait = _item_wait(overview, latest)

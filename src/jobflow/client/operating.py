@@ -12,6 +12,7 @@ from jobflow.client.session import Session
 from jobflow.config import build_job, make_definition
 from jobflow.core import checks, rules
 from jobflow.core.errors import ConfigError, StateError, did_you_mean
+from jobflow.core.fileset import TAKEN
 from jobflow.core.history import with_entry
 from jobflow.core.ids import new_ids
 from jobflow.core.item import UNFINISHED, Item
@@ -146,7 +147,7 @@ async def remove(session: Session, name: str, items: str, *, retired: bool) -> N
         # Those that have moved on to other jobs still need this one's folder.
         wheres = (
             Where(job=name, states=UNFINISHED),
-            Where(origin=name, states=UNFINISHED, parcel_has="unique"),
+            Where(origin=name, states=UNFINISHED, file_states=TAKEN),
         )
         return list(
             {record.id: record for where in wheres for record in await store.find(where, PAGE)}.values()

@@ -81,7 +81,7 @@ class Session:
         return {}
 
     def item(self, record: Record) -> Item:
-        return Item(record, self.files_of(record) if record.parcel else None)
+        return Item(record, self.files_of(record) if record.files else None)
 
     async def record(self, item: str | Item) -> Record:
         item_id = item.id if isinstance(item, Item) else item

@@ -9,7 +9,7 @@ import attrs
 from jobflow.core.condition import Condition
 from jobflow.core.context import Context
 from jobflow.core.errors import FolderUnavailableError
-from jobflow.core.parcel import Parcel
+from jobflow.core.fileset import FileSet
 from jobflow.core.store import Record, Where
 from jobflow.files.destination import Location
 from jobflow.files.names import leaf, parent
@@ -93,11 +93,11 @@ class FileAvailable(Condition):
         self, job: str, view: FolderView, excluded: frozenset[str], context: Context
     ) -> bool:
         def matches(record: Record) -> bool:
-            pieces = Parcel.decode(record.parcel).inputs if record.parcel and record.origin == job else ()
+            refs = FileSet.of(record).inputs if record.files and record.origin == job else ()
             return any(
-                self.view.patterns.matches(leaf(piece.name))
-                and self.view.reaches(view.root.joined(parent(piece.name)), excluded)
-                for piece in pieces
+                self.view.patterns.matches(leaf(ref.name))
+                and self.view.reaches(view.root, excluded, parent(ref.name))
+                for ref in refs
             )
 
         search: _Search = context.memory.setdefault((self, job), _Search())
@@ -129,7 +129,7 @@ class FileAvailable(Condition):
             return True
         if not search.witness and context.clock.monotonic() < search.repeat_at:
             return False
-        polled = frozenset(filter(None, (view.path_to(taker.root) for taker in takers.values())))
+        polled = frozenset(filter(None, (view.root.path_to(taker.root) for taker in takers.values())))
         try:
             entries = list(view.entries(excluded | polled, lambda _folder, _error: None))
         except FileNotFoundError:

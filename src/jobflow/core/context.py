@@ -8,12 +8,13 @@ import attrs
 
 from jobflow.core.clock import Clock
 from jobflow.core.data import Tag
+from jobflow.core.fileset import FileSet
 from jobflow.core.reports import Intake
 from jobflow.core.store import Record, Store
 
 if TYPE_CHECKING:
+    from jobflow.core.filestore import ItemFiles
     from jobflow.core.job import Job
-    from jobflow.core.keeper import Keeper
     from jobflow.core.poller import Found
 
 T = TypeVar("T")
@@ -75,8 +76,8 @@ class Context(Protocol):
         """The job's limit on new items for one look, or else the engine's."""
 
     @property
-    def keeper(self) -> "Keeper | None":
-        """What the poller's `keeper` returned."""
+    def files(self) -> "ItemFiles | None":
+        """What the poller's `item_files` returned."""
 
     def look_again(self, after: float | None = None) -> None:
         """Go on with this slot, after the poll interval or, if sooner, `after` seconds."""
@@ -87,8 +88,17 @@ class Context(Protocol):
     async def record(self, found: Iterable["Found"]) -> Sequence[str]:
         """Store items now, so as to acknowledge them at their source. Gives the id that each has there."""
 
-    def record_of(self, found: "Found") -> Record:
-        """What `record` would store, for a poller that adds it in one transaction with a note of its own."""
+    def record_of(
+        self,
+        found: "Found",
+        item_id: str | None = None,
+        files: FileSet | None = None,
+        failure: str | None = None,
+    ) -> Record:
+        """What `record` would store, for a poller that commits it together with notes of its own."""
+
+    def announce(self, records: Sequence[Record]) -> None:
+        """Tell the host of those records, just stored, that ended without an attempt."""
 
     def rest_while(self, unchanged: Callable[[], bool]) -> None:
         """Offer a quick, blocking check that a look would find nothing, for the engine to use instead."""

@@ -14,8 +14,8 @@ from jobflow.core.display.items import item_blocks, item_record
 from jobflow.core.display.model import Block
 from jobflow.core.display.printable import Printable
 from jobflow.core.errors import JobflowError, StateError
+from jobflow.core.fileset import FileSet
 from jobflow.core.history import Happening, History, read_history
-from jobflow.core.parcel import Parcel
 from jobflow.core.store import Record
 from jobflow.core.times import from_timestamp
 
@@ -30,6 +30,8 @@ class State(StrEnum):
 
 
 UNFINISHED = ("waiting", "running", "held")
+#: The due time of an item that waits for something other than a time: the year 3000.
+NOT_DUE = 32_503_680_000.0
 
 
 class File(Protocol):
@@ -93,7 +95,7 @@ class Run(Protocol):
 
 
 class Scheduled(NamedTuple):
-    """An item's one time of interest. `at` is None while it is held, or runs without a timeout."""
+    """An item's one time of interest. `at` is None if no time is set, as while it is held."""
 
     at: datetime | None
     meaning: Literal["due", "times out", "held", "confirmed", "failed", "cancelled"]
@@ -191,7 +193,7 @@ class Item(Printable):
     def scheduled(self) -> Scheduled:
         match self.state:
             case State.WAITING:
-                return Scheduled(self.due_at, "due")
+                return Scheduled(None if self.record.due == NOT_DUE else self.due_at, "due")
             case State.RUNNING:
                 return Scheduled(from_timestamp(self.record.deadline), "times out")
             case State.HELD:
@@ -215,8 +217,8 @@ class Item(Printable):
     @property
     def files(self) -> Sequence[File]:
         if self._files is None:
-            pieces = Parcel.decode(self.record.parcel).inputs if self.record.parcel else ()
-            self._files = tuple(DistantFile(piece.name, piece.size) for piece in pieces)
+            refs = FileSet.of(self.record).inputs if self.record.files else ()
+            self._files = tuple(DistantFile(ref.name, ref.size) for ref in refs)
         return self._files
 
     @property

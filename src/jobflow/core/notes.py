@@ -17,6 +17,10 @@ SEATS = "seats"  # "seats": {host: [station, ...]}
 PROFILES = "profile"  # station: Profile
 REPORTS = "report"  # station: Report
 FOLDERS = "folder"  # job name: the folder's id and the places where it was seen
+ARCHIVES = "archive"  # a job's `done` or `failed`, if it has a mount of its own: where it was seen
+CLAIMS = "claim"  # a digest of a name in an archive: the item whose file has it
+INTAKE = "intake"  # job name: the station that last swept its spool
+RETENTION = "retention"  # station: for how long its settings keep records and files
 SIGHTINGS = "sightings"  # job name: the files that were judged unready, and since when
 # Pollers add scopes of their own: "seen:<job>", "content:<job>", "mail_receipt" and "mail_bookmark".
 

@@ -9,8 +9,7 @@ import attrs
 
 from jobflow.core.context import Context
 from jobflow.core.data import Tag
-from jobflow.core.keeper import Keeper
-from jobflow.core.parcel import Parcel
+from jobflow.core.filestore import ItemFiles
 
 
 @attrs.frozen
@@ -27,12 +26,6 @@ class Found:
     priority: int = attrs.field(default=0, kw_only=True)
     at: datetime | None = attrs.field(default=None, kw_only=True)
 
-    # For pollers that take files:
-    id: str | None = attrs.field(default=None, kw_only=True)  # makes recording it twice harmless
-    parcel: Parcel | None = attrs.field(default=None, kw_only=True)
-    failure: str | None = attrs.field(default=None, kw_only=True)  # record it as failed, for this reason
-    duplicate: str | None = attrs.field(default=None, kw_only=True)  # record it as done, for this reason
-
 
 class Poller(ABC):
     """A source of work. Subclass it and write `poll`. It is a value: keep state in `context.memory`."""
@@ -48,7 +41,7 @@ class Poller(ABC):
         """The seconds between looks for a job that sets none; None leaves it to the engine."""
         return None
 
-    def keeper(self, context: Context) -> Keeper | None:
+    def item_files(self, context: Context) -> ItemFiles | None:
         """What looks after the files of this poller's items, if it takes any."""
         return None
 

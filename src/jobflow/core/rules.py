@@ -6,13 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from jobflow.core.clock import ROUNDING
 from jobflow.core.data import NO_DATA, Tag, check_priority, encode_data, encode_key, encode_tags, storable
 from jobflow.core.errors import ConfigError, StateError
+from jobflow.core.fileset import RUNNABLE, TRANSITIONS, FileEvent, FileSet, FileState
+from jobflow.core.filestore import FileCheck, Lifetimes, LifetimesOf
 from jobflow.core.history import read_history, with_attempt, with_entry
+from jobflow.core.item import NOT_DUE
 from jobflow.core.job import Job, refusal_of_items
-from jobflow.core.keeper import Finding
 from jobflow.core.notes import FINAL_STATES, SYSTEM_PREFIX, JobEntry
-from jobflow.core.parcel import Parcel
 from jobflow.core.store import SUSPECT_CRASHES, Record
 from jobflow.core.times import instant
 
@@ -21,7 +23,7 @@ MAX_LONE_CRASHES = 3
 MANUAL_STEP = "it is a manual step"
 _RETRY_REASON = "its last attempt failed with "
 
-_NEW_STEP: Mapping[str, Any] = {"attempt": 0, "failures": 0, "crashes": 0, "ended": None, "chore_at": None}
+_NEW_STEP: Mapping[str, Any] = {"attempt": 0, "failures": 0, "crashes": 0, "ended": None}
 
 
 class Routes(NamedTuple):
@@ -58,15 +60,13 @@ def created(
     tags: Mapping[str, Tag] | None = None,
     slot: float | None = None,
     trace: str | None = None,
-    parcel: Parcel | None = None,
 ) -> Record:
     stored_key = None if key is None else encode_key(key)
     due = now if at is None else instant(at, "at").timestamp()
     if at is not None and not 1 < at.year < 9999:
         raise ConfigError(f"at={at!r} is out of range. Use a year from 2 to 9998.")
     fixed = (item_id, job, now, check_priority(priority), stored_key, slot, trace)
-    files = parcel and parcel.encode()
-    return Record(*fixed, job, "waiting", due, encode_data(data), encode_tags(tags), parcel=files)
+    return Record(*fixed, job, "waiting", due, encode_data(data), encode_tags(tags))
 
 
 def like(template: Record, item_id: str, data: object, key: object) -> Record:
@@ -90,7 +90,8 @@ def admitted(records: Sequence[Record], job: str, routes: Routes) -> Sequence[Re
 
 def ended(record: Record, state: str, now: float, **changes: Any) -> Record:
     """The outcome and "filing pending" are one write, so a crash cannot separate them."""
-    return record._replace(state=state, ended=now, chore_at=now if record.parcel else None, **changes)
+    record = record._replace(state=state, ended=now, **changes)
+    return advanced(record, "ended", now) if record.files else record
 
 
 def _sent_on(record: Record, job: str | None, routes: Routes, now: float, history: str) -> Record:
@@ -200,28 +201,63 @@ def crashed(record: Record, job: Job, routes: Routes, now: float, *, alone: bool
     return record._replace(state="waiting", crashes=crashes, reason=cause, history=history)
 
 
-def after_finding(record: Record, finding: Finding, job: Job, routes: Routes, now: float) -> Record:
+# What happens to an item's files.
+
+
+def advanced(record: Record, event: FileEvent, now: float, files: FileSet | None = None) -> Record:
+    """The only way that `file_state` changes. It also says when the finalizer, and a step, are next due."""
+    assert record.file_state is not None
+    state = TRANSITIONS[record.file_state][event]
+    is_idle = state in RUNNABLE or state == FileState.DELETED
+    encoded = record.files if files is None else files.encode()
+    record = record._replace(files=encoded, file_state=state.value, finalize_at=None if is_idle else now)
+    if record.state == "waiting" and state not in RUNNABLE:
+        return awaiting_files(record)
+    if record.state == "waiting" and record.due == NOT_DUE:
+        return record._replace(due=now, reason=None)
+    return record
+
+
+def awaiting_files(record: Record) -> Record:
+    return record._replace(due=NOT_DUE, reason="its files are being fetched back")
+
+
+def with_files(record: Record, files: FileSet, now: float) -> Record:
+    """A new record, with the files that it arrived with."""
+    state = FileState.QUEUED if files.unique else FileState.IN_PLACE
+    return _with_readiness(record._replace(files=files.encode(), file_state=state.value), now, files)
+
+
+def _with_readiness(record: Record, now: float, files: FileSet | None = None) -> Record:
+    is_unsettled = record.file_state == FileState.QUEUED and (files or FileSet.of(record)).unsettled_since
+    return advanced(record, "changed", now) if is_unsettled else record
+
+
+def checked(record: Record, files: FileSet, now: float) -> Record:
+    return advanced(record, "ready" if files.unsettled_since is None else "changed", now, files)
+
+
+def after_check(record: Record, check: FileCheck, job: Job, routes: Routes, now: float) -> Record:
     """The item's files are not as they were when they passed readiness."""
-    record = record._replace(parcel=finding.parcel.encode())
-    reason = storable(finding.reason)
-    match finding.verdict:
-        case "changed":
-            return started_over(record, reason, now, finding.wait)
+    if check.result == "changed":
+        return started_over(record, check, now)
+    record, reason = checked(record, check.files, now), storable(check.reason)
+    match check.result:
         case "unready":
-            return returned(record, now + finding.wait, reason)
+            return returned(record, now + check.wait, reason)
         case "superseded":
-            return ended(
-                record, "cancelled", now, reason=reason, history=with_entry(record, "superseded", now)
-            )
+            history = with_entry(record, "superseded", now)
+            return ended(record, "cancelled", now, reason=reason, history=history)
         case _:
             return failed(record, job, routes, now, reason)
 
 
-def started_over(record: Record, reason: str, now: float, wait: float) -> Record:
-    return record._replace(
+def started_over(record: Record, change: FileCheck, now: float) -> Record:
+    reason = storable(change.reason)
+    return checked(record, change.files, now)._replace(
         job=record.origin,
         state="waiting",
-        due=now + wait,
+        due=now + change.wait,
         data=NO_DATA,
         error=None,
         reason=reason,
@@ -229,6 +265,60 @@ def started_over(record: Record, reason: str, now: float, wait: float) -> Record
         history=with_entry(record, "started over", now, error=reason),
         **_NEW_STEP,
     )
+
+
+def duplicate(record: Record, original: Record, now: float) -> Record:
+    """It is done if its original is. Until then it waits, and the finalizer looks after it."""
+    reason = f"it is a duplicate of item {original.id}"
+    if original.state == "done":
+        history = with_entry(record, "duplicate", now)
+        return ended(record, "done", now, due=now, reason=reason, history=history)
+    return record._replace(due=NOT_DUE, finalize_at=now, reason=f"{reason}, which has not ended yet")
+
+
+def filed(record: Record, files: FileSet, lifetimes: Lifetimes, now: float) -> Record:
+    """Its files are in their archive. If an operator has been at the item meanwhile, they come back."""
+    record = advanced(record, "published", now, files)
+    if record.ended is None or (files.archive == "done") != (record.state == "done"):
+        return advanced(record, "retried", now)
+    return at_rest(record, lifetimes, now)
+
+
+def at_rest(record: Record, lifetimes: Lifetimes, now: float) -> Record:
+    """A filed record, with the time at which its files are to be deleted or their names given up."""
+    assert record.ended is not None
+    if lifetimes.files is not None:
+        due = record.ended + lifetimes.files
+        return advanced(record, "expired", now) if due <= now + ROUNDING else record._replace(finalize_at=due)
+    if (
+        record.state == "cancelled"
+        and lifetimes.record is not None
+        and record.ended + lifetimes.record > now + ROUNDING
+    ):
+        return record._replace(finalize_at=record.ended + lifetimes.record)
+    return record._replace(finalize_at=None)
+
+
+def may_be_withdrawn(record: Record, lifetimes: Lifetimes) -> bool:
+    """Whether a record that is filed and at rest may yet be retried, or have its files deleted."""
+    is_kept_for_ever = record.state == "failed" or (record.state == "cancelled" and lifetimes.record is None)
+    return record.finalize_at is not None or is_kept_for_ever
+
+
+def not_recalled(record: Record, error: str, lifetimes: LifetimesOf, now: float) -> Record:
+    """A retry found an input missing. The other files stay filed, so it can be tried again."""
+    if record.state != "cancelled":
+        error, job = storable(error), record.failed_in or record.job
+        history = with_entry(record, "failed", now, error=error)
+        changes = {"job": job, "failed_in": None, "error": error, "reason": None, "history": history}
+        record = ended(record, "failed", now, due=now, **changes)
+    return at_rest(advanced(record, "missing", now), lifetimes(record), now)
+
+
+def restored(record: Record, files: FileSet, now: float) -> Record:
+    """Its files are back in the spool. If the item has ended again meanwhile, they are filed again."""
+    record = _with_readiness(advanced(record, "restored", now, files), now)
+    return record if record.ended is None else advanced(record, "ended", now)
 
 
 # What operators do.
@@ -251,18 +341,20 @@ def retried(record: Record, routes: Routes, now: float, by: str | None) -> Recor
     if entry and entry.state in FINAL_STATES:
         raise StateError(f"Item {record.id} cannot be retried: {record.job!r} is {entry.state}.")
     record = record._replace(due=min(now, record.due), history=with_entry(record, "retried", now, by=by))
+    if record.file_state is not None and "retried" not in TRANSITIONS[record.file_state]:
+        raise StateError(f"Item {record.id} cannot be retried: keep_failed has deleted its files.")
     if record.state == "waiting":
-        return record._replace(reason=None)
-    if record.parcel and record.ended is not None:
-        record = record._replace(parcel=Parcel.decode(record.parcel).recalled().encode())
-    error = record.error if record.failed_in else None
-    return record._replace(due=now, error=error, **_NEW_STEP, **routes.arrival(record.job))
+        record = record._replace(reason=None)
+    else:
+        error = record.error if record.failed_in else None
+        record = record._replace(due=now, error=error, **_NEW_STEP, **routes.arrival(record.job))
+    return _with_readiness(advanced(record, "retried", now), now) if record.files else record
 
 
 def cancelled(record: Record, now: float, by: str | None) -> Record:
     _require(record, "cancelled", "waiting", "running", "held")
     history = with_entry(record, "cancelled", now, by=by)
-    return ended(record, "cancelled", now, reason=None, history=history)
+    return ended(record, "cancelled", now, due=min(now, record.due), reason=None, history=history)
 
 
 def released(

@@ -10,6 +10,8 @@ from jobflow.core.data import NO_DATA, NO_TAGS, Tag
 
 #: A waiting record with this many crashes is a suspect, and is only claimed when asked for.
 SUSPECT_CRASHES = 2
+#: The seconds before a failed call to the store is repeated.
+STORE_RETRY = 0.25
 
 
 class Record(NamedTuple):

@@ -14,13 +14,13 @@ from jobflow.config import build_job
 from jobflow.core.display.model import Block, Marked, Table, counted
 from jobflow.core.display.printable import Printable
 from jobflow.core.errors import ConfigError
-from jobflow.core.filesystem import Entry
+from jobflow.core.fileset import TAKEN
 from jobflow.core.job import Job
 from jobflow.core.notes import FOLDERS
 from jobflow.core.store import Where
 from jobflow.core.threads import Threads
-from jobflow.files.account import Census, Discrepancy, Site, site_of
-from jobflow.files.queue import owner_of
+from jobflow.files.census import Census, Discrepancy, Site, site_of
+from jobflow.files.spool import owner_of
 from jobflow.files.view import view_of
 
 STATES = ("inbox", "waiting", "running", "held", "done", "failed", "stranded")
@@ -34,8 +34,8 @@ class Audit(Printable):
 
     jobs: Mapping[str, Mapping[str, int]]  # each job's files, by state
     arrived: int | None
-    stranded: Sequence[Discrepancy]  # in a queue folder, with no record in this store
-    missing: Sequence[Discrepancy]  # not where its record says
+    stranded: Sequence[Discrepancy]  # in a queue folder or under a private name, and no record says so
+    missing: Sequence[Discrepancy]  # not where its record says, or changed there
     unfiled: Sequence[Discrepancy]  # its item has ended, and it is still to be filed
     lost: Sequence[Discrepancy]  # it arrived, and is nowhere
     twice: Sequence[Discrepancy]  # it is there more often than it arrived
@@ -103,7 +103,7 @@ class Auditor:
         self._session = session
         self._threads = threads
         self._arrived = arrived
-        self._hashes: dict[tuple[str, Entry], str] | None = None if arrived is None else {}
+        self._hashes: dict[tuple[str, str], str] | None = None if arrived is None else {}
 
     async def run(self, in_code: Iterable[Job]) -> Audit:
         session = self._session
@@ -147,7 +147,7 @@ class Auditor:
         folders = {note.name: note.value for note in await store.notes(FOLDERS)}
         await self._threads.run(census.list_folders, folders, list(self._session.catalog.entries))
         if sites:
-            async for page in pages(store, Where(parcel_has="")):
+            async for page in pages(store, Where(file_states=TAKEN)):
                 await self._threads.run(census.match, page)
         return await self._threads.run(self._sum_up, census, sites)
 

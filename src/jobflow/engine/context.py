@@ -9,14 +9,13 @@ from jobflow.core import rules
 from jobflow.core.context import Context, Slot
 from jobflow.core.data import Tag, storable
 from jobflow.core.errors import StoreUnavailableError
-from jobflow.core.history import with_entry
+from jobflow.core.fileset import FileSet
 from jobflow.core.ids import new_ids
 from jobflow.core.job import Job
 from jobflow.core.poller import Found
 from jobflow.core.reports import Intake
-from jobflow.core.store import Record, Where
-from jobflow.engine.glances import Glances
-from jobflow.engine.station import STORE_RETRY, Station
+from jobflow.core.store import STORE_RETRY, Record, Where
+from jobflow.engine.station import Station
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -69,16 +68,11 @@ class JobContext:
         self.next_look: float | None = None
         self.unchanged: Callable[[], bool] | None = None
         self.warning: str | None = None
-        self.keeper = job.poller.keeper(self) if job.poller else None
+        self.files = job.poller.item_files(self) if job.poller else None
 
     @cached_property
     def for_conditions(self) -> Context:
         return _ForConditions(self, self._station)
-
-    @cached_property
-    def glances(self) -> Glances:
-        assert self.keeper is not None
-        return Glances(self._station, self.keeper)
 
     @property
     def jobs(self) -> Mapping[str, Job]:
@@ -127,36 +121,34 @@ class JobContext:
         }
 
     async def record(self, found: Iterable[Found]) -> Sequence[str]:
-        next_id, now = new_ids(), self.clock.time()
-        records = [self._record_of(each, next_id(), now) for each in found]
-        if not records:
-            return []
-        # The key of a taken file names one version of it, and is never given up.
-        reuse_before = None if records[0].parcel else self.slot.began
-        while True:
+        next_id = new_ids()
+        records = [self.record_of(each, next_id()) for each in found]
+        while records:
             try:
-                stored = await self.store.add(records, now, reuse_keys_before=reuse_before)
+                stored = await self.store.add(records, self.clock.time(), reuse_keys_before=self.slot.began)
+                return [record.id for record in stored]
             except StoreUnavailableError:
                 await self.clock.wait(STORE_RETRY, pace="routine")
-            else:
-                self._announce([new for new, ours in zip(stored, records, strict=True) if new.id == ours.id])
-                return [record.id for record in stored]
+        return []
 
-    def _announce(self, added: Sequence[Record]) -> None:
-        """An item that ends on arrival has no attempt, but hosts that count or alert must hear of it."""
-        for record in added:
-            if record.ended is not None and not record.version:
+    def announce(self, records: Sequence[Record]) -> None:
+        for record in records:
+            if record.ended is not None:
                 self._station.ended[record.state] += 1
                 self._station.hooks.ended(record, record)
 
-    def record_of(self, found: Found) -> Record:
-        return self._record_of(found, new_ids()(), self.clock.time())
-
-    def _record_of(self, found: Found, fresh_id: str, now: float) -> Record:
+    def record_of(
+        self,
+        found: Found,
+        item_id: str | None = None,
+        files: FileSet | None = None,
+        failure: str | None = None,
+    ) -> Record:
         if not isinstance(found, Found):
             raise TypeError(f"A poller gives Found(data, key=...) values, not a {type(found).__name__}.")
+        now = self.clock.time()
         record = rules.created(
-            found.id or fresh_id,
+            item_id or new_ids()(),
             self.job.name,
             now,
             found.data,
@@ -165,11 +157,9 @@ class JobContext:
             at=found.at,
             tags=found.tags,
             slot=self.slot.at.timestamp(),
-            parcel=found.parcel,
         )
-        if found.failure is not None:
-            return rules.failed(record, self.job, self._station.routes, now, storable(found.failure))
-        if found.duplicate is not None:
-            history = with_entry(record, "duplicate", now)
-            return rules.ended(record, "done", now, reason=storable(found.duplicate), history=history)
+        if files is not None:
+            record = rules.with_files(record, files, now)
+        if failure is not None:
+            return rules.failed(record, self.job, self._station.routes, now, storable(failure))
         return record

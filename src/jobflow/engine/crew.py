@@ -13,8 +13,8 @@ from jobflow.core.clock import Bell
 from jobflow.core.errors import StoreUnavailableError
 from jobflow.core.notes import EVENTS, LOCKS, SEATS
 from jobflow.core.store import Record
-from jobflow.engine.chores import Chores
 from jobflow.engine.dispatching import Dispatcher
+from jobflow.engine.finalizer import Finalizer
 from jobflow.engine.folders import Folders
 from jobflow.engine.hooks import BUFFER, EventStream, Hooks, Subscriber
 from jobflow.engine.housekeeping import Housekeeper, Reporter
@@ -23,6 +23,7 @@ from jobflow.engine.leases import Leases
 from jobflow.engine.locks import Locks
 from jobflow.engine.lookout import Lookout
 from jobflow.engine.polling import Polling
+from jobflow.engine.retention import Retention
 from jobflow.engine.roster import Roster
 from jobflow.engine.running import Runner
 from jobflow.engine.scheduling import Scheduler
@@ -48,8 +49,9 @@ class Crew:
         self.dispatcher = Dispatcher(station, self.runner, self.lanes, bell)
         self.lookout = Lookout(station)
         self.scheduler = Scheduler(station)
-        self.chores = Chores(station, self.roster, self.folders, self.leases)
-        self.housekeeper = Housekeeper(station, self.leases)
+        self.retention = Retention(station, self.roster, self.leases)
+        self.finalizer = Finalizer(station, self.roster, self.folders, self.leases, self.retention)
+        self.housekeeper = Housekeeper(station, self.leases, self.retention)
         self.reporter = Reporter(station, self.roster)
         self.pollings: dict[str, Polling] = {}
         self._feeds: list[anyio.Event] = []
@@ -62,6 +64,7 @@ class Crew:
         """Register with the store. Nothing runs yet."""
         self.roster.update([*self.station.catalog.entries, *self.station.catalog.removed])
         await self.leases.beat()
+        await self.retention.declare()
         await self.reporter.publish()
 
     def start(self) -> None:
@@ -78,7 +81,7 @@ class Crew:
             "conditions": self.lanes.verdicts.follow_the_clock,
             "lookout": self.lookout.step,
             "scheduling": self.scheduler.step,
-            "filing": self.chores.step,
+            "filing": self.finalizer.step,
             "pruning": self.housekeeper.step,
             "reporting": self.reporter.step,
             "ticking": self._tick,
@@ -114,6 +117,7 @@ class Crew:
             if name not in self.station.jobs:  # another engine may be able to build it
                 self.station.tasks.start_soon(self.locks.abandon, name)
         if redefined:
+            self.retention.review()
             self.reporter.profile_changed = True
             self.reporter.bell.ring()
             self._take_on(redefined & self.station.jobs.keys())
@@ -149,7 +153,7 @@ class Crew:
         for name in self.station.work:  # a seat may have come or gone
             self.lanes.refresh(name)
         self.dispatcher.doubt()
-        self.chores.bell.ring()
+        self.finalizer.bell.ring()
         self.wake_pollers()
         self.station.progress()
 
@@ -157,14 +161,13 @@ class Crew:
         for name in self.station.work:
             self.lanes.refresh(name)
         self.dispatcher.nudge()
-        self.chores.bell.ring()
+        self.finalizer.bell.ring()
         self.station.progress()
 
     def _recorded(self, records: Sequence[Record]) -> None:
         for record in records:
             self.station.ended[record.state] += 1
-        if with_files := [record for record in records if record.parcel]:
-            self.chores.add_recorded(with_files)
+        self.finalizer.add([record.as_updated() for record in records if record.finalize_at is not None])
         self.scheduler.items_ended(records)
 
     def wake_pollers(self) -> None:
@@ -173,7 +176,7 @@ class Crew:
 
     def operated(self) -> None:
         self.dispatcher.doubt()
-        self.chores.bell.ring()
+        self.finalizer.bell.ring()
 
     async def stop(self) -> None:
         """Claim nothing more, let running items finish within the grace period, and return the rest."""
@@ -195,7 +198,7 @@ class Crew:
         # These items have had their effects. Without this write, another engine would repeat them.
         with anyio.move_on_after(_FLUSH_WAIT) as flush:
             await self._wait_until(
-                lambda: not (runner.outcomes or self.dispatcher.exchanging or self.chores.busy)
+                lambda: not (runner.outcomes or self.dispatcher.exchanging or self.finalizer.busy)
             )
         if flush.cancelled_caught:
             logger.warning("Leaving with results or filings unrecorded. The next engine will see to them")

@@ -15,12 +15,11 @@ from jobflow.core.clock import Bell
 from jobflow.core.display.model import Block, Marked, Table
 from jobflow.core.display.printable import Printable
 from jobflow.core.errors import StateError, StoreUnavailableError
-from jobflow.core.item import UNFINISHED
-from jobflow.core.parcel import UNSETTLED
-from jobflow.core.store import Record, Where
+from jobflow.core.fileset import FileSet, FileState
+from jobflow.core.item import NOT_DUE, UNFINISHED
+from jobflow.core.store import STORE_RETRY, Record, Where
 from jobflow.engine.crew import Crew
 from jobflow.engine.progress import show_progress
-from jobflow.engine.station import STORE_RETRY
 
 #: How often one drain waits for one item's files to settle.
 _SETTLING_ROUNDS = 3
@@ -74,7 +73,7 @@ class Drain:
         station.draining += 1
         if crew.scheduler.horizon is None:
             crew.scheduler.horizon = station.clock.time()
-        crew.chores.forgive()
+        crew.finalizer.retry_now()
         crew.folders.recheck()
         for polling in crew.pollings.values():
             polling.request()
@@ -138,7 +137,7 @@ class Drain:
             crew.runner.attempts
             or crew.runner.outcomes
             or crew.dispatcher.exchanging
-            or crew.chores.busy
+            or crew.finalizer.busy
             or crew.scheduler.busy
             or crew.folders.checking
             or any(polling.is_owing for polling in crew.pollings.values())
@@ -147,15 +146,15 @@ class Drain:
     async def _time_to_more_work(self) -> float | None:
         """The seconds until there may be more to do, or None if there seems to be nothing to wait for."""
         crew, station = self._crew, self._station
-        mark = (crew.dispatcher.claimed, crew.chores.done)
+        mark = (crew.dispatcher.claimed, crew.finalizer.done)
         running = await station.store.find(Where(states=["running"]))
-        if await crew.chores.sweep() or any(self._station.may_run(record.job) for record in running):
+        if await crew.finalizer.sweep() or any(self._station.may_run(record.job) for record in running):
             return _RECHECK
         later = [due for record in await self._delayed() if (due := self._waited_for(record)) is not None]
         if crew.scheduler.review_stalled():
             await self._wait_for(lambda: not crew.scheduler.busy)
         await self._wait_for(crew.dispatcher.sync().is_set)
-        if self._busy() or mark != (crew.dispatcher.claimed, crew.chores.done):
+        if self._busy() or mark != (crew.dispatcher.claimed, crew.finalizer.done):
             return 0
         return max(0, min(later) - station.clock.time()) if later else None
 
@@ -166,24 +165,27 @@ class Drain:
     async def _delayed(self) -> list[Record]:
         """The delayed items that may be worth waiting for."""
         station = self._station
-        if not (self._retries or self._crew.roster.keeper_contexts()):
+        if not (self._retries or self._crew.roster.files_contexts()):
             return []
-        where = Where(states=["waiting"], parcel_has=None if self._retries else UNSETTLED)
+        where = Where(
+            states=["waiting"],
+            file_states=None if self._retries else [FileState.SETTLING, FileState.IN_PLACE],
+        )
         now = station.clock.time()
         return [
             r
             async for page in pages(station.store, where)
             for r in page
-            if r.due > now and self._station.may_run(r.job)
+            if now < r.due != NOT_DUE and self._station.may_run(r.job)
         ]
 
     def _waited_for(self, record: Record) -> float | None:
-        if record.parcel and UNSETTLED in record.parcel:
+        if record.files and FileSet.of(record).unsettled_since is not None:
             rounds = self._settling.setdefault(record.id, set())
             rounds.add(record.due)
             return record.due if len(rounds) <= _SETTLING_ROUNDS else None
         # A snooze is a handler's own "try again later". An item submitted for next week is not a retry.
-        return record.due if record.started is not None else None
+        return record.due if self._retries and record.started is not None else None
 
     async def _summary(self, overview: Overview | None) -> Summary:
         ended = self._crew.station.ended - self._before

@@ -30,7 +30,7 @@ class Folders:
         """Follow each folder's items along `then`, and check the folders that lead to a job run here."""
         station = self._station
         for origin in [job.name for job in station.jobs.values() if job.poller]:
-            if self._roster.keeper_context(origin) is None:
+            if self._roster.files_context(origin) is None:
                 continue
             step: str | None = origin
             while step in station.jobs and origin not in self._sources[step]:
@@ -42,7 +42,7 @@ class Folders:
                 self.served.add(origin)
 
     def context_for(self, record: Record) -> JobContext:
-        context = self._roster.keeper_context(record.origin)
+        context = self._roster.files_context(record.origin)
         if context is None:
             message = (
                 f"An item of {record.job!r} has files in the folder of {record.origin!r}, a job that this "
@@ -58,9 +58,9 @@ class Folders:
 
     def doubt(self, origin: str, job: str | None = None) -> None:
         """Claim no items that need this folder until it has been seen again."""
-        if job is not None and self._roster.keeper_context(origin) is not None:
+        if job is not None and self._roster.files_context(origin) is not None:
             self._sources[job].add(origin)
-        if origin not in self._doubted and (context := self._roster.keeper_context(origin)):
+        if origin not in self._doubted and (context := self._roster.files_context(origin)):
             self.served.add(origin)
             self._doubted[origin], self._bells[origin] = "its folder is being checked", Bell()
             self.checking.add(origin)
@@ -74,10 +74,10 @@ class Folders:
 
     async def _await_folder(self, context: JobContext) -> None:
         station, origin = self._station, context.job.name
-        assert context.keeper is not None
-        while self._roster.keeper_context(origin) is context:
+        assert context.files is not None
+        while self._roster.files_context(origin) is context:
             try:
-                await context.keeper.connect(create=False)
+                await context.files.connect(create=False)
                 break
             except StoreUnavailableError:
                 pass

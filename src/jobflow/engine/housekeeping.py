@@ -1,13 +1,15 @@
 """Pruning old records and notes, and publishing what this engine knows."""
 
 import os
-from datetime import timedelta
+from collections import defaultdict
+from collections.abc import Callable
 
 from jobflow.core.clock import Bell
 from jobflow.core.data import to_json
 from jobflow.core.notes import EVENTS, FINAL_STATES, PROFILES, REPORTS, Position, Signal
 from jobflow.core.store import Note
 from jobflow.engine.leases import Leases
+from jobflow.engine.retention import Retention
 from jobflow.engine.roster import Roster
 from jobflow.engine.station import Station
 from jobflow.engine.timetable import read_positions
@@ -21,38 +23,33 @@ EVENT_LIFE = 30 * 86_400
 
 
 class Housekeeper:
-    def __init__(self, station: Station, leases: Leases) -> None:
+    def __init__(self, station: Station, leases: Leases, retention: Retention) -> None:
         self._station = station
         self._leases = leases
+        self._retention = retention
 
     async def step(self) -> None:
         await self.tidy()
-        keeps = [self._station.settings.keep_records, *self._keep_failed().values()]
-        interval = min([PRUNE_INTERVAL, *(max(keep, 1) for keep in keeps if keep is not None)])
-        await self._station.clock.wait(interval, pace="routine")
-
-    def _keep_failed(self) -> dict[str, float]:
-        jobs = self._station.jobs.values()
-        return {
-            job.name: job.keep_failed.total_seconds()
-            for job in jobs
-            if isinstance(job.keep_failed, timedelta)
-        }
+        await self._station.clock.wait(min(PRUNE_INTERVAL, max(self._retention.shortest, 1)), pace="routine")
 
     async def tidy(self) -> None:
-        keep = self._station.settings.keep_records
-        if keep is not None:
-            await self._prune(None, ("done", "cancelled"), keep)
-        for job, keep in self._keep_failed().items():
-            await self._prune(job, ("failed",), keep)
+        retention = self._retention
+        await retention.declare()
+        await self._prune(("done", "cancelled"), retention.of_records)
+        await self._prune(("failed",), retention.of_failed)
         await self._prune_events()
         await self._forget_stations()
 
-    async def _prune(self, job: str | None, states: tuple[str, ...], keep: float) -> None:
-        store, before = self._station.store, self._station.clock.time() - keep
-        # In small transactions, so that other writers get their turn.
-        while await store.prune(job, states, before, _PRUNE_BATCH) == _PRUNE_BATCH:
-            pass
+    async def _prune(self, states: tuple[str, ...], keep_for: Callable[[str], float | None]) -> None:
+        store, now, jobs_by_keep = self._station.store, self._station.clock.time(), defaultdict(list)
+        for job in self._retention.jobs:
+            jobs_by_keep[keep_for(job)].append(job)
+        for keep, jobs in jobs_by_keep.items():
+            # In small transactions, so that other writers get their turn.
+            while (
+                keep is not None and await store.prune(jobs, states, now - keep, _PRUNE_BATCH) == _PRUNE_BATCH
+            ):
+                pass
 
     async def _prune_events(self) -> None:
         station = self._station

@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from jobflow.core.errors import StoreUnavailableError
 from jobflow.core.notes import LOCKS
-from jobflow.core.store import Note
+from jobflow.core.store import STORE_RETRY, Note
 from jobflow.engine.leases import Leases
-from jobflow.engine.station import STORE_RETRY, Station
+from jobflow.engine.station import Station
 
 
 class Locks:
@@ -18,6 +18,10 @@ class Locks:
 
     def holds(self, job: str) -> bool:
         return job in self._notes and self._notes[job].value == self._station.name
+
+    def revision(self, job: str) -> int:
+        """Of a lock that is held. If it differs from before, another engine may have had it in between."""
+        return self._notes[job].revision
 
     async def _refresh(self) -> None:
         notes = await self._station.store.notes(LOCKS, after=max(self._read_to, 0))

@@ -49,6 +49,7 @@ class Polling:
         self._duty: Duty | None = None  # the open slot
         self._next_look = -math.inf
         self._looking_since: float | None = None
+        self._lock_revision = 0  # as of the last slot that began
         self._failures = 0
         self._requests = 0
         self._serving = self._answered = _Drains(0, 0)
@@ -58,7 +59,7 @@ class Polling:
 
     @property
     def is_taking_files(self) -> bool:
-        return self._looking_since is not None and self._context.keeper is not None
+        return self._looking_since is not None and self._context.files is not None
 
     @property
     def is_owing(self) -> bool:
@@ -143,7 +144,8 @@ class Polling:
 
     async def _take_up_duty(self) -> None:
         station, duties, earlier = self._station, self._duties, self._duty
-        taking_over = not duties.loaded
+        lock = self._locks.revision(self._name)
+        taking_over = not duties.loaded or lock != self._lock_revision
         await duties.refresh()
         drains = _Drains(self._requests, max(duties.drain_request, self._serving.forwarded))
         duty = duties.next_signal() if earlier is None or not earlier.heard else None
@@ -159,8 +161,11 @@ class Polling:
             duty = duty or earlier or Duty(Slot(station.clock.now(), now))
             slot = attrs.evolve(duty.slot, requested=True, draining=True, continuous=False, memory={})
             duty, self._serving = duty._replace(slot=slot), drains
+        if duty is None and earlier is not None and taking_over:
+            duty = earlier._replace(slot=attrs.evolve(earlier.slot, memory={}))
         if duty is None:
             return
+        self._lock_revision = lock
         if earlier is not None:
             # The new slot takes the open one's place. What finished during that one is still not new.
             duty.slot.began = earlier.slot.began
@@ -211,7 +216,7 @@ class Polling:
         self._failures = 1 if isinstance(error, FolderUnavailableError) else min(self._failures + 1, 16)
         pause = min(interval * 2 ** (self._failures - 1), max(interval, _LONGEST_BACKOFF))
         self._next_look = station.clock.monotonic() + pause
-        if self._context.keeper is not None and isinstance(error, OSError):
+        if self._context.files is not None and isinstance(error, OSError):
             self._folders.doubt(self._name)
             await self._locks.offer(self._name)  # another station may be able to reach it
 

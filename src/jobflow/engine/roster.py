@@ -29,14 +29,14 @@ class Roster:
             self._contexts[job] = JobContext(self._station, self._station.jobs[job])
         return self._contexts[job]
 
-    def keeper_context(self, job: str) -> JobContext | None:
+    def files_context(self, job: str) -> JobContext | None:
         """The context of a job that takes files, even one that has been removed."""
         known = self._station.jobs.get(job)
         context = self.context(job) if known and known.poller else self._contexts.get(job)
-        return context if context and context.keeper else None
+        return context if context and context.files else None
 
-    def keeper_contexts(self) -> list[JobContext]:
-        return [context for context in self._contexts.values() if context.keeper]
+    def files_contexts(self) -> list[JobContext]:
+        return [context for context in self._contexts.values() if context.files]
 
     def update(self, names: Collection[str]) -> set[str]:
         """Follow the catalog. Returns the stored jobs that were added, changed or removed."""

@@ -53,7 +53,7 @@ class Runner:
                 outcome = rules.returned(attempt.record)
             elif attempt.job.is_manual:
                 outcome = rules.left_to_people(attempt.record)
-            elif attempt.record.parcel is None:
+            elif attempt.record.files is None:
                 attempt.scope = scope
                 outcome = await self._handle(attempt, Item(attempt.record, (), attempt))
             else:

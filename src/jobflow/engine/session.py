@@ -9,7 +9,6 @@ from jobflow.client.link import patiently
 from jobflow.client.session import Session
 from jobflow.core.errors import ConfigError
 from jobflow.core.item import File
-from jobflow.core.parcel import Parcel
 from jobflow.core.reports import Report
 from jobflow.core.store import Record
 from jobflow.engine.auditing import Audit, audit, tally_arrivals
@@ -52,10 +51,8 @@ class EngineSession(Session):
             self.crew.operated()
 
     def files_of(self, record: Record) -> Sequence[File] | None:
-        context = self.crew and self.crew.roster.keeper_context(record.origin)
-        return (
-            context.keeper.files(Parcel.decode(record.parcel or "")) if context and context.keeper else None
-        )
+        context = self.crew and self.crew.roster.files_context(record.origin)
+        return context.files.handles(record) if context and context.files else None
 
     def own_reports(self) -> Mapping[str, Report]:
         return {self.crew.station.name: self.crew.station.report()} if self.crew and self.running else {}

@@ -18,7 +18,7 @@ from jobflow.core.events import ProblemRaised, ProblemResolved
 from jobflow.core.ids import random_hex
 from jobflow.core.job import Job
 from jobflow.core.reports import RATE_WINDOW, Intake, Report, Trouble, Wait
-from jobflow.core.store import Survey
+from jobflow.core.store import STORE_RETRY, Survey
 from jobflow.core.threads import AnyioThreads, Threads, start_thread
 from jobflow.engine.guard import must_propagate
 from jobflow.engine.hooks import Hooks
@@ -26,8 +26,6 @@ from jobflow.engine.settings import Settings
 
 logger = logging.getLogger("jobflow.engine")
 
-#: The seconds before a failed call to the store is repeated.
-STORE_RETRY = 0.25
 _BUCKET = 10
 
 

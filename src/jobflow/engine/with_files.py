@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from functools import partial
 from typing import TypeAlias
 
 import anyio
@@ -10,9 +11,9 @@ import anyio
 from jobflow.core import rules
 from jobflow.core.data import describe_error
 from jobflow.core.errors import FolderUnavailableError, StoreUnavailableError
+from jobflow.core.fileset import RUNNABLE, FileSet
+from jobflow.core.filestore import FileCheck
 from jobflow.core.item import Item
-from jobflow.core.keeper import Finding
-from jobflow.core.parcel import Parcel
 from jobflow.core.store import Record
 from jobflow.engine.attempt import Attempt
 from jobflow.engine.context import JobContext
@@ -34,50 +35,54 @@ class WithFiles:
         self._folders = folders
         self._handle = handle
 
-    async def run(self, attempt: Attempt) -> Record | None:
-        """The outcome to record, or None if the item was dropped."""
+    async def run(self, attempt: Attempt) -> Record:
+        """The outcome to record."""
         station, record = self._station, attempt.record
+        if record.file_state not in RUNNABLE:
+            return rules.awaiting_files(rules.returned(record))
         try:
             context = self._folders.context_for(record)
-            finding = await _look(context, record, before=True)
+            assert context.files is not None
+            check = await _check(context, partial(context.files.before_step, record))
         except (OSError, StoreUnavailableError) as error:
             return self._unreachable(record, error)
-        if finding.verdict == "phantom":
-            logger.info("Dropped item %s: its files had already been dealt with", record.id)
-            with suppress(StoreUnavailableError):
-                await station.store.delete([record])
-                return None
-            return rules.returned(record)
-        if finding.verdict != "intact":
-            return rules.after_finding(record, finding, attempt.job, station.routes, station.clock.time())
+        if check.result != "intact":
+            return rules.after_check(record, check, attempt.job, station.routes, station.clock.time())
 
-        assert context.keeper is not None
-        if finding.parcel != Parcel.decode(record.parcel or ""):
-            record = record._replace(parcel=finding.parcel.encode())
+        if check.files != FileSet.of(record):
+            record = rules.checked(record, check.files, station.clock.time())
         outcome = None
-        # A scope of its own, since its files must still be looked at after a timeout.
-        with ExitStack() as cleanup, anyio.CancelScope() as attempt.scope:
-            files = context.keeper.files(finding.parcel, cleanup)
-            outcome = await self._handle(attempt, Item(record, files, attempt))
-        return await self._verified(attempt, context, record, outcome or after_stop(station, attempt, record))
+        with ExitStack() as cleanup:
+            handles = context.files.handles(record, cleanup)
+            # A scope of its own, since its files must still be looked at after a timeout.
+            with anyio.CancelScope() as attempt.scope:
+                outcome = await self._handle(attempt, Item(record, handles, attempt))
+            look = partial(context.files.before_commit, record, handles)
+            outcome = outcome or after_stop(station, attempt, record)
+            cleanup.callback(station.resolve, record.job, f"files of {record.id}")
+            return await self._verified(attempt, partial(_check, context, look), record, outcome)
 
     async def _verified(
-        self, attempt: Attempt, context: JobContext, record: Record, outcome: Record
+        self, attempt: Attempt, look: Callable[[], Awaitable[FileCheck]], record: Record, outcome: Record
     ) -> Record:
         station = self._station
         while attempt.cause not in ("revoked", "leaving"):
             try:
-                finding = await _look(context, record, before=False)
+                check = await look()
             except (OSError, StoreUnavailableError) as error:
                 # An outage is the likely cause of an error, and costs no attempt. A success waits it out.
                 if outcome.error not in (None, record.error) or outcome.failures > record.failures:
                     return self._unreachable(record, error)
+                message = (
+                    f"Item {record.id} has run, and its files cannot be checked. {describe_error(error)}"
+                )
+                station.complain(record.job, f"files of {record.id}", message)
                 self._folders.doubt(record.origin)
                 await station.clock.wait(1, pace="routine")
             else:
-                if finding.verdict == "intact":
+                if check.result == "intact":
                     return outcome
-                return rules.after_finding(record, finding, attempt.job, station.routes, station.clock.time())
+                return rules.after_check(record, check, attempt.job, station.routes, station.clock.time())
         return after_stop(station, attempt, record)  # its files could not be checked in time
 
     def _unreachable(self, record: Record, error: Exception) -> Record:
@@ -87,14 +92,10 @@ class WithFiles:
         return rules.returned(record, self._station.clock.time() + UNREACHABLE_DELAY, reason)
 
 
-async def _look(context: JobContext, record: Record, *, before: bool) -> Finding:
-    assert context.keeper is not None
-    parcel = Parcel.decode(record.parcel or "")
-    if await context.glances.is_intact(parcel):
-        return Finding("intact", parcel)
-    look = context.keeper.before_step if before else context.keeper.before_commit
+async def _check(context: JobContext, look: Callable[[float], FileCheck]) -> FileCheck:
+    assert context.files is not None
     try:
-        return await context.run_sync(look, record, context.clock.time())
-    except FolderUnavailableError:
-        await context.keeper.connect(create=False)
-        return await context.run_sync(look, record, context.clock.time())
+        return await context.run_sync(look, context.clock.time())
+    except FolderUnavailableError:  # its marker may only have been replaced
+        await context.files.connect(create=False)
+        return await context.run_sync(look, context.clock.time())

@@ -35,7 +35,7 @@ def resolve(target: Location | Destination, name: str, source: Destination, root
         # Not the value: a list of URLs, or a dict of options, may hold a password.
         raise ConfigError(f"{name}= cannot be a {type(target).__name__}. Use a path, a URL or a Destination.")
     place = target.place() if isinstance(target, Destination) else _place(target, source, root)
-    if place == root or f"{place.address}/".startswith(f"{root.address}/{OURS}/"):
+    if (path := root.path_to(place)) is not None and path.partition("/")[0] in ("", OURS):
         raise ConfigError(
             f"{name}={place.address!r} is the watched folder or its queue. Use another, such as {name!r}."
         )

@@ -1,23 +1,22 @@
 """Recognising content that a job has had before.
 
-A note for each content names the item that has it. The note is written before that item is recorded, and
-counts only while the record does, so a crash between the two hides no file.
+A note for each content names the item that has it, and is stored with that item. A duplicate is done only
+once that item is. Until then it waits, and if the item fails, the duplicate takes its place.
 """
 
 import hashlib
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-import attrs
-
+from jobflow.core import rules
 from jobflow.core.context import Context
+from jobflow.core.fileset import FileRef, FileSet
 from jobflow.core.filesystem import FileSystem
 from jobflow.core.history import read_history
-from jobflow.core.parcel import Parcel, Piece
-from jobflow.core.poller import Found
-from jobflow.core.store import Note, Record
+from jobflow.core.store import Note, Record, Transition
 from jobflow.files.listing import content_hash
+from jobflow.files.steps import Step
 
 logger = logging.getLogger(__name__)
 
@@ -28,73 +27,95 @@ _PAGE = 500
 
 
 class Duplicates:
+    """The contents that one job has had."""
+
     def __init__(
-        self, context: Context, filesystem: FileSystem, path_of: Callable[[Parcel, Piece], str]
+        self, context: Context, filesystem: FileSystem, path_of: Callable[[FileSet, FileRef], str]
     ) -> None:
         self._context = context
         self._filesystem = filesystem
         self._path_of = path_of
         self._scope = f"content:{context.job.name}"
 
-    async def mark(self, found: Sequence[Found]) -> Sequence[Found]:
-        """The same items, with `duplicate` set on those whose content an earlier one has."""
-        if not found:
-            return found
-        context, store = self._context, self._context.store
-        hashes = await context.run_sync(lambda: [self._hash(each) for each in found])
-        notes = {note.name: note for note in await store.notes(self._scope, [_TIDIED, *filter(None, hashes)])}
-        tidied = notes.pop(_TIDIED, Note(self._scope, _TIDIED, ""))
-        records = await store.get([note.value for note in notes.values()])
-        holders = {name: note.value for name, note in notes.items() if _holds(records.get(note.value))}
-
+    async def mark(self, records: Sequence[Record]) -> tuple[list[Record], list[Note]]:
+        """New records, with the duplicates among them ended or waiting, and the notes to store with them."""
+        context, now = self._context, self._context.clock.time()
+        hashes = await context.run_sync(lambda: [self._hash(record) for record in records])
+        await self._tidy_if_due()
+        notes, holders = await self._read(filter(None, hashes))
         marked, changes = [], []
-        for each, content in zip(found, hashes, strict=True):
-            if content is not None and each.id is not None:
-                if content not in holders:
-                    holders[content] = each.id
-                    note = notes.get(content, Note(self._scope, content, ""))
-                    changes.append(note.changed_to(each.id))
-                elif holders[content] != each.id:
-                    each = attrs.evolve(each, duplicate=f"it is a duplicate of item {holders[content]}")
-            marked.append(each)
+        for record, content in zip(records, hashes, strict=True):
+            if content is not None:
+                record = record._replace(files=FileSet.of(record)._replace(content=content).encode())
+                if content in holders:
+                    record = rules.duplicate(record, holders[content], now)
+                else:
+                    holders[content] = record
+                    changes.append(notes[content]._replace(value=record.id))
+            marked.append(record)
+        return marked, changes
 
-        now = context.clock.time()
-        if abs(now - float(tidied.value or math.inf)) >= TIDY_INTERVAL:
-            await self._tidy(keep={_TIDIED, *holders})
-            changes.append(tidied.changed_to(str(now)))
-        if changes:
-            await store.write_notes(changes, now)
-        return marked
+    async def review(self, records: Sequence[Record]) -> list[Step]:
+        """For duplicates that wait: end those whose original is done, and start those that have none."""
+        contents, now = [FileSet.of(record).content or "" for record in records], self._context.clock.time()
+        notes, holders = await self._read(contents)
+        steps: list[Step] = []
+        for record, content in zip(records, contents, strict=True):
+            if content not in holders or holders[content].id == record.id:
+                logger.info(
+                    "Item %s runs after all, since the one that it duplicates did not end done", record.id
+                )
+                holders[content] = record
+                started = rules.advanced(record, "retried", now)
+                steps.append(Transition(started, notes=[notes[content]._replace(value=record.id)]))
+            elif holders[content].state == "done":
+                steps.append(Transition(rules.duplicate(record, holders[content], now)))
+            else:
+                steps.append(None)
+        return steps
 
-    async def _tidy(self, keep: set[str]) -> None:
+    async def _read(self, contents: Iterable[str]) -> tuple[dict[str, Note], dict[str, Record]]:
+        """The note of each content, and the item that has it, if one does."""
         store = self._context.store
+        notes = {content: Note(self._scope, content, "") for content in contents}
+        notes |= {note.name: note for note in await store.notes(self._scope, notes.keys())}
+        records = await store.get([note.value for note in notes.values() if note.value])
+        holders = {name: records[note.value] for name, note in notes.items() if note.value in records}
+        return notes, {name: record for name, record in holders.items() if _holds(record)}
+
+    async def _tidy_if_due(self) -> None:
+        store, now = self._context.store, self._context.clock.time()
+        [tidied] = await store.notes(self._scope, [_TIDIED]) or [Note(self._scope, _TIDIED, "")]
+        if abs(now - float(tidied.value or math.inf)) < TIDY_INTERVAL:
+            return
+        await store.write_notes([tidied.changed_to(str(now))], now)
         notes = await store.notes(self._scope)
         for start in range(0, len(notes), _PAGE):
-            page = [note for note in notes[start : start + _PAGE] if note.name not in keep]
+            page = [note for note in notes[start : start + _PAGE] if note.name != _TIDIED]
             records = await store.get([note.value for note in page])
             if spent := [note for note in page if note.value not in records]:
                 await store.delete_notes(spent)
 
-    def _hash(self, found: Found) -> str | None:
+    def _hash(self, record: Record) -> str | None:
         """One hash for all of an item's inputs. None if that cannot be had: then the item is simply run."""
-        if found.parcel is None or found.failure is not None:
+        if record.files is None or record.ended is not None or record.failed_in is not None:
             return None
-        hashes = []
-        for piece in found.parcel.inputs:
-            path = self._path_of(found.parcel, piece)
+        files, hashes = FileSet.of(record), []
+        for ref in files.inputs:
+            path = self._path_of(files, ref)
             try:
                 hashes.append(content_hash(self._filesystem, path))
                 entry = self._filesystem.stat(path)
             except OSError as error:
-                logger.warning("Cannot tell whether %r is a duplicate: %r", piece.name, error)
+                logger.warning("Cannot tell whether %r is a duplicate: %r", ref.name, error)
                 return None
-            if entry is None or entry.fingerprint != piece.fingerprint:
+            if entry is None or entry.fingerprint != ref.fingerprint:
                 return None
         return hashlib.sha256(b"".join(sorted(hashes))).hexdigest() if hashes else None
 
 
-def _holds(record: Record | None) -> bool:
+def _holds(record: Record) -> bool:
     """Whether an item has dealt with the content that it arrived with, or still may."""
-    if record is None or record.state in ("failed", "cancelled") or record.failed_in is not None:
+    if record.state in ("failed", "cancelled") or record.failed_in is not None:
         return False
     return all(happening.what != "started over" for happening in read_history(record.history))

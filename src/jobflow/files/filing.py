@@ -1,141 +1,284 @@
-"""The end of a file's life: filing it, and deleting it when its time is up."""
+"""Filing an ended item's files in `done` or `failed`, in two commits.
 
-from collections.abc import Mapping
+`plan` chooses their names and touches none of them. `publish` moves them. With the names committed first,
+whoever finishes a filing knows where the files went, and an engine that is late can only do the same again.
+"""
 
-from jobflow.core.data import storable
+import errno
+import io
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from jobflow.core import rules
+from jobflow.core.context import Context
+from jobflow.core.fileset import FileRef, FileSet, FileState
+from jobflow.core.filestore import LifetimesOf
 from jobflow.core.filesystem import Entry
-from jobflow.core.history import read_history
-from jobflow.core.parcel import Parcel, Piece, Shelf
-from jobflow.core.store import Record
-from jobflow.core.times import format_instant
-from jobflow.files.listing import read_text, unchanged_file, write_text
-from jobflow.files.names import OURS, fitted, join, leaf, parent
-from jobflow.files.queue import QueueFolder, piece_of, users_files
-from jobflow.files.shelves import Delivery, Shelves, is_same
+from jobflow.core.ids import random_hex
+from jobflow.core.store import Note, Record, Transition
+from jobflow.files import transfer
+from jobflow.files.archive import Archive
+from jobflow.files.claims import Claims
+from jobflow.files.listing import content_hash
+from jobflow.files.names import OURS, digest, fitted, folders_of, leaf, parent, tagged
+from jobflow.files.reasons import reason_names, reason_text
+from jobflow.files.spool import Spool, Unique, ref_of
+from jobflow.files.steps import Step, for_each
+from jobflow.files.verify import Verifier
 
-REASON_SUFFIX = ".reason.txt"
+logger = logging.getLogger(__name__)
+
+#: Markers follow their files, as their writer sent them.
+_ORDER = {"input": 0, "output": 1, "marker": 2, "reason": 3}
 
 
-class Filer:
-    def __init__(self, queue: QueueFolder, shelves: Mapping[Shelf, Shelves]) -> None:
-        self._queue = queue
-        self.shelves = shelves
+class Filing:
+    """The filing of one batch in one archive."""
 
-    def file_if_alone(self, parcel: Parcel) -> Parcel:
-        """The usual end, without a listing: one unchanged file is done, and nothing lies beside it.
+    def __init__(
+        self, spool: Spool, archive: Archive, verifier: Verifier, context: Context, lifetimes: LifetimesOf
+    ) -> None:
+        self._spool = spool
+        self._archive = archive
+        self._verifier = verifier
+        self._context = context
+        self._lifetimes = lifetimes
+        self._now = context.clock.time()
+        self._chosen: set[str] = set()  # the names that this batch has planned
+        self._touched: dict[str, None] = {}  # the archive's folders that must be synced
 
-        Unless the result has a shelf, `file` must follow, and deals with whatever is left.
+    # Planning.
+
+    async def plan(self, records: Sequence[Record]) -> list[Step]:
+        run_sync = self._context.run_sync
+        listed = await run_sync(for_each, records, self._list)
+        names = (ref.name for each in listed if isinstance(each, FileSet) for ref in each.refs)
+        claims = await Claims.read(self._context, self._archive, names, records)
+
+        def plan(pair: tuple[Record, FileSet | Record | Exception]) -> Step:
+            record, files = pair
+            if isinstance(files, FileSet):
+                return self._plan(record, files, claims)
+            return Transition(files) if isinstance(files, Record) else files
+
+        await run_sync(self._archive.make)
+        return list(await run_sync(for_each, list(zip(records, listed, strict=True)), plan))
+
+    def _list(self, record: Record) -> FileSet | Record:
+        """All that is in the item's folder. Or the item's next record, if it must start over instead."""
+        files = FileSet.of(record)
+        present = self._spool.contents(files.unique, (ref.name for ref in files.refs))
+        if change := self._verifier.change(files, present, self._now):
+            # It changed between the last look and the commit, which a stalled store can keep far apart.
+            logger.info("A file of item %s changed after its last step", record.id)
+            is_untouched = record.file_state == FileState.FILING and all(
+                r.name in present for r in files.inputs
+            )
+            if record.state == "done" and is_untouched:
+                return rules.started_over(record, change, self._now)
+            files = change.files  # unsettled, so that a retry cannot complete it as it is
+        known = {ref.name for ref in files.refs}
+        outputs = [ref_of(entry, "output") for name, entry in present.items() if name not in known]
+        refs = sorted([*files.refs, *outputs], key=lambda ref: _ORDER[ref.role])
+        # Those with a time are there to be filed. A handler may have moved the others away.
+        return files._replace(refs=tuple(_as_seen(ref, present.get(ref.name)) for ref in refs))
+
+    def _plan(self, record: Record, files: FileSet, claims: Claims) -> Transition:
+        archive, tag = self._archive, Unique.parse(files.unique).tag
+        names = [ref.name for ref in files.refs if ref.modified is not None and ref.filed_as is None]
+        if any(
+            name in self._chosen
+            or claims.is_moving(name, record)
+            or archive.filesystem.stat(archive.path_of(name)) is not None
+            for name in names
+        ):
+            chosen, notes = tagged(names, tag), []
+        else:
+            chosen, notes = {name: name for name in names}, [claims.taken(name, record) for name in names]
+        self._chosen.update(chosen.values())
+        refs = [ref._replace(filed_as=chosen.get(ref.name, ref.filed_as)) for ref in files.refs]
+        if archive.name == "failed" and record.ended is not None:
+            refs += [self._write_reason(record, files, ref) for ref in refs if ref.role == "input"]
+        files = files._replace(refs=tuple(refs), archive=archive.name, previous=None)
+        files = self._made_ready(record, files, is_current=True)
+        return Transition(rules.advanced(record, "planned", self._now, files), notes=notes)
+
+    def _write_reason(self, record: Record, files: FileSet, beside: FileRef) -> FileRef:
+        """It is written in the spool, and travels as the other files do."""
+        spool, name = self._spool, f"{OURS}-reason-{random_hex(8)}"
+        spool.make(files.unique)
+        spool.write(files.unique, name, io.BytesIO(reason_text(record, beside.name).encode()))
+        filed_as = reason_names(beside.filed_as or beside.name, "")[0]
+        return _as_seen(FileRef(name, 0, "", "reason", filed_as), spool.stat(files.unique, name))
+
+    def _made_ready(self, record: Record, files: FileSet, *, is_current: bool = False) -> FileSet:
+        """With a draft of each file that cannot be renamed, and a digest of each that may be withdrawn.
+
+        What this changes must be committed before any file moves. `is_current` skips a look at the files.
         """
-        queue, done, piece = self._queue, self.shelves["done"], parcel.pieces[0]
-        if len(parcel.pieces) > 1 or "/" in piece.name or not done.takes_by_rename(queue.filesystem):
-            return parcel
-        if queue.filesystem.remote:  # the saving would be lost among a server's round trips
-            return parcel
-        delivery = delivery_of(queue, parcel, piece.name, piece.name)
-        entry = unchanged_file(queue.filesystem, delivery.path, piece.fingerprint)
-        if entry is None:
-            return parcel
-        filed, _ = done.put(delivery, entry)
-        shelf: Shelf | None = "done" if queue.filesystem.remove_folder(delivery.folder) else None
-        return parcel._replace(pieces=(as_filed(piece, filed),), shelf=shelf)
+        archive, spool = self._archive, self._spool
+        may_be_withdrawn = archive.name == "failed" or self._lifetimes(record).files is not None
+        # Where a move is a copy, it is conditional on the version, which needs no digest.
+        hashes = may_be_withdrawn and archive.filesystem.renames
+        if not (archive.copies or hashes or any(ref.draft for ref in files.refs)):
+            return files
+        folder, refs = None, list(files.refs)
+        for index, ref in enumerate(refs):
+            if ref.filed_as is None or (entry := spool.stat(files.unique, ref.name)) is None:
+                continue
+            path, has_changed = spool.path_of(files.unique, ref.name), entry.fingerprint != ref.fingerprint
+            if has_changed and ref.role == "input":
+                logger.info("%r changed while it was being filed", ref.name)
+                files = files._replace(unsettled_since=self._now)
+            if archive.copies or ref.draft:
+                if (
+                    has_changed
+                    or not ref.draft
+                    or not archive.stat(archive.private_path(ref.draft, ref.filed_as))
+                ):
+                    folder = folder or archive.begin(record, "draft")
+                    target = archive.filesystem, archive.private_path(folder), ref.filed_as
+                    content = transfer.stage(spool.filesystem, path, entry, *target)
+                    refs[index] = _as_seen(ref, entry)._replace(digest=content, draft=folder)
+            elif (is_current or has_changed) and entry.kind == "file":
+                refs[index] = _as_seen(ref, entry)._replace(digest=None)
+                with suppress(PermissionError):  # it is filed all the same, and known by its fingerprint
+                    refs[index] = refs[index]._replace(digest=content_hash(spool.filesystem, path).hex())
+        return files._replace(refs=tuple(refs))
 
-    def file(self, record: Record, parcel: Parcel, entries: list[Entry]) -> tuple[Parcel, bool]:
-        """Move all that is in the item's folder to its shelf. Also says whether the folder is still there."""
-        shelf: Shelf = "done" if record.state == "done" else "failed"
-        present = users_files(entries)
-        known = {piece.name for piece in parcel.pieces}
-        # What a handler wrote beside its input goes along, and markers go last, as their writer sent them.
-        pieces = [*parcel.pieces, *(piece_of(e, "extra") for name, e in present.items() if name not in known)]
-        pieces.sort(key=lambda piece: piece.role == "marker")
-        explained = parcel.inputs if shelf == "failed" else ()
-        if present:
-            # Before any move, so that a reason which is no longer here has been filed.
-            for index, piece in enumerate(explained):
-                path = self._queue.path_of(parcel.unique, _reason_draft(index))
-                write_text(self._queue.filesystem, path, _reason(record, piece))
+    # Publishing.
 
-        outcomes = [self._file_piece(parcel, shelf, piece, present.get(piece.name)) for piece in pieces]
-        outcomes += [
-            self._file_reason(record, parcel, index, filed)
-            for index, (filed, _) in enumerate(outcomes[: len(explained)])
-        ]
-        # Notes of a filing in several steps must outlive it, until the store knows where the files went.
-        lingers = any(noted for _, noted in outcomes) or any(
-            e.name.startswith(f"{OURS}-filing") for e in entries
-        )
-        if not lingers:
-            self._queue.clear_if_empty(parcel.unique, None if explained else _without(entries, present))
-        return parcel._replace(pieces=tuple(piece for piece, _ in outcomes), shelf=shelf), lingers
+    async def publish(self, records: Sequence[Record]) -> list[Step]:
+        moved = await self._context.run_sync(self._publish_all, records)
+        planned = (ref.filed_as for record in records for ref in FileSet.of(record).refs)
+        actual = (ref.filed_as for each in moved if isinstance(each, FileSet) for ref in each.refs)
+        claims = await Claims.read(self._context, self._archive, filter(None, {*planned, *actual}), records)
+        steps: list[Step] = []
+        for record, files in zip(records, moved, strict=True):
+            steps.append(self._published(record, files, claims) if isinstance(files, FileSet) else files)
+        return steps
 
-    def _file_piece(
-        self, parcel: Parcel, shelf: Shelf, piece: Piece, entry: Entry | None
-    ) -> tuple[Piece, bool]:
-        delivery = delivery_of(self._queue, parcel, piece.name, piece.name)
-        if entry is not None:
-            filed, noted = self.shelves[shelf].put(delivery, entry)
-            return as_filed(piece, filed), noted
-        if piece.filed_as is not None:  # by `file_if_alone`. Its name may be another file's by now
-            return piece, False
-        return as_filed(piece, self.shelves[shelf].find(delivery, lambda e: is_same(e, piece))), False
+    def _publish_all(self, records: Sequence[Record]) -> list[FileSet | Transition | Exception]:
+        archive, spool = self._archive, self._spool
+        results = for_each(records, self._publish)
+        for folder in (parent(archive.place.path), *folders_of(archive.place.path, "")):
+            self._touched[folder] = None
+        archive.filesystem.sync(self._touched)
+        archive.sentinel.require()
+        # The sources too: where a move is a link and an unlink, a power cut could bring one back.
+        unemptied: dict[str, list[str]] = {}
+        for files in results:
+            if isinstance(files, FileSet) and not spool.clear_if_empty(files.unique):
+                logger.info("Files were added to %s while it was being filed", files.unique)
+                unemptied[files.unique], spool.needs_recovery = [ref.name for ref in files.refs], True
+        spool.sync(unemptied)
+        return results
 
-    def _file_reason(self, record: Record, parcel: Parcel, index: int, beside: Piece) -> tuple[Piece, bool]:
-        shelves, (piece, draft_name) = self.shelves["failed"], reason_for(index, beside)
-        delivery = delivery_of(self._queue, parcel, draft_name, piece.name)
-        if (draft := delivery.filesystem.stat(delivery.path)) is not None:
-            filed, noted = shelves.put(delivery, draft)
-            return as_filed(piece, filed), noted
+    def _publish(self, record: Record) -> FileSet | Transition:
+        """The files as they were filed. Or a change that must be committed first."""
+        planned = FileSet.of(record)
+        if (files := self._made_ready(record, planned)) != planned:
+            return Transition(record._replace(files=files.encode()))
+        try:
+            return self._move_all(files)
+        except OSError as error:
+            if error.errno != errno.EXDEV or any(ref.draft for ref in files.refs):
+                raise
+        logger.info("%r is on another device, so files are copied there", self._archive.place.address)
+        self._archive.copies = True
+        return Transition(record._replace(files=self._made_ready(record, planned).encode()))
 
-        def is_ours(entry: Entry) -> bool:
-            text = _reason(record, beside)
-            same_size = entry.size == len(text.encode())
-            return same_size and read_text(shelves.filesystem, shelves.path_of(entry.name)) == text
+    def _move_all(self, files: FileSet) -> FileSet:
+        spool, tag = self._spool, Unique.parse(files.unique).tag
+        if copied := [ref.name for ref in files.refs if ref.draft]:
+            for name in copied:
+                spool.remove(files.unique, name)
+            spool.sync({files.unique: copied})
 
-        return as_filed(piece, shelves.find(delivery, is_ours)), False
+        others = tagged([ref.name for ref in files.refs if ref.filed_as and ref.role != "reason"], tag)
+        refs, is_tagged = list[FileRef](), False
+        inputs = (ref for ref in refs if ref.role == "input")
+        for ref in files.refs:
+            if ref.role == "reason":
+                beside = next(inputs)
+                names = reason_names(beside.filed_as or beside.name, tag)
+            elif ref.filed_as is not None:
+                names = [ref.filed_as, others[ref.name]]
+            else:
+                refs.append(ref)
+                continue
+            if parent(ref.filed_as or ""):  # a file may have the name that the subfolder needs
+                names.append(fitted(leaf(names[-1]), f"-{digest(names[0])}"))
+            # Once one file's name turns out to be taken, those after it keep its stem.
+            filed = self._move(files, ref, names, tag, prefers_tag=is_tagged and ref.role != "reason")
+            is_tagged |= filed.filed_as != names[0]
+            refs.append(filed)
+        return files._replace(refs=tuple(refs))
 
-    def purge(self, parcel: Parcel) -> Parcel:
-        assert parcel.shelf is not None
-        for piece in parcel.pieces:
-            self.shelves[parcel.shelf].delete(piece, parcel.tag)
-        return parcel._replace(pieces=tuple(piece._replace(filed_as=None) for piece in parcel.pieces))
+    def _move(
+        self, files: FileSet, ref: FileRef, names: Sequence[str], tag: str, *, prefers_tag: bool
+    ) -> FileRef:
+        """Give a file the first of the names that is free, or find the one that an earlier try gave it."""
+        archive, (planned, *spares) = self._archive, dict.fromkeys(names)
+        assert ref.filed_as is not None
+        if ref.draft:
+            source = archive.private_path(ref.draft, ref.filed_as)
+            is_there = partial(archive.stat, source)
+            archive.needs_sweep, self._touched[parent(source)] = True, None
+        else:
+            source = self._spool.path_of(files.unique, ref.name)
+            is_there = partial(self._spool.stat, files.unique, ref.name)
+
+        def given() -> list[str]:
+            return [name for name in spares if archive.filesystem.stat(archive.path_of(name))]
+
+        for name in given() or (spares if prefers_tag and spares else [planned, *spares]):
+            own = tag in leaf(name)
+            if archive.copies and not ref.draft:
+                if is_there():
+                    raise OSError(errno.EXDEV, "It must be copied", source)
+                break
+            if transfer.publish(archive.filesystem, source, archive.place.path, name, is_own_name=own):
+                return self._as_filed(ref, name, is_ours=True)
+            if not is_there():
+                break
+            archive.sentinel.require()
+            logger.info("%r cannot be filed under that name, and gets another", name)
+        else:
+            raise FileExistsError(errno.EEXIST, "None of its names is free", archive.path_of(planned))
+        logger.info("%r was filed by an earlier try", planned)
+        return self._as_filed(ref, next(iter(archive.confirm(given)), planned), is_ours=False)
+
+    def _as_filed(self, ref: FileRef, name: str, *, is_ours: bool) -> FileRef:
+        archive = self._archive
+        self._touched |= dict.fromkeys(folders_of(archive.place.path, name))
+        # A copy has a fingerprint of its own, and on some mounts a renamed file has too.
+        if ref.digest is not None or not archive.filesystem.renames:
+            entry = archive.stat(path := archive.path_of(name))
+            if entry is not None and entry.size == ref.size and (is_ours or archive.holds(path, entry, ref)):
+                ref = _as_seen(ref, entry)
+        return ref._replace(filed_as=name, draft=None)
+
+    def _published(self, record: Record, files: FileSet, claims: Claims) -> Transition:
+        filed = rules.filed(record, files, self._lifetimes(record), self._now)
+        keeps_claims = rules.may_be_withdrawn(filed, self._lifetimes(record))
+        notes, deleted = list[Note](), list[Note]()
+        for planned, ref in zip(FileSet.of(record).refs, files.refs, strict=True):
+            if ref.role == "reason" or ref.filed_as is None or planned.filed_as is None:
+                continue
+            if planned.filed_as != ref.filed_as and claims.holder(planned.filed_as) == record.id:
+                earlier = claims.handed_back(planned.filed_as)
+                (notes if earlier.value else deleted).append(earlier)
+            if not keeps_claims:
+                deleted += claims.held_by(record, [ref.filed_as])
+            elif claims.holder(ref.filed_as) != record.id:
+                notes.append(claims.taken(ref.filed_as, record))
+        return Transition(filed, notes=notes, deleted_notes=deleted)
 
 
-def delivery_of(queue: QueueFolder, parcel: Parcel, source: str, name: str) -> Delivery:
-    return Delivery(queue.filesystem, queue.path_of(parcel.unique), source, name, parcel.tag)
-
-
-def reason_for(index: int, beside: Piece) -> tuple[Piece, str]:
-    """The reason file for the input at `index`, and the name of its draft in the queue."""
-    near = beside.filed_as or beside.name
-    name = join(parent(near), fitted(leaf(near), append=REASON_SUFFIX))
-    return Piece(name, 0, "", "", "reason"), _reason_draft(index)
-
-
-def _without(entries: list[Entry], moved: Mapping[str, Entry]) -> list[Entry]:
-    return [entry for entry in entries if entry.name not in moved]
-
-
-def as_filed(piece: Piece, filed: Entry | None) -> Piece:
-    if filed is None:
-        return piece
-    return Piece(piece.name, filed.size, filed.fingerprint, filed.identity, piece.role, filed.name)
-
-
-def _reason_draft(index: int) -> str:
-    return f"{OURS}-reason-{index}"
-
-
-def _reason(record: Record, piece: Piece) -> str:
-    lines = [
-        record.error if record.state == "failed" and record.error else "The item was cancelled.",
-        "",
-        f"File: {piece.name!r}",
-        f"Item: {record.id}",
-        f"Job:  {record.job}",
-    ]
-    for happening in read_history(record.history):
-        attempt = f", attempt {happening.attempt}" if happening.attempt else ""
-        who = happening.by or happening.station
-        lines += ["", f"{format_instant(happening.at)}  {happening.job}{attempt}: {happening.what}"]
-        lines[-1] += f" ({who})" if who else ""
-        lines += filter(None, [(happening.traceback or happening.error or "").rstrip()])
-    return storable("\n".join(lines) + "\n")
+def _as_seen(ref: FileRef, entry: Entry | None) -> FileRef:
+    if entry is None:
+        return ref
+    return FileRef(ref.name, entry.size, entry.fingerprint, ref.role, ref.filed_as, entry.modified, *ref[6:])

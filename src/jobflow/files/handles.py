@@ -2,77 +2,108 @@
 
 import shutil
 import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from typing import BinaryIO, Self
 
 from jobflow.core.filesystem import FileSystem
+from jobflow.files.listing import walk
 from jobflow.files.names import fitted
-from jobflow.files.systems.local import LocalFileSystem
+from jobflow.files.systems.local import CHUNK, LocalFileSystem
 
 
 class LocalPath(type(Path())):  # type: ignore[misc]
     """A path that also works in a `with` block, at whose end a temporary copy is removed."""
 
-    scratch: tempfile.TemporaryDirectory[str] | None = None
+    remove: Callable[[], object] | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.scratch is not None:
-            self.scratch.cleanup()
+        if self.remove is not None:
+            self.remove()
 
 
 class StoredFile:
+    """A file at a known path. A temporary copy of it lasts until `attempt` ends, if there is one."""
+
     def __init__(
         self,
         filesystem: FileSystem,
         path: str,
         relative_path: str,
         size: int,
-        cleanup: ExitStack | None = None,
+        attempt: ExitStack | None = None,
     ) -> None:
-        self._filesystem = filesystem
-        self._path = path
-        self._cleanup = cleanup
-        self._copy: Path | None = None
+        self._where = filesystem, path
+        self._attempt = attempt
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self.relative_path = relative_path
         self.size = size
+        #: Whether a path was given out, beside which a handler may have written.
+        self.is_lent = False
 
     @property
     def name(self) -> str:
         return self.relative_path.rpartition("/")[2]
 
+    def _locate(self) -> tuple[FileSystem, str]:
+        return self._where
+
     def open(self) -> BinaryIO:
-        return self._filesystem.open(self._path)
+        filesystem, path = self._locate()
+        return filesystem.open(path)
 
     def read_bytes(self) -> bytes:
-        if type(self._filesystem) is LocalFileSystem:  # a subclass may open files its own way
-            return self._filesystem.read_bytes(self._path)
         with self.open() as stream:
             return stream.read()
 
     def local_path(self) -> Path:
-        if (path := self._filesystem.local_path(self._path)) is not None:
-            return LocalPath(path)
-        if self._copy is None or not self._copy.exists():
-            self._copy = self._download()
-        return self._copy
-
-    def _download(self) -> Path:
-        scratch = tempfile.TemporaryDirectory(prefix="jobflow-")
-        copy = LocalPath(scratch.name, fitted(self.name))
-        copy.scratch = scratch
-        if self._cleanup is not None:
-            self._cleanup.enter_context(scratch)
-        with self.open() as source, copy.open("wb") as target:
-            shutil.copyfileobj(source, target, 1024 * 1024)
+        (filesystem, path), self.is_lent = self._locate(), True
+        if (on_disk := filesystem.local_path(path)) is not None:
+            return LocalPath(on_disk)
+        if self._scratch is None or not Path(self._scratch.name).exists():
+            self._scratch = tempfile.TemporaryDirectory(prefix="jobflow-")
+            if self._attempt is not None:
+                self._attempt.enter_context(self._scratch)
+        copy = LocalPath(self._scratch.name, fitted(self.name))
+        # In an attempt, what was written beside the copy is still to be collected.
+        copy.remove = self._scratch.cleanup if self._attempt is None else lambda: copy.unlink(missing_ok=True)
+        if not copy.exists():
+            self._download(copy)
         return copy
+
+    def _download(self, copy: Path) -> None:
+        try:
+            with self.open() as source, copy.open("wb") as target:
+                shutil.copyfileobj(source, target, CHUNK)
+        except BaseException:
+            copy.unlink(missing_ok=True)
+            raise
+
+    def written_beside_copy(self) -> Iterator[tuple[str, Path]]:
+        """The relative path and the real one of each file that a handler left beside the temporary copy."""
+        if self._scratch is not None and Path(self._scratch.name).exists():
+            for entry in walk(LocalFileSystem(), self._scratch.name, lambda _: True):
+                if entry.kind == "file" and entry.name != fitted(self.name):
+                    yield entry.name, Path(self._scratch.name, entry.name)
 
     def __repr__(self) -> str:
         return f"<File {self.relative_path!r}>"
+
+
+class MovedFile(StoredFile):
+    """A file that has left the spool, or is on its way. It is looked for each time that it is opened."""
+
+    def __init__(self, stored: StoredFile, locate: Callable[[], tuple[FileSystem, str]]) -> None:
+        super().__init__(*stored._where, stored.relative_path, stored.size)
+        self._find = locate
+
+    def _locate(self) -> tuple[FileSystem, str]:
+        return self._find()
 
 
 class Candidate(StoredFile):

@@ -5,13 +5,15 @@ from contextlib import ExitStack
 
 from jobflow.core.context import Context
 from jobflow.core.errors import FolderUnavailableError, JobflowError
+from jobflow.core.fileset import FileRef, FileSet, FileState
+from jobflow.core.filestore import FileCheck, LifetimesOf
 from jobflow.core.filesystem import Entry
-from jobflow.core.keeper import Finding
-from jobflow.core.parcel import Parcel, Piece
-from jobflow.core.store import Record
+from jobflow.core.item import File
+from jobflow.core.store import Record, Transition
+from jobflow.files.duplicates import Duplicates
 from jobflow.files.handles import StoredFile
-from jobflow.files.keeper import are_in_place, parcel_of
 from jobflow.files.names import join
+from jobflow.files.steps import Step, commit_steps
 from jobflow.files.systems import Place
 
 #: The seconds between looks for a file that is missing from a folder that seems to be empty.
@@ -21,13 +23,18 @@ _TAKEN_EARLIER = (
 )
 
 
-class InPlaceKeeper:
+class InPlaceFiles:
+    """The `ItemFiles` of a job with `done=None`."""
+
+    keep = None
+
     def __init__(self, root: Place, context: Context, *, patience: float, independent: bool) -> None:
         """With `independent`, the files of one item have their versions one by one, and not together."""
         self._root = root
         self._context = context
         self._patience = patience
         self._independent = independent
+        self.duplicates = Duplicates(context, root.filesystem, self._path_of)
 
     async def connect(self, *, create: bool) -> None:
         await self._context.run_sync(self.require)
@@ -43,70 +50,76 @@ class InPlaceKeeper:
         except (FileNotFoundError, NotADirectoryError):
             raise missing_folder(self._root) from None
 
-    def path_of(self, parcel: Parcel, piece: Piece) -> str:
-        return join(self._root.path, piece.name)
+    def _path_of(self, files: FileSet, ref: FileRef) -> str:
+        return join(self._root.path, ref.name)
 
-    def files(self, parcel: Parcel, cleanup: ExitStack | None = None) -> Sequence[StoredFile]:
-        return tuple(
-            StoredFile(self._root.filesystem, self.path_of(parcel, piece), piece.name, piece.size, cleanup)
-            for piece in parcel.inputs
-        )
+    def handles(self, record: Record, attempt: ExitStack | None = None) -> Sequence[StoredFile]:
+        files, filesystem = FileSet.of(record), self._root.filesystem
+        return [
+            StoredFile(filesystem, self._path_of(files, r), r.name, r.size, attempt) for r in files.inputs
+        ]
 
-    def is_intact(self, parcel: Parcel) -> bool:
-        return not parcel.unique and are_in_place(self._root.filesystem, self._root.path, parcel)
-
-    def before_step(self, record: Record, now: float) -> Finding:
-        parcel = parcel_of(record)
-        if parcel.unique:
-            return Finding("unready", parcel, _TAKEN_EARLIER, 60)
+    def before_step(self, record: Record, now: float) -> FileCheck:
+        files = FileSet.of(record)
+        if files.unique:
+            return FileCheck("unready", files, _TAKEN_EARLIER, 60)
         if record.failed_in is not None:
-            return Finding("intact", parcel)
-        gone, replaced = self._compare(parcel)
+            return FileCheck("intact", files)
+        gone, replaced = self._compare(files)
         if gone and not self._listing():
             # With no marker of ours in it, an empty folder may as well be a dropped mount.
-            since = now if parcel.unsettled_since is None else parcel.unsettled_since
+            since = now if files.unsettled_since is None else files.unsettled_since
             if now - since < self._patience:
                 reason = f"{gone[0].name!r} is missing, and its folder is empty or not mounted"
-                return Finding("unready", parcel._replace(unsettled_since=since), reason, RECHECK)
-        parcel = parcel._replace(unsettled_since=None)
+                return FileCheck("unready", files._replace(unsettled_since=since), reason, RECHECK)
+        files = files._replace(unsettled_since=None)
         if replaced:
-            return self._without(parcel, replaced)
+            return self._without(files, replaced)
         if gone:
-            return Finding("unusable", parcel, f"The file {gone[0].name!r} is no longer in its folder.")
-        return Finding("intact", parcel)
+            return FileCheck("unusable", files, f"The file {gone[0].name!r} is no longer in its folder.")
+        return FileCheck("intact", files)
 
-    def before_commit(self, record: Record, now: float) -> Finding:
-        parcel = parcel_of(record)
-        gone, replaced = self._compare(parcel)
+    def before_commit(self, record: Record, handles: Sequence[File], now: float) -> FileCheck:
+        files = FileSet.of(record)
+        gone, replaced = self._compare(files)
         if gone:  # a handler may move its file on, but an outage must not pass for that
             self.require()
         if replaced and record.failed_in is None:
-            return self._without(parcel, replaced)
-        return Finding("intact", parcel)
+            return self._without(files, replaced)
+        return FileCheck("intact", files)
 
-    def _compare(self, parcel: Parcel) -> tuple[list[Piece], list[Piece]]:
+    def _compare(self, files: FileSet) -> tuple[list[FileRef], list[FileRef]]:
         """The inputs that are gone, and those that were replaced."""
         gone, replaced = [], []
-        for piece in parcel.inputs:
-            entry = self._root.filesystem.stat(self.path_of(parcel, piece))
+        for ref in files.inputs:
+            entry = self._root.filesystem.stat(self._path_of(files, ref))
             if entry is None or entry.kind != "file":
-                gone.append(piece)
-            elif entry.fingerprint != piece.fingerprint:
-                replaced.append(piece)
+                gone.append(ref)
+            elif entry.fingerprint != ref.fingerprint:
+                replaced.append(ref)
         return gone, replaced
 
-    def _without(self, parcel: Parcel, replaced: Sequence[Piece]) -> Finding:
+    def _without(self, files: FileSet, replaced: Sequence[FileRef]) -> FileCheck:
         reason = f"{replaced[0].name!r} was replaced, and its new version makes an item of its own"
-        rest = tuple(piece for piece in parcel.pieces if piece not in replaced)
+        rest = tuple(ref for ref in files.refs if ref not in replaced)
         if self._independent and rest:  # nothing would ever bring these up again
-            return Finding("changed", parcel._replace(pieces=rest), reason)
-        return Finding("superseded", parcel, reason)
+            return FileCheck("changed", files._replace(refs=rest), reason)
+        return FileCheck("superseded", files, reason)
 
-    def do_chore(self, record: Record, now: float, keep_failed: float | None) -> Record:
-        parcel = parcel_of(record)
-        if parcel.unique and parcel.shelf is None:
-            raise JobflowError(f"Item {record.id}: {_TAKEN_EARLIER}.")
-        return record._replace(chore_at=None)
+    async def finalize(
+        self, records: Sequence[Record], lifetimes: LifetimesOf
+    ) -> Sequence[Record | Exception | None]:
+        duplicates = [record for record in records if record.file_state == FileState.IN_PLACE]
+        reviewed = iter(await self.duplicates.review(duplicates))
+        steps: list[Step] = []
+        for record in records:
+            if record.file_state == FileState.IN_PLACE:
+                steps.append(next(reviewed))
+            elif record.file_state == FileState.FILED:  # with no archive to look in, nothing is deleted
+                steps.append(Transition(record._replace(finalize_at=None)))
+            else:
+                steps.append(JobflowError(f"Item {record.id}: {_TAKEN_EARLIER}."))
+        return await commit_steps(self._context, steps)
 
 
 def missing_folder(root: Place) -> FolderUnavailableError:

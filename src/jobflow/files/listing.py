@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from jobflow.core.filesystem import Entry, FileSystem
 from jobflow.files.names import join, parent
-from jobflow.files.systems.local import CHUNK, sync_folder
+from jobflow.files.systems.local import CHUNK
 
 
 def walk(
@@ -43,22 +43,15 @@ def make_folders(filesystem: FileSystem, root: str, relative: str) -> None:
 
 
 def make_folder_and_parents(filesystem: FileSystem, folder: str) -> None:
-    try:
-        filesystem.make_folder(folder)
-    except FileNotFoundError:
-        if parent(folder) in ("", folder):
-            raise
-        make_folder_and_parents(filesystem, parent(folder))
-        filesystem.make_folder(folder)
-
-
-def make_durable(filesystem: FileSystem, folder: str, up_to: str | None = None) -> None:
-    """Make the names in a folder, and in those above it `up_to` another, survive a power cut here."""
-    while (path := filesystem.local_path(folder)) is not None:
-        sync_folder(str(path))
-        if up_to is None or len(folder) <= len(up_to):
-            return
-        folder = parent(folder)
+    missing = [folder]
+    while missing:
+        try:
+            filesystem.make_folder(missing[-1])
+            missing.pop()
+        except FileNotFoundError:
+            if (above := parent(missing[-1])) in ("", missing[-1]) or filesystem.stat(above) is not None:
+                raise
+            missing.append(above)
 
 
 def same_content(filesystem: FileSystem, path: str, other_filesystem: FileSystem, other_path: str) -> bool:

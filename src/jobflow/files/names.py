@@ -3,11 +3,14 @@
 import os
 import posixpath
 import zlib
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from urllib.parse import quote
 
 #: Nothing whose name starts with this is ever input.
 OURS = ".jobflow"
 MAX_NAME_BYTES = 255
+_MAX_EXTENSION, _MAX_EXTENSIONS = 16, 40
 
 
 def digest(text: str) -> str:
@@ -15,18 +18,45 @@ def digest(text: str) -> str:
 
 
 def fitted(name: str, insert: str = "", append: str = "") -> str:
-    """A name with `insert` before its extension and `append` after, shortened if need be to 255 bytes."""
-    stem, extension = posixpath.splitext(name)
-    if len(extension) > 16:
-        stem, extension = name, ""
-    if len(os.fsencode(name + insert + append)) <= MAX_NAME_BYTES:
-        return stem + insert + extension + append
-    # The digest keeps two long names apart when only their ends differ.
-    ending = f"~{digest(name)}{insert}{extension}{append}"
-    stem = stem[:MAX_NAME_BYTES]
-    while len(os.fsencode(stem + ending)) > MAX_NAME_BYTES:
-        stem = stem[:-1]
-    return stem + ending
+    """A path with `insert` before its extension and `append` after, its last part cut to 255 bytes."""
+    stem = _stem(name)
+    ending = insert + name[len(stem) :] + append
+    return _shortened(stem, name, _size(ending)) + ending
+
+
+def tagged(names: Collection[str], tag: str) -> dict[str, str]:
+    """Each path with `tag` after its stem. `a.pdf`, `a.xml` and `a.pdf.done` still share theirs."""
+    stems, families = set(map(_stem, names)), defaultdict(list)
+    for name in names:
+        ends = range(max(0, len(name) - _MAX_EXTENSIONS), len(name))
+        shared = (name[:end] for end in ends if name[end] == "." and "/" not in name[end:])
+        families[next(filter(stems.__contains__, shared), _stem(name))].append(name)
+    result: dict[str, str] = {}
+    for stem, family in families.items():
+        longest = max(_size(name[len(stem) :]) for name in family)
+        short = _shortened(stem, stem, _size(f".{tag}") + longest)
+        result |= {name: f"{short}.{tag}{name[len(stem) :]}" for name in family}
+    return result
+
+
+def _stem(path: str) -> str:
+    stem, extension = posixpath.splitext(path)
+    return stem if len(extension) <= _MAX_EXTENSION else path
+
+
+def _size(text: str) -> int:
+    return len(os.fsencode(text))
+
+
+def _shortened(stem: str, whole: str, reserved: int) -> str:
+    folder, slash, last = stem.rpartition("/")
+    if _size(last) + reserved <= MAX_NAME_BYTES:
+        return stem
+    mark = f"~{digest(whole)}"  # keeps two long names apart when only their ends differ
+    last = last[:MAX_NAME_BYTES]
+    while _size(last + mark) + reserved > MAX_NAME_BYTES:
+        last = last[:-1]
+    return folder + slash + last + mark
 
 
 def job_folder(job: str) -> str:
@@ -44,3 +74,10 @@ def parent(path: str) -> str:
 
 def leaf(path: str) -> str:
     return path.rpartition("/")[2]
+
+
+def folders_of(root: str, name: str) -> Iterator[str]:
+    """The folders that lead to a relative path, from its own up to `root`."""
+    while name := name.rpartition("/")[0]:
+        yield join(root, name)
+    yield root

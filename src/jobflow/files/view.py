@@ -1,6 +1,7 @@
 """Which files in a folder count as input. Pollers, conditions and checks all see a folder this way."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 import attrs
 
@@ -8,7 +9,7 @@ from jobflow.core import checks
 from jobflow.core.filesystem import Entry
 from jobflow.core.job import Job
 from jobflow.files.listing import walk
-from jobflow.files.names import OURS, leaf
+from jobflow.files.names import OURS, join, leaf
 from jobflow.files.patterns import Patterns
 from jobflow.files.systems import Place
 
@@ -28,21 +29,16 @@ class FolderView:
     def ignores(self, name: str) -> bool:
         return name.startswith(OURS) or self.ignore.matches(name)
 
-    def path_to(self, place: Place) -> str | None:
-        """The path from the root down to a place: empty for the root itself, None if it is not below."""
-        if place == self.root:
-            return ""
-        prefix = self.root.address.rstrip("/") + "/"
-        return place.address[len(prefix) :] if place.address.startswith(prefix) else None
-
     def excluded(self, views: Iterable["FolderView"]) -> frozenset[str]:
         """The subfolders that these views, and this one, file into."""
-        paths = (self.path_to(output) for view in (self, *views) for output in view.outputs)
+        paths = (self.root.path_to(output) for view in (self, *views) for output in view.outputs)
         return frozenset(filter(None, paths))
 
-    def reaches(self, place: Place, excluded: frozenset[str]) -> bool:
-        """Whether files that lie directly in that place are looked at."""
-        path = self.path_to(place)
+    def reaches(self, place: Place, excluded: frozenset[str], below: str = "") -> bool:
+        """Whether files that lie directly in that place, or in a folder `below` it, are looked at."""
+        path = self.root.path_to(place)
+        if path is not None and below:
+            path = join(path, below)
         if not path:
             return path is not None
         parts = path.split("/")
@@ -59,8 +55,12 @@ class FolderView:
     ) -> Iterator[Entry]:
         """All but the folders, by relative path, whether it matches or not. It blocks."""
 
+        # A bind mount, or a link that was made later, gives a folder a second name that no path shows.
+        outputs = {_identity(place, "") for place in self.outputs} - {None} if self.recursive else None
+
         def enter(folder: str) -> bool:
-            if entered := self._enters(folder, excluded):
+            entered = self._enters(folder, excluded)
+            if entered := entered and not (outputs and _identity(self.root, folder) in outputs):
                 on_enter(folder)
             return entered
 
@@ -69,6 +69,14 @@ class FolderView:
 
     def __str__(self) -> str:
         return f"{self.patterns} in {self.root}" + (" and its subfolders" if self.recursive else "")
+
+
+def _identity(place: Place, below: str) -> tuple[int, int] | None:
+    """The device and inode of a folder on this machine."""
+    with suppress(OSError):
+        if (path := place.filesystem.local_path(join(place.path, below))) and (status := path.stat()).st_ino:
+            return status.st_dev, status.st_ino
+    return None
 
 
 def view_of(job: Job) -> FolderView | None:

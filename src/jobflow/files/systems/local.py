@@ -76,11 +76,15 @@ class LocalFileSystem:
                 os.rename(source, target)  # which never replaces there
             elif not _rename_without_replacing(source, target):
                 _link(source, target)
-                self.remove(source)
+                self._finish_link(source, target)
         except FileExistsError:
             if not _are_two_links(source, target):
                 raise
-            self.remove(source)  # an earlier publish was cut off between its link and its unlink
+            self._finish_link(source, target)  # an earlier publish was cut off after its link
+
+    def _finish_link(self, source: str, target: str) -> None:
+        sync_folder(os.path.dirname(target))  # or a power cut could keep the unlink, and lose the link
+        self.remove(source)
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):

@@ -1,5 +1,6 @@
 """One engine's looks at a hot folder: which files are ready, and taking them in order."""
 
+import errno
 import logging
 import math
 from collections import Counter, deque
@@ -12,17 +13,17 @@ from jobflow.core.context import Context
 from jobflow.core.data import describe_error
 from jobflow.core.filesystem import FileChangedError
 from jobflow.core.notes import SIGHTINGS
-from jobflow.core.poller import Found
 from jobflow.core.reports import Intake, Wait
 from jobflow.core.store import Note
 from jobflow.files.handles import Candidate
-from jobflow.files.keeper import given_up
+from jobflow.files.intake import OvertakenError
 from jobflow.files.names import join, leaf
 from jobflow.files.readiness import Objection, Readiness, ask
+from jobflow.files.verify import given_up
 from jobflow.files.view import FolderView, views_of
 from jobflow.pollers.folder.backlog import Sighting
 from jobflow.pollers.folder.sightings import Sightings
-from jobflow.pollers.folder.takers import Taker
+from jobflow.pollers.folder.takers import Group, Taker
 from jobflow.pollers.folder.units import Batch, Subfolders, Unit
 
 logger = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ class Inbox:
         self._young_since = math.inf
         self._listed_at = -math.inf
         self._fresh = False  # whether this look made the listing
-        self._overtaken = False  # whether files went while this look was taking them
+        self._refusal: str | None = None  # what kept a file of the last listing from being taken
         self._note: Note | None = None
 
     @property
@@ -70,41 +71,53 @@ class Inbox:
 
     async def look(self) -> None:
         context, taker = self._context, self._taker
-        await taker.prepare()
-        await self._load_sightings()
         try:
-            found = await context.run_sync(self._take_some)
-            sound = found is not None and await taker.record(found, self._seen)
-        except BaseException:
-            taker.interrupted()
+            await taker.prepare()
+            await self._load_sightings()
+            await self._take_some()
+        except BaseException as error:
             self._listed_at = -math.inf
+            if isinstance(error, OvertakenError):
+                return context.look_again(0)
             raise
-        if not sound:
-            self._listed_at = -math.inf
-            return context.look_again(0)
         await self._save_sightings()
         context.report(self._intake())
+        if self._refusal is not None:
+            context.warn(f"files cannot be moved out of {self._view.root.address!r}. {self._refusal}")
         quick = not self._view.root.filesystem.remote and self._seen.listed <= _SMALL
         if quick and self._seen.is_settled and taker.is_tidy:
-            context.rest_while(lambda: taker.is_connected() and self._seen.is_as_listed())
+            context.rest_while(lambda: taker.is_tidy and taker.is_connected() and self._seen.is_as_listed())
         return self._plan_next_look()
 
-    def _take_some(self) -> list[Found] | None:
-        """Take the next items, or give None if the folder's marker is not in its place. It blocks."""
+    async def _take_some(self) -> None:
+        run_sync = self._context.run_sync
+        room = self._policy.limit or (REMOTE_CHUNK if self._view.root.filesystem.remote else CHUNK)
+        if not (groups := await run_sync(self._first_groups, room)):
+            await self._taker.review(self._seen)
+        while groups:
+            errors = await self._taker.take(groups, self._seen.markers)
+            self._seen.forget(
+                s for g, error in zip(groups, errors, strict=True) if not error for s in g.sightings
+            )
+            refused = [(group, error) for group, error in zip(groups, errors, strict=True) if error]
+            # Files that cannot be taken must not use up the room of those behind them.
+            groups = await run_sync(self._groups_after, refused, len(refused)) if refused else []
+
+    def _first_groups(self, room: int) -> list[Group]:
+        """The next items' files. It blocks."""
         if not self._taker.is_connected():
-            return None
+            raise OvertakenError  # by a change of folder, which the next look will come to
         self._fresh = self._listing_is_due()
         if self._fresh:
             self._list()
-        if not self._line:
-            return []
-        limit = self._policy.limit or (REMOTE_CHUNK if self._view.root.filesystem.remote else CHUNK)
-        groups = self._groups(self._context.clock.monotonic())
-        found: list[Found] = []
-        self._overtaken = False
-        while len(found) < limit and not self._overtaken and (group := next(groups, None)):
-            found += self._take(*group)
-        return found
+        return list(islice(self._groups(self._context.clock.monotonic()), room))
+
+    def _groups_after(self, refused: Sequence[tuple[Group, Exception]], room: int) -> list[Group]:
+        """Put back the files that could not be taken, and give the next. It blocks."""
+        self._taker.require()
+        for group, error in refused:
+            self._put_back(group.sightings, error)
+        return list(islice(self._groups(self._context.clock.monotonic()), room))
 
     def _listing_is_due(self) -> bool:
         context, size = self._context, self._seen.listed
@@ -126,9 +139,9 @@ class Inbox:
         self._context.slot.memory.setdefault("listed", self._listed_at)
         self._line = deque(self._seen.backlog.in_order(self._policy.order))
         self._young, self._unready, self._young_since = [], [], math.inf
+        self._refusal = None
 
-    def _groups(self, now: float) -> Iterator[tuple[Sequence[Sighting], str | None]]:
-        """The next items' files, each with the reason if it is to fail."""
+    def _groups(self, now: float) -> Iterator[Group]:
         size = self._policy.batch if isinstance(self._policy.batch, int) else 1
         group: list[Sighting] = []
         backlog, quiet = self._seen.backlog, self._policy.ready.quiet_seconds
@@ -144,14 +157,14 @@ class Inbox:
             elif (objection := self._judge(seen, now)) is None:
                 group.append(seen)
                 if len(group) == size:
-                    yield group, None
+                    yield Group(group)
                     group = []
             elif self._is_hopeless(seen, objection, now) and not group:
-                yield [seen], given_up(seen.unit.name, objection.reason, self._policy.give_up_after)
+                yield Group([seen], given_up(seen.unit.name, objection.reason, self._policy.give_up_after))
             else:
                 self._leave(seen)
         if group:
-            yield group, None
+            yield Group(group)
 
     def _leave(self, seen: Sighting) -> None:
         self._seen.backlog.put(seen)
@@ -167,10 +180,6 @@ class Inbox:
         except OSError:
             return False
         return True
-
-    def _has_lost_a_file(self, unit: Unit) -> bool:
-        root = self._view.root
-        return any(root.filesystem.stat(join(root.path, file.name)) is None for file in unit.files)
 
     def _is_hopeless(self, seen: Sighting, objection: Objection, now: float) -> bool:
         # One error in reading a file that has waited its turn for an hour is no reason to fail it.
@@ -199,30 +208,23 @@ class Inbox:
             candidate = Candidate(root.filesystem, join(root.path, file.name), file.name, file.size)
             yield ask(rule, candidate, unchanged_for)
 
-    def _take(self, group: Sequence[Sighting], failure: str | None) -> list[Found]:
-        try:
-            found = self._taker.take([seen.unit for seen in group], self._seen.markers, failure)
-        except OSError as error:
-            if isinstance(error, FileChangedError):
-                intact = [seen for seen in group if self._unchanged(seen.unit)]
-                if len(intact) < len(group):  # the others need not wait for the next listing
-                    self._seen.forget(seen for seen in group if seen not in intact)
-                    self._line.extendleft(seen.unit.name for seen in reversed(intact))
-                    if any(self._has_lost_a_file(seen.unit) for seen in group):
-                        # Another engine may be halfway through this batch, so sweep before taking the rest.
-                        self._overtaken = True
-                        self._taker.interrupted()
-                    return []
-            self._taker.require()
-            objection = Objection(f"it could not be taken ({describe_error(error)})")
-            name = group[0].unit.name
-            logger.debug("Job %r leaves %r for now: %s", self._context.job.name, name, objection.reason)
-            for seen in group:
-                seen.objection = objection
-                self._leave(seen)
-            return []
-        self._seen.forget(group)
-        return [] if found is None else [found]
+    def _put_back(self, group: Sequence[Sighting], error: Exception) -> None:
+        if not isinstance(error, OSError):
+            raise error
+        if isinstance(error, FileChangedError):
+            intact = [seen for seen in group if self._unchanged(seen.unit)]
+            if len(intact) < len(group):  # the others need not wait for the next listing
+                self._seen.forget(seen for seen in group if seen not in intact)
+                self._line.extendleft(seen.unit.name for seen in reversed(intact))
+                return
+        elif error.errno != errno.EBUSY:
+            self._refusal = describe_error(error)
+        objection = Objection(f"it could not be taken ({describe_error(error)})")
+        name = group[0].unit.name
+        logger.debug("Job %r leaves %r for now: %s", self._context.job.name, name, objection.reason)
+        for seen in group:
+            seen.objection = objection
+            self._leave(seen)
 
     def _plan_next_look(self) -> None:
         """A slot lasts until all that its first listing showed is taken or judged unready."""

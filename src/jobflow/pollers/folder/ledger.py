@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 
 from jobflow.core.context import Context
 from jobflow.core.data import to_json
-from jobflow.core.store import Note, NoteChange, Record
+from jobflow.core.store import Note, NoteChange, Record, Transition
 
 #: A name is forgotten once it has been missing for this many seconds.
 FORGET_AFTER = 30 * 86_400
@@ -71,16 +71,18 @@ class Ledger:
         self._revisions = {note.name: note.revision for note in notes}
         return Note(self._scope, _HEAD, self._versions.pop(_HEAD, "{}"), self._revisions.pop(_HEAD, 0))
 
-    async def add(self, versions: Mapping[str, Version], records: Sequence[Record]) -> bool:
+    async def add(
+        self, versions: Mapping[str, Version], records: Sequence[Record], notes: Sequence[Note]
+    ) -> bool:
         """Store items together with the versions that they are for, unless another engine came between."""
         assert self._head is not None
         keyed = {key_of(name): version for name, version in versions.items()}
-        change = self._head.changed_to(to_json(keyed), records)
+        transition = Transition(added=records, notes=[self._head._replace(value=to_json(keyed)), *notes])
         self._head = None
-        [head] = await self._context.store.write_notes([change], self._context.clock.time())
-        if head is not None and await self._write(keyed):
-            self._head = head
-        return head is not None
+        [written] = await self._context.store.commit([transition], self._context.clock.time())
+        if written is not None and await self._write(keyed):
+            self._head = written[0]
+        return written is not None
 
     async def _write(self, versions: Mapping[str, Version]) -> bool:
         changes = [

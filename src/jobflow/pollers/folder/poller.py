@@ -16,16 +16,17 @@ from jobflow.core.data import Tag, check_priority, encode_tags
 from jobflow.core.errors import ConfigError, missing_extra
 from jobflow.core.poller import Found, Poller
 from jobflow.core.times import Duration, Forever, duration, retention
+from jobflow.files.custody import Custody
 from jobflow.files.destination import Destination, Location, resolve
-from jobflow.files.in_place import InPlaceKeeper
-from jobflow.files.keeper import Custody, QueueKeeper
+from jobflow.files.in_place import InPlaceFiles
 from jobflow.files.patterns import TEMPORARY, Patterns, PatternText, split_patterns
 from jobflow.files.readiness import Quiet, Readiness, readiness
+from jobflow.files.store import FileStore
 from jobflow.files.systems import Place
 from jobflow.files.view import FolderView
 from jobflow.pollers.folder.backlog import ORDERS
 from jobflow.pollers.folder.inbox import Inbox, Policy
-from jobflow.pollers.folder.takers import InPlaceTaker, QueueTaker, Taker
+from jobflow.pollers.folder.takers import InPlaceTaker, SpoolTaker, Taker
 from jobflow.pollers.folder.units import Batch, Companions, Subfolders
 from jobflow.pollers.folder.watching import Listener, listen
 
@@ -136,10 +137,10 @@ class Folder(Poller):
     def _local_root(self) -> Path | None:
         return self.view.root.filesystem.local_path(self.view.root.path)
 
-    def keeper(self, context: Context) -> QueueKeeper | InPlaceKeeper:
+    def item_files(self, context: Context) -> FileStore | InPlaceFiles:
         if self.done is None:
             patience, independent = self.give_up_after.total_seconds(), isinstance(self.batch, int)
-            return InPlaceKeeper(self.view.root, context, patience=patience, independent=independent)
+            return InPlaceFiles(self.view.root, context, patience=patience, independent=independent)
         done, failed = self.view.outputs
         custody = Custody(
             root=self.view.root,
@@ -152,7 +153,7 @@ class Folder(Poller):
             tags=self.tags,
             deduplicate=self.deduplicate,
         )
-        return QueueKeeper(custody, context)
+        return FileStore(custody, context)
 
     async def poll(self, context: Context) -> Iterable[Found]:
         if Inbox not in context.memory:
@@ -168,17 +169,10 @@ class Folder(Poller):
         return ()
 
     def _taker(self, context: Context) -> Taker:
-        if isinstance(context.keeper, QueueKeeper):
-            return QueueTaker(context.keeper, context)
-        assert isinstance(context.keeper, InPlaceKeeper)
-        return InPlaceTaker(
-            context.keeper,
-            self.view.root,
-            context,
-            priority=self.priority,
-            tags=self.tags,
-            deduplicate=self.deduplicate,
-        )
+        if isinstance(context.files, FileStore):
+            return SpoolTaker(context.files, context)
+        assert isinstance(context.files, InPlaceFiles)
+        return InPlaceTaker(context.files, context, self.priority, self.tags, deduplicate=self.deduplicate)
 
     async def watch(self, context: Context, changed: Callable[[], None]) -> None:
         root, suffix = self._local_root, self.ready.marker_suffix

@@ -1,29 +1,37 @@
-"""The two ways to make items of ready files: moving them into the queue, or noting which version they are."""
+"""The two ways to make items of ready files: moving them into the spool, or noting which version they are."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Protocol
-
-import attrs
+from typing import NamedTuple, Protocol
 
 from jobflow.core.context import Context
 from jobflow.core.data import Tag, describe_error
+from jobflow.core.fileset import FileSet
 from jobflow.core.filesystem import Entry
 from jobflow.core.ids import new_ids
-from jobflow.core.parcel import Parcel
 from jobflow.core.poller import Found
-from jobflow.core.store import Record
-from jobflow.files.duplicates import Duplicates
-from jobflow.files.in_place import InPlaceKeeper
-from jobflow.files.keeper import QueueKeeper
-from jobflow.files.listing import make_durable
-from jobflow.files.names import join, parent
-from jobflow.files.queue import Manifest, Move, piece_of
+from jobflow.core.store import Note, Record
+from jobflow.files.in_place import InPlaceFiles
+from jobflow.files.intake import OvertakenError, Take
+from jobflow.files.names import folders_of
 from jobflow.files.readiness import Objection
-from jobflow.files.systems import Place
+from jobflow.files.spool import Manifest, Move, ref_of
+from jobflow.files.store import FileStore
+from jobflow.pollers.folder.backlog import Sighting
 from jobflow.pollers.folder.ledger import Ledger, Version, key_of
 from jobflow.pollers.folder.sightings import Sightings
 from jobflow.pollers.folder.units import Unit
+
+
+class Group(NamedTuple):
+    """The files for one item."""
+
+    sightings: Sequence[Sighting]
+    failure: str | None = None  # why the item is to fail at once
+
+    @property
+    def units(self) -> list[Unit]:
+        return [seen.unit for seen in self.sightings]
 
 
 class Taker(Protocol):
@@ -49,125 +57,107 @@ class Taker(Protocol):
 
     def objection(self, unit: Unit, markers: Mapping[str, Entry]) -> Objection | None: ...
 
-    def take(
-        self, units: Sequence[Unit], markers: Mapping[str, Entry], failure: str | None
-    ) -> Found | None: ...
+    async def take(self, groups: Sequence[Group], markers: Mapping[str, Entry]) -> Sequence[Exception | None]:
+        """Make an item of each group, or give its error. Raises `OvertakenError` if the listing is stale."""
 
-    async def record(self, found: Sequence[Found], seen: Sightings) -> bool:
-        """Store what was taken. False means that the last listing must not be used any further."""
-
-    def interrupted(self) -> None:
-        """Files may have been taken that are not recorded."""
+    async def review(self, seen: Sightings) -> None:
+        """Called after a look that found nothing to take."""
 
 
-class QueueTaker:
-    def __init__(self, keeper: QueueKeeper, context: Context) -> None:
-        self._keeper = keeper
-        self._queue = keeper.queue
+class SpoolTaker:
+    """Hands files over to the job's `FileStore`."""
+
+    def __init__(self, files: FileStore, context: Context) -> None:
+        self._files = files
         self._context = context
         self._connected = False
 
     @property
     def stranded(self) -> int:
-        return self._keeper.stranded
+        return self._files.intake.stranded
 
     @property
     def is_tidy(self) -> bool:
-        return not self._queue.untidy
+        return not self._files.spool.needs_recovery
 
     async def prepare(self) -> None:
-        if not self._connected or self._keeper.needs_sweep():
-            await self._keeper.connect(create=True)
-            await self._keeper.recover()
+        if not self._connected or self._files.needs_sweep():
+            await self._files.sweep()
             self._connected = True
 
     def is_connected(self) -> bool:
-        self._connected = self._keeper.marker.in_place()
+        self._connected = self._files.sentinel.in_place()
         return self._connected
 
     def require(self) -> None:
-        self._keeper.marker.require()
+        self._files.sentinel.require()
 
     def is_new(self, unit: Unit) -> bool:
         return True
 
     def objection(self, unit: Unit, markers: Mapping[str, Entry]) -> Objection | None:
-        if self._queue.claimed and any(file.name in self._queue.claimed for file in unit.files):
-            cause = f" ({describe_error(self._queue.obstacle)})" if self._queue.obstacle else ""
+        intake = self._files.intake
+        if intake.claimed and any(file.name in intake.claimed for file in unit.files):
+            cause = f" ({describe_error(intake.obstacle)})" if intake.obstacle else ""
             return Objection(f"the rest of its batch is taken, and it could not be yet{cause}", is_error=True)
         return None
 
-    def take(self, units: Sequence[Unit], markers: Mapping[str, Entry], failure: str | None) -> Found | None:
-        moves = []
-        for unit in units:
-            moves += [Move(file.name, file) for file in unit.files]
-            moves += [Move(marker.name, marker, "marker") for marker in unit.markers_in(markers)]
-        found = self._queue.take(Manifest(moves, together=len(units) == 1), verify=len(moves) > 1)
-        if units[0].is_folder:
-            self._remove_emptied(units[0])
-        if found is None or found.parcel is None:
-            return None
-        if failure is not None:  # so that an operator's retry cannot complete it as it is
-            parcel = found.parcel._replace(unsettled_since=self._context.clock.time())
-            found = attrs.evolve(found, failure=failure, parcel=parcel)
-        return found
+    async def take(self, groups: Sequence[Group], markers: Mapping[str, Entry]) -> Sequence[Exception | None]:
+        takes = []
+        for group in groups:
+            moves = []
+            for unit in group.units:
+                moves += [Move(file.name, file) for file in unit.files]
+                moves += [Move(marker.name, marker, "marker") for marker in unit.markers_in(markers)]
+            takes.append(Take(Manifest(moves, together=len(group.sightings) == 1), group.failure))
+        errors = await self._files.intake.take(takes)
+        if subfolders := [unit for group in groups for unit in group.units if unit.is_folder]:
+            await self._context.run_sync(self._remove_emptied, subfolders)
+        return errors
 
-    def _remove_emptied(self, unit: Unit) -> None:
-        root, folders = self._queue.root, set()
-        for file in unit.files:
-            folder = file.name
-            while folder := parent(folder):
-                folders.add(folder)
-        with suppress(OSError):
-            for folder in sorted(folders, reverse=True):
-                root.filesystem.remove_folder(join(root.path, folder))
+    def _remove_emptied(self, units: Sequence[Unit]) -> None:
+        root = self._files.spool.root
+        folders = {path for unit in units for file in unit.files for path in folders_of(root.path, file.name)}
+        for folder in sorted(folders - {root.path}, reverse=True):
+            with suppress(OSError):
+                root.filesystem.remove_folder(folder)
 
-    async def record(self, found: Sequence[Found], seen: Sightings) -> bool:
-        if found:
-            # Or a power cut could leave records whose files are back in the inbox.
-            await self._context.run_sync(
-                make_durable, self._queue.filesystem, self._queue.path, self._queue.root.path
-            )
-            await self._keeper.record(found)
-        return True
-
-    def interrupted(self) -> None:
-        self._queue.untidy = True
+    async def review(self, seen: Sightings) -> None:
+        """What was taken has left the folder, so there is nothing to remember or forget."""
 
 
 class InPlaceTaker:
+    """Makes an item of each version of a file, and moves nothing."""
+
     stranded = 0
     is_tidy = True
 
     def __init__(
         self,
-        keeper: InPlaceKeeper,
-        root: Place,
+        files: InPlaceFiles,
         context: Context,
-        *,
         priority: int,
         tags: Mapping[str, Tag] | None,
+        *,
         deduplicate: bool,
     ) -> None:
+        self._files = files
         self._context = context
-        self._priority = priority
-        self._tags = tags
+        self._found = Found(priority=priority, tags=tags)
+        self._deduplicate = deduplicate
         self._ledger = Ledger(context)
-        self._duplicates = Duplicates(context, root.filesystem, keeper.path_of) if deduplicate else None
-        self._taken: dict[str, Version] = {}
         self._new_id = new_ids()
-        self._keeper = keeper
 
     async def prepare(self) -> None:
         slot = self._context.slot
         await self._ledger.open(doubt=slot.requested and "opened" not in slot.memory)
-        slot.memory["opened"], self._taken = True, {}
+        slot.memory["opened"] = True
 
     def is_connected(self) -> bool:
         return True
 
     def require(self) -> None:
-        self._keeper.require()
+        self._files.require()
 
     def is_new(self, unit: Unit) -> bool:
         known = self._ledger.version_of(unit.name)
@@ -179,27 +169,31 @@ class InPlaceTaker:
             return Objection("its marker is still the one that announced its last version")
         return None
 
-    def take(self, units: Sequence[Unit], markers: Mapping[str, Entry], failure: str | None) -> Found | None:
-        units = [unit for unit in units if self.is_new(unit)]  # the listing may be older than the ledger
-        for unit in units:
-            self._taken[unit.name] = Version(_stamp(unit.files), _stamp(unit.markers_in(markers)))
-        pieces = tuple(piece_of(file) for unit in units for file in unit.files)
-        return Found(id=self._new_id(), parcel=Parcel("", pieces)) if pieces else None
+    async def take(self, groups: Sequence[Group], markers: Mapping[str, Entry]) -> Sequence[Exception | None]:
+        context = self._context
+        versions, records = await context.run_sync(self._describe, groups, markers)
+        claims: list[Note] = []
+        if self._deduplicate:
+            records, claims = await self._files.duplicates.mark(records)
+        if records and not await self._ledger.add(versions, records, claims):
+            raise OvertakenError
+        context.announce(records)
+        return [None] * len(groups)
 
-    async def record(self, found: Sequence[Found], seen: Sightings) -> bool:
-        if found:
-            if self._duplicates is not None:
-                found = await self._duplicates.mark(found)
-            return await self._ledger.add(self._taken, [self._record_of(each) for each in found])
+    def _describe(
+        self, groups: Sequence[Group], markers: Mapping[str, Entry]
+    ) -> tuple[dict[str, Version], list[Record]]:
+        versions, records = dict[str, Version](), []
+        for group in groups:
+            units = list(filter(self.is_new, group.units))  # the listing may be older than the ledger
+            versions |= {u.name: Version(_stamp(u.files), _stamp(u.markers_in(markers))) for u in units}
+            if refs := tuple(ref_of(file) for unit in units for file in unit.files):
+                records.append(self._context.record_of(self._found, self._new_id(), FileSet("", refs)))
+        return versions, records
+
+    async def review(self, seen: Sightings) -> None:
         if seen.is_complete:
             await self._ledger.review(seen.names)
-        return True
-
-    def _record_of(self, found: Found) -> Record:
-        return self._context.record_of(attrs.evolve(found, priority=self._priority, tags=self._tags))
-
-    def interrupted(self) -> None:
-        """Nothing was moved, so the next listing finds it again."""
 
 
 def _stamp(files: Sequence[Entry]) -> str:

@@ -12,11 +12,13 @@ from jobflow.core.data import describe_error, to_json
 from jobflow.core.errors import JobflowError
 from jobflow.core.reports import Intake, Wait
 from jobflow.core.store import Note
+from jobflow.files.intake import OvertakenError
+from jobflow.files.store import FileStore
 from jobflow.pollers.mail.bookmark import BOOKMARKS, Bookmark
-from jobflow.pollers.mail.keeper import MailKeeper
 from jobflow.pollers.mail.letter import read_letter
 from jobflow.pollers.mail.link import Link
 from jobflow.pollers.mail.poller import Mailbox
+from jobflow.pollers.mail.receipts import receipt_for
 from jobflow.pollers.mail.session import Envelope, MailError, Numbering
 
 logger = logging.getLogger(__name__)
@@ -30,26 +32,27 @@ MAX_NAMED = 200
 
 class Collector:
     def __init__(self, settings: Mailbox, context: Context) -> None:
-        assert isinstance(context.keeper, MailKeeper)
+        assert isinstance(context.files, FileStore)
         self._settings = settings
         self._patterns = settings.patterns
         self._context = context
-        self._keeper = context.keeper
+        self._files = context.files
         self._next_review = -math.inf
 
     async def look(self) -> None:
-        context, keeper = self._context, self._keeper
-        await keeper.connect(create=True)
-        if keeper.needs_sweep():
-            await keeper.recover()
-        link = Link(self._settings, context)
+        link = Link(self._settings, self._context)
         try:
+            await self._files.connect(create=True)
+            if self._files.needs_sweep():
+                await self._files.sweep()
             await link.open()
             await self._collect(link)
             await link.call("logging out", link.session.log_out)
+        except OvertakenError:
+            self._context.look_again(0)
         finally:
             link.close()
-        if obstacle := keeper.queue.obstacle:
+        if obstacle := self._files.intake.obstacle:
             raise JobflowError(
                 f"Mail in its queue folder cannot be recovered yet: {describe_error(obstacle)}"
             )
@@ -144,10 +147,11 @@ class Collector:
         data, files = await context.run_sync(read)
         if settings.require_attachment and not data["attachments"] and not data["damage"]:
             return False
-        if await self._keeper.has_taken(data["sha256"]):
+        receipt = receipt_for(context.job.name, data)
+        if await context.store.notes(receipt.scope, [receipt.name]):
             logger.info("Job %r has taken message %d before.", context.job.name, envelope.uid)
         else:
-            await self._keeper.take(data, files)
+            await self._files.intake.receive(data, files)
         return True
 
     def _leave(
@@ -168,6 +172,6 @@ class Collector:
         return Intake(
             queued=queued,
             blocked=len(blocked),
-            stranded=self._keeper.stranded,
+            stranded=self._files.intake.stranded,
             left={f"message {uid}": Wait(*why) for uid, why in named},
         )

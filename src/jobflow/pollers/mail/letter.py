@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from jobflow.core.data import describe_error, encode_data
 from jobflow.files.patterns import Patterns
-from jobflow.pollers.mail.keeper import ORIGINAL
 from jobflow.pollers.mail.mime import Parser, Part, UnreadableError, decoded, parse_headers, text_of
 from jobflow.pollers.mail.names import Namer, safe_name
 
 #: The characters of each body, and of each other text, that an item's data holds.
 MAX_BODY, MAX_FIELD = 20_000, 1000
+
+ORIGINAL = "message.eml"
 
 _BODIES = {"text/plain": "text", "text/html": "html"}
 # Newer Pythons give no address at all for `a@example.com <a@example.com>`, which is common.

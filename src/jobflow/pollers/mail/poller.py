@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import date, datetime, timedelta
+from functools import partial
 from importlib.util import find_spec
 from typing import Literal
 
@@ -15,11 +16,12 @@ from jobflow.core.data import Tag, check_priority, encode_tags
 from jobflow.core.errors import ConfigError, missing_extra
 from jobflow.core.poller import Found, Poller
 from jobflow.core.times import Duration, Forever, duration, retention
+from jobflow.files.custody import Custody
 from jobflow.files.destination import Destination, Location, resolve
-from jobflow.files.keeper import Custody
 from jobflow.files.patterns import Patterns, split_patterns
 from jobflow.files.readiness import Immediately
-from jobflow.pollers.mail.keeper import MailKeeper
+from jobflow.files.store import FileStore
+from jobflow.pollers.mail.receipts import receipt_for
 
 #: Each look logs in, and providers limit how often an account may.
 INTERVAL = 15
@@ -183,8 +185,10 @@ class Mailbox(Poller):
     def default_interval(self) -> float:
         return INTERVAL
 
-    def keeper(self, context: Context) -> MailKeeper:
-        return MailKeeper(self.custody, context)
+    def item_files(self, context: Context) -> FileStore:
+        return FileStore(
+            attrs.evolve(self.custody, receipt_for=partial(receipt_for, context.job.name)), context
+        )
 
     async def poll(self, context: Context) -> Iterable[Found]:
         from jobflow.pollers.mail.collector import Collector

@@ -1,0 +1,266 @@
+"""`done` and `failed`. People and other programs use them too, so any name there may change hands.
+
+Work in progress lies in one private folder, with a subfolder for each try at a step. A subfolder is named
+after the version of the record that the try began from. Once the record has moved on without naming it, the
+try can never be committed, and `sweep` undoes it.
+"""
+
+import errno
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Literal, NamedTuple, TypeVar
+
+from jobflow.core.context import Context
+from jobflow.core.data import to_json
+from jobflow.core.errors import ConfigError
+from jobflow.core.fileset import ArchiveName, FileRef, FileSet
+from jobflow.core.filesystem import Entry
+from jobflow.core.ids import random_hex
+from jobflow.core.notes import ARCHIVES
+from jobflow.core.store import Note, Record
+from jobflow.files.listing import content_hash, make_folder_and_parents, walk
+from jobflow.files.names import OURS, digest, join
+from jobflow.files.sentinel import Sentinel
+from jobflow.files.spool import Spool, is_gone, is_same_store
+from jobflow.files.systems import Place
+from jobflow.files.transfer import PARTIAL, put_back
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+PRIVATE = f"{OURS}-work"
+_TRY = re.compile(r"(\w{16})-(\w+)-(\d+)-(draft|withdrawn)-(\w{8})-\w+")
+
+
+class Try(NamedTuple):
+    """The name of a subfolder of the private folder."""
+
+    owner: str
+    item: str
+    version: int
+    kind: str  # "draft" for copies on their way in, and "withdrawn" for files on their way out
+    spool: str  # a digest that tells the spools apart which share this archive
+
+    @classmethod
+    def parse(cls, name: str) -> "Try | None":
+        match = _TRY.fullmatch(name)
+        return match and cls(match[1], match[2], int(match[3]), match[4], match[5])
+
+
+class Hidden(NamedTuple):
+    """A file that a try has withdrawn, and may yet commit."""
+
+    folder: str
+    item: str
+    entry: Entry  # named as it was in the archive
+
+
+def private_files(record: Record | None) -> set[tuple[str, str]]:
+    """The subfolder and name of each file that a record places in the private folder."""
+    refs = FileSet.of(record).refs if record and record.files else ()
+    return {(f, ref.filed_as) for ref in refs for f in (ref.draft, ref.withdrawn) if f and ref.filed_as}
+
+
+class Archive:
+    """One job's `done` or `failed`. Apart from the async ones, its methods block."""
+
+    def __init__(self, name: ArchiveName, place: Place, spool: Spool, context: Context) -> None:
+        self.name = name
+        self.place = place
+        self.filesystem = place.filesystem
+        self._spool = spool
+        self._context = context
+        self._below = spool.root.path_to(place)
+        self._own_sentinel = Sentinel(place)
+        self._is_probed = False
+        #: Whether files get here by a copy, since no rename reaches it from the spool.
+        self.copies = place.filesystem is not spool.filesystem
+        #: Vouches for the mount: the archive's own marker, or the spool's if the two are on one mount.
+        self.sentinel: Sentinel = spool.sentinel
+        #: The same on every host, however each spells the archive's address.
+        self.id = f"{name} {context.job.name}"
+        self.needs_sweep = False
+
+    def path_of(self, name: str) -> str:
+        return join(self.place.path, name)
+
+    def private_path(self, folder: str, name: str = "") -> str:
+        return self.path_of(f"{PRIVATE}/{folder}/{name}" if name else f"{PRIVATE}/{folder}")
+
+    def stat(self, path: str) -> Entry | None:
+        """None means that nothing is there, and not that the mount has dropped."""
+        return self.confirm(lambda: self.filesystem.stat(path))
+
+    def confirm(self, look: Callable[[], T]) -> T:
+        return look() if self.filesystem.remote else self.sentinel.confirm(look)
+
+    def holds(self, path: str, entry: Entry, ref: FileRef) -> bool:
+        """Whether the file at a path has the content that was filed. Its inode and its mtime may differ."""
+        if entry.kind != "file" or entry.size != ref.size:
+            return False
+        if ref.digest is None:
+            return entry.fingerprint == ref.fingerprint
+        with suppress(FileNotFoundError):
+            return content_hash(self.filesystem, path).hex() == ref.digest
+        return False
+
+    # The mount.
+
+    async def connect(self) -> None:
+        """Raise `FolderUnavailableError` if the archive's mount has dropped. The spool must be connected."""
+        context, root = self._context, self._spool.sentinel
+        if self._below is not None:
+            self.id = f"{root.folder_id}/{self._below}"
+        if self.filesystem.remote:  # a server that is away says so itself
+            return None
+        name = f"{self.name} {root.folder_id[:16]} {context.job.name}"
+        [note] = await context.store.notes(ARCHIVES, [name]) or [Note(ARCHIVES, name, "[{},false]")]
+        places, copies = json.loads(note.value)  # by the address that each host has for the spool's folder
+        ours = self._below or self.place.address
+        is_known = ours in places.values() or (bool(places) and root.place.address not in places)
+        self.copies |= copies and is_known
+        if not self._is_probed:
+            await context.run_sync(self._probe)
+        if self._below is not None and not self.copies:
+            return None
+        await context.run_sync(self._check_mount, is_known)
+        value = to_json([places | {root.place.address: ours}, self.copies])
+        if value != note.value:
+            await context.run_sync(self._own_sentinel.make_final)
+            if not any(await context.store.write_notes([note.changed_to(value)], context.clock.time())):
+                return await self.connect()
+        return None
+
+    def _probe(self) -> None:
+        """Linux refuses a rename between mounts before it looks for the file. Elsewhere, filing finds out."""
+        if not self.copies and self.filesystem.stat(self.place.path) is not None:
+            try:
+                self.filesystem.move(self.path_of(f"{OURS}-nothing"), f"{self._spool.path}.nothing")
+            except (FileNotFoundError, NotADirectoryError, PermissionError):
+                self._spool.sentinel.require()
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+                self.copies = True
+            self._is_probed = True
+
+    def _check_mount(self, is_known: bool) -> None:
+        sentinel = self._own_sentinel
+        if not sentinel.in_place():
+            folder_id = sentinel.read()
+            if folder_id is None and is_known:
+                raise sentinel.dropped()
+            if not folder_id:
+                make_folder_and_parents(self.filesystem, self.place.path)
+                folder_id = sentinel.write(self._context.station, replace=folder_id is not None)
+            if folder_id == self._spool.sentinel.folder_id:
+                raise ConfigError(
+                    f"{self.name}={self.place.address!r} is the watched folder under another name, or has a "
+                    f"copy of its {OURS}. Use another folder."
+                )
+            sentinel.accept()
+            self.sentinel, self.id = sentinel, folder_id if self._below is None else self.id
+        # Made only here, and never removed, so that no copy can be written into the bare mount point.
+        if self.stat(self.path_of(PRIVATE)) is None:
+            self.filesystem.make_folder(self.path_of(PRIVATE))
+
+    @property
+    def _has_own_mount(self) -> bool:
+        return self.sentinel is self._own_sentinel
+
+    def make(self) -> None:
+        """Make the archive when it is first needed, or again after someone has removed it."""
+        if (entry := self.stat(self.place.path)) is None:
+            make_folder_and_parents(self.filesystem, self.place.path)
+        elif entry.kind == "file":
+            raise NotADirectoryError(errno.ENOTDIR, "A file is in the place of the folder", self.place.path)
+
+    # The private folder.
+
+    def begin(self, record: Record, kind: Literal["draft", "withdrawn"]) -> str:
+        """Make the subfolder for one try. Nothing else ever moves a file into it."""
+        self.needs_sweep = True
+        folder = f"{self._spool.owner}-{record.id}-{record.version}-{kind}-{self._spool_mark}-{random_hex(4)}"
+        for tries_left in (2, 1, 0):  # a sweep removes the private folder when that is empty
+            try:
+                if not self._has_own_mount:
+                    self.filesystem.make_folder(self.path_of(PRIVATE))
+                self.filesystem.make_folder(self.private_path(folder))
+                break
+            except FileNotFoundError:
+                self.sentinel.require()
+                if not tries_left:
+                    raise
+        return folder
+
+    @property
+    def _spool_mark(self) -> str:
+        return digest(f"{self._spool.sentinel.folder_id} {self._spool.relative}")
+
+    async def sweep(self, *, take_all: bool = False) -> list[Hidden]:
+        """Undo the tries that can no longer be committed. Gives what the others have withdrawn."""
+        context, self.needs_sweep = self._context, False
+        try:
+            # The listing first: a record that is read after it is no older than any try in it.
+            listed = await context.run_sync(self._list_private)
+            if listed is None:
+                return []
+            tries = {
+                name: each for name in listed if (each := Try.parse(name)) and self._is_ours(each, take_all)
+            }
+            records = await context.store.get([each.item for each in tries.values()])
+            return await context.run_sync(lambda: list(self._undo(listed, tries, records)))
+        except BaseException:
+            self.needs_sweep = True
+            raise
+
+    def _is_ours(self, attempt: Try, take_all: bool) -> bool:
+        owner = self._spool.owner
+        abandoned = attempt.spool == self._spool_mark and (take_all or is_gone(attempt.owner, owner))
+        return abandoned or is_same_store(attempt.owner, owner)
+
+    def _list_private(self) -> dict[str, list[Entry]] | None:
+        if self.stat(self.path_of(PRIVATE)) is None:
+            return None
+        listed: dict[str, list[Entry]] = {}
+        with suppress(FileNotFoundError):
+            for entry in walk(self.filesystem, self.path_of(PRIVATE), lambda _: True):
+                folder, _, name = entry.name.partition("/")
+                listed.setdefault(folder, []).extend([entry._replace(name=name)] if name else [])
+        return listed
+
+    def _undo(
+        self, listed: Mapping[str, Sequence[Entry]], tries: Mapping[str, Try], records: Mapping[str, Record]
+    ) -> Iterator[Hidden]:
+        for folder, attempt in tries.items():
+            record = records.get(attempt.item)
+            files = [entry for entry in listed[folder] if entry.kind != "folder"]
+            if record is not None and record.version == attempt.version:
+                yield from (Hidden(folder, record.id, e) for e in files if attempt.kind == "withdrawn")
+                continue
+            in_use = {name for where, name in private_files(record) if where == folder}
+            for entry in files:
+                if entry.name not in in_use:
+                    self._undo_file(folder, attempt, entry, bool(record and record.version > attempt.version))
+            if not in_use:
+                for entry in reversed(listed[folder]):
+                    if entry.kind == "folder":
+                        self.filesystem.remove_folder(self.private_path(folder, entry.name))
+                self.filesystem.remove_folder(self.private_path(folder))
+        if not self._has_own_mount:
+            self.filesystem.remove_folder(self.path_of(PRIVATE))
+
+    def _undo_file(self, folder: str, attempt: Try, entry: Entry, record_is_newer: bool) -> None:
+        path = self.private_path(folder, entry.name)
+        # Without its record, a whole draft may be the only copy. A withdrawal by copy is one for deletion.
+        is_garbage = record_is_newer if attempt.kind == "draft" else not self.filesystem.renames
+        if is_garbage or entry.name == PARTIAL:
+            logger.info("Removing a copy of %r that was never committed", entry.name)
+            self.filesystem.remove(path)
+        else:
+            logger.info("Putting back %r, which was left under a private name", entry.name)
+            put_back(self.filesystem, path, entry, self.place.path, entry.name)

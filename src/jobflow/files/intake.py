@@ -1,0 +1,266 @@
+"""Taking files into a spool and recording their items, with no harm from an engine that wakes up late.
+
+One engine at a time polls a job, but one that was paused does not know that it has been replaced. So each
+poller holds a token, a note that it rewrites before it sweeps the spool, and every take has four steps:
+
+1. Make the folder.
+2. Check the token. A successor comes after this, so its sweep will find the folder.
+3. Move the files, and sync them.
+4. Record the items in one transition with the token. If that is refused, the successor adopts the files.
+"""
+
+import io
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+from jobflow.core import rules
+from jobflow.core.context import Context
+from jobflow.core.errors import JobflowError
+from jobflow.core.fileset import FileRef, FileSet
+from jobflow.core.filesystem import FileChangedError
+from jobflow.core.notes import INTAKE, LOCKS
+from jobflow.core.poller import Found
+from jobflow.core.store import Note, Record, Transition, Where
+from jobflow.files import recovery
+from jobflow.files.custody import Custody
+from jobflow.files.duplicates import Duplicates
+from jobflow.files.recovery import Adoption, Orphan
+from jobflow.files.spool import COPIED, WRITTEN, Manifest, Move, Spool, Unique, ref_of
+from jobflow.files.steps import commit, for_each
+
+logger = logging.getLogger(__name__)
+
+_LEFT_OVER = "its files were left beside an input that is gone, by an attempt that no longer counted"
+
+
+class OvertakenError(JobflowError):
+    """What a poller knew of its folder is out of date, as after another engine's turn. It must look again."""
+
+
+class Take(NamedTuple):
+    """The files for one item."""
+
+    manifest: Manifest
+    failure: str | None = None  # why the item is to fail at once
+
+
+class _Arrival(NamedTuple):
+    files: FileSet
+    data: Any = None
+    failure: str | None = None
+
+
+class Intake:
+    """The poller's side of a `FileStore`."""
+
+    def __init__(self, spool: Spool, custody: Custody, duplicates: Duplicates, context: Context) -> None:
+        self._spool = spool
+        self._custody = custody
+        self._duplicates = duplicates
+        self._context = context
+        self._token = Note(INTAKE, context.job.name, context.station)
+        self.stranded = 0  # the files of other stores
+        #: The sources of takes that are begun and not finished. Taking them anew would split a batch.
+        self.claimed: set[str] = set()
+        self.obstacle: Exception | None = None  # what kept the last sweep from finishing one
+
+    async def take(self, takes: Sequence[Take]) -> list[Exception | None]:
+        """Make an item of each, and give the errors. One whose files have all gone makes none."""
+        context, spool = self._context, self._spool
+        with self._recovering_on_error():
+            uniques = await context.run_sync(for_each, takes, lambda take: spool.prepare(take.manifest))
+            await self._check_token([unique for unique in uniques if isinstance(unique, str)])
+            results = await context.run_sync(self._move, takes, uniques)
+            await self._record([result for result in results if isinstance(result, _Arrival)])
+        return [result if isinstance(result, Exception) else None for result in results]
+
+    def _move(
+        self, takes: Sequence[Take], uniques: Sequence[str | Exception]
+    ) -> list[_Arrival | Exception | None]:
+        spool, now = self._spool, self._context.clock.time()
+
+        def move(pair: tuple[Take, str | Exception]) -> _Arrival | None:
+            (manifest, failure), unique = pair
+            if isinstance(unique, Exception):
+                raise unique
+            if not (refs := spool.take(unique, manifest)):
+                return None
+            # A file that was given up on is unsettled, so that a retry cannot complete it as it is.
+            files = FileSet(unique, tuple(refs), unsettled_since=None if failure is None else now)
+            return _Arrival(files, None, failure)
+
+        results = for_each(list(zip(takes, uniques, strict=True)), move)
+        for take, unique, result in zip(takes, uniques, results, strict=True):
+            if not isinstance(result, _Arrival) and not (isinstance(unique, str) and self._clear(unique)):
+                spool.needs_recovery = True
+                self.claimed.update(move.source for move in take.manifest.moves)
+        self._sync([result for result in results if isinstance(result, _Arrival)])
+        return results
+
+    def _clear(self, unique: str) -> bool:
+        with suppress(OSError):
+            return self._spool.clear_if_empty(unique)
+        return False
+
+    async def receive(self, data: Any, contents: Mapping[str, bytes]) -> None:
+        """Make an item of files that come as content. Once this returns, their source may let go of them."""
+        spool = self._spool
+
+        def write() -> _Arrival:
+            spool.sentinel.require()
+            unique, moves = spool.make_new(WRITTEN), []
+            for name, content in contents.items():
+                spool.write(unique, name, io.BytesIO(content))
+                if (entry := spool.stat(unique, name)) is None:
+                    raise FileChangedError(f"Another engine has cleared {spool.path_of(unique)!r}.")
+                moves.append(Move("", entry))
+            spool.write_manifest(unique, Manifest(moves, data=data))
+            arrival = _Arrival(FileSet(unique, tuple(ref_of(move.entry) for move in moves)), data)
+            self._sync([arrival])
+            return arrival
+
+        with self._recovering_on_error():
+            arrival = await self._context.run_sync(write) if contents else _Arrival(FileSet("", ()), data)
+            await self._record([arrival])
+
+    async def recover(self, *, take_all: bool) -> None:
+        """Adopt what lies in the spool without a record. With `take_all`, other stores' files too."""
+        context, spool = self._context, self._spool
+        spool.needs_recovery = False
+        with self._recovering_on_error():
+            await self._seize_token()
+            orphans, self.stranded = await recovery.find_orphans(spool, context, take_all=take_all)
+            self.claimed, self.obstacle = set(), None
+            if not orphans:
+                return
+            adoptions = await context.run_sync(self._plan, orphans)
+            await self._check_token([each.unique for each in adoptions if each.unique and each.folders])
+            await self._record(await context.run_sync(self._adopt, adoptions))
+
+    def _plan(self, orphans: Sequence[Orphan]) -> list[Adoption]:
+        adoptions = []
+        for tries in recovery.takes_of(self._spool, orphans):
+            try:
+                adoptions.append(recovery.plan(self._spool, tries))
+            except OSError as error:
+                self._postpone(tries[-1][1] or Manifest(()), error)
+        # A take that was prepared from a listing of another's half-taken batch has fewer files.
+        return sorted(adoptions, key=lambda adoption: -len(adoption.manifest.moves))
+
+    def _adopt(self, adoptions: Sequence[Adoption]) -> list[_Arrival]:
+        arrivals, now = [], self._context.clock.time()
+        for adoption in adoptions:
+            manifest, refs = adoption.manifest, list[FileRef]()
+            try:
+                if self.claimed.isdisjoint(move.source for move in manifest.moves if move.source):
+                    refs = recovery.gather(self._spool, adoption)
+            except OSError as error:
+                self._postpone(manifest, error)
+            if refs and adoption.unique:
+                logger.info("Adopted %r", [ref.name for ref in refs])
+                is_whole = manifest.data is not None  # it was written here, and its manifest came last
+                files = FileSet(adoption.unique, tuple(refs), unsettled_since=None if is_whole else now)
+                arrivals.append(_Arrival(files, manifest.data if files.inputs else None))
+        self._sync(arrivals)
+        return arrivals
+
+    def _postpone(self, manifest: Manifest, error: OSError) -> None:
+        logger.info("Cannot adopt %r yet: %r", [move.entry.name for move in manifest.moves], error)
+        self.obstacle, self._spool.needs_recovery = error, True
+        self.claimed.update(move.source for move in manifest.moves)
+
+    def _sync(self, arrivals: Sequence[_Arrival]) -> None:
+        if arrivals:
+            self._spool.sync({each.files.unique: [ref.name for ref in each.files.refs] for each in arrivals})
+
+    @contextmanager
+    def _recovering_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._spool.needs_recovery = True
+            raise
+
+    # The token.
+
+    async def _seize_token(self) -> None:
+        context, token = self._context, self._token
+        while True:
+            stored = await context.store.notes(INTAKE, [token.name])
+            token = token._replace(revision=stored[0].revision if stored else 0)
+            if (written := (await commit(context, [Transition(notes=[token])]))[0]) is not None:
+                break
+        self._token = written[0]
+        # After the write: whoever gets the poll lock later will sweep, and so seize the token in turn.
+        if any(lock.value != context.station for lock in await context.store.notes(LOCKS, [token.name])):
+            raise OvertakenError
+
+    async def _check_token(self, prepared: Sequence[str]) -> None:
+        if self._token not in await self._context.store.notes(INTAKE, [self._token.name]):
+            logger.info("Job %r takes nothing for now: another engine has taken over", self._token.name)
+            await self._context.run_sync(for_each, prepared, self._spool.clear_if_empty)
+            raise OvertakenError
+
+    # Recording.
+
+    async def _record(self, arrivals: Sequence[_Arrival]) -> None:
+        if not arrivals:
+            return
+        context = self._context
+        records, notes = await self._without_repeats(arrivals)
+        if self._custody.deduplicate:
+            records, claims = await self._duplicates.mark(records)
+            notes += claims
+        [written] = await commit(context, [Transition(added=records, notes=[self._token, *notes])])
+        if written is not None:
+            self._token = written[0]
+        # The first try may have been accepted, and its answer lost.
+        elif not records or not await context.store.get([records[0].id]):
+            logger.info("Job %r leaves what it took to the engine that has taken over", context.job.name)
+            raise OvertakenError
+        else:
+            self._spool.needs_recovery = True
+        context.announce(records)
+
+    async def _without_repeats(self, arrivals: Sequence[_Arrival]) -> tuple[list[Record], list[Note]]:
+        """The records to add, and their receipts. Files that an item has already are dropped."""
+        context, receipt_for = self._context, self._custody.receipt_for
+        keys = [key for each in arrivals if (key := _key_of(each.files))]
+        holders = await context.store.find(Where(origin=context.job.name, keys=keys)) if keys else ()
+        seen: set[object] = {holder.key for holder in holders}
+        records, receipts = [], []
+        for files, data, failure in arrivals:
+            key = mark = _key_of(files)
+            receipt = None if data is None or receipt_for is None else receipt_for(data)
+            if receipt is not None:
+                mark, failure = receipt.name, receipt.failure
+                seen.update(note.name for note in await context.store.notes(receipt.scope, [mark]))
+            if mark is not None and mark in seen:
+                logger.info("Dropping a second copy of %r", [ref.name for ref in files.inputs])
+                if files.refs:
+                    copies = [ref.name for ref in files.refs if ref.role != "output"]
+                    await context.run_sync(self._spool.discard, files.unique, copies)
+                continue
+            seen.add(mark)
+            records.append(record := self._record_of(_Arrival(files, data, failure), key))
+            receipts += [Note(receipt.scope, receipt.name, record.id)] if receipt else []
+        return records, receipts
+
+    def _record_of(self, arrival: _Arrival, key: str | None) -> Record:
+        context, (files, data, failure) = self._context, arrival
+        found = Found(data, key=key, priority=self._custody.priority, tags=self._custody.tags)
+        if not files.refs:
+            return context.record_of(found, failure=failure)
+        record = context.record_of(found, Unique.parse(files.unique).item, files, failure)
+        if files.inputs:
+            return record
+        logger.info("Filing %r in failed: no item has them", [ref.name for ref in files.refs])
+        return rules.ended(record, "cancelled", context.clock.time(), reason=_LEFT_OVER)
+
+
+def _key_of(files: FileSet) -> str | None:
+    """Two engines can each copy one version of a file. The key lets only one of them record it."""
+    label = Unique.parse(files.unique).label
+    return label[1:] if label[:1] == COPIED and files.inputs else None

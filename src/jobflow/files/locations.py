@@ -1,0 +1,39 @@
+"""Where a record says that its files are."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jobflow.core.fileset import SPOOLED, FileRef, FileSet, FileState
+from jobflow.files.archive import PRIVATE
+from jobflow.files.names import tagged
+from jobflow.files.spool import Unique
+from jobflow.files.transfer import spare_name
+
+
+class Location(NamedTuple):
+    """A place that a file may be in."""
+
+    in_archive: bool  # or else in the job's spool
+    path: str  # below that
+    is_shared: bool = False  # another file may have this name by now
+
+
+def locations(state: str | None, files: FileSet, ref: FileRef) -> Iterator[Location]:
+    """Each place that a file may be in. If a copy leaves it in two, the first is the one that counts."""
+    if state in SPOOLED:
+        yield from (
+            Location(False, f"{unique}/{ref.name}") for unique in (files.unique, files.previous) if unique
+        )
+    if ref.filed_as is None:
+        return
+    if ref.withdrawn:
+        yield Location(True, f"{PRIVATE}/{ref.withdrawn}/{ref.filed_as}")
+    if ref.draft and state == FileState.RESTORING:
+        yield Location(False, f"{files.unique}/{ref.draft}/{ref.name}")
+    elif ref.draft:
+        yield Location(True, f"{PRIVATE}/{ref.draft}/{ref.filed_as}")
+    if state == FileState.PUBLISHING and ref.role != "reason":
+        names = [each.name for each in files.refs if each.filed_as and each.role != "reason"]
+        yield Location(True, tagged(names, Unique.parse(files.unique).tag)[ref.name], True)
+    yield Location(True, ref.filed_as, True)
+    yield Location(True, spare_name(ref.filed_as, ref.fingerprint), True)

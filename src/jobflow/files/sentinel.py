@@ -1,0 +1,167 @@
+"""The marker file that tells a real folder from the empty mount point that a dropped mount leaves."""
+
+import hashlib
+import io
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from jobflow.core.context import Context
+from jobflow.core.data import to_json
+from jobflow.core.errors import FolderUnavailableError
+from jobflow.core.fileset import TAKEN
+from jobflow.core.ids import random_hex
+from jobflow.core.item import UNFINISHED
+from jobflow.core.notes import FOLDERS, PROFILES
+from jobflow.core.reports import Profile
+from jobflow.core.store import Note, Where
+from jobflow.files.listing import make_folder_and_parents, read_text, write_text
+from jobflow.files.names import OURS, join, leaf, parent
+from jobflow.files.systems import Place
+
+T = TypeVar("T")
+
+MARKER = f"{OURS}/folder-id"
+
+
+class Sentinel:
+    """One folder's marker file. Its methods block."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self._path = join(place.path, MARKER)
+        self._accepted: str | None = None  # the marker's fingerprint
+
+    def accept(self) -> None:
+        """Take the marker that is there now for the right one."""
+        entry = self.place.filesystem.stat(self._path)
+        self._accepted = entry.fingerprint if entry else None
+
+    def in_place(self) -> bool:
+        entry = None if self._accepted is None else self.place.filesystem.stat(self._path)
+        return entry is not None and entry.fingerprint == self._accepted
+
+    def require(self) -> None:
+        if not self.in_place():
+            raise FolderUnavailableError(f"The folder {self.place.address!r} has gone, or lost its marker.")
+
+    def confirm(self, look: Callable[[], T]) -> T:
+        """Repeat a look that found nothing, once the marker shows that the mount is there.
+
+        The marker alone would not do: the mount may have been away for the first look, and be back by now.
+        """
+        if found := look():
+            return found
+        self.require()
+        return look()
+
+    def read(self) -> str | None:
+        text = read_text(self.place.filesystem, self._path)
+        return text and text.strip()
+
+    def write(self, station: str, *, replace: bool) -> str:
+        """Give the folder an id, unless someone else is first, and return the one that it has."""
+        filesystem, draft = self.place.filesystem, f"{self._path}.{random_hex(8)}"
+        # Two jobs may share the folder. They write one id, since not everywhere can the first marker win.
+        folder_id = hashlib.sha256(to_json([station, self.place.address]).encode()).hexdigest()
+        filesystem.make_folder(parent(self._path))
+        write_text(filesystem, draft, folder_id)
+        with suppress(FileExistsError, FileNotFoundError):  # another was first, and may have tidied up
+            try:
+                (filesystem.move if replace else filesystem.publish)(draft, self._path)
+            except io.UnsupportedOperation:
+                if filesystem.stat(self._path) is None:
+                    filesystem.move(draft, self._path)
+        filesystem.remove(draft)
+        if not (written := self.read()):
+            raise FolderUnavailableError(f"The folder {self.place.address!r} did not keep its {MARKER}.")
+        return written
+
+    def make_final(self) -> None:
+        """Before the store hears of a marker, see that a power cut cannot undo it."""
+        self.remove_drafts()
+        self.place.filesystem.sync([self._path, parent(self._path), self.place.path, parent(self.place.path)])
+
+    def remove_drafts(self) -> None:
+        filesystem, folder = self.place.filesystem, parent(self._path)
+        for entry in filesystem.list(folder):
+            if entry.kind == "file" and entry.name.startswith(f"{leaf(MARKER)}."):
+                filesystem.remove(join(folder, entry.name))
+
+    def dropped(self) -> FolderUnavailableError:
+        return FolderUnavailableError(
+            f"The folder {self.place.address!r} has no {MARKER}, so it looks like a dropped mount. "
+            "If it was replaced on purpose, create that file in it, empty."
+        )
+
+
+class RootSentinel(Sentinel):
+    """The marker of the folder that holds a job's spool, and what the store knows of that folder."""
+
+    def __init__(self, root: Place, context: Context, *, makes_root: bool) -> None:
+        super().__init__(root)
+        self._context = context
+        self._makes_root = makes_root
+        self.folder_id = ""
+
+    async def connect(self, *, create: bool) -> None:
+        context, address = self._context, self.place.address
+        if self._accepted is not None and await context.run_sync(self.in_place):
+            return None
+        notes = await context.store.notes(FOLDERS, [context.job.name])
+        note = notes[0] if notes else Note(FOLDERS, context.job.name, to_json([None, []]))
+        known_id, places = json.loads(note.value)
+        if known_id is None and not create:
+            # There is nothing to reach yet. The address tells this host's dropped mount from a new folder.
+            change = note.changed_to(to_json([None, sorted({*places, address})]))
+            if address in places or any(await context.store.write_notes([change], context.clock.time())):
+                return None
+            return await self.connect(create=create)
+        # A folder that was there before is a dropped mount, and must not be rebuilt.
+        if create and self._makes_root and not (known_id and address in places):
+            await context.run_sync(make_folder_and_parents, self.place.filesystem, self.place.path)
+        folder_id = await context.run_sync(self._read_id)
+
+        if folder_id is None and known_id and (address in places or await self._in_use()):
+            raise self.dropped()
+        if folder_id and known_id not in (None, folder_id) and await self._in_use():
+            raise FolderUnavailableError(
+                f"The folder {address!r} is not the one that {context.job.name!r} is working in: "
+                f"its {MARKER} differs. Check the mount or, to change folders, empty that file."
+            )
+        if not folder_id:
+            if not create:
+                raise FolderUnavailableError(f"The folder {address!r} has no {MARKER}. Is it mounted?")
+            emptied = folder_id is not None
+            folder_id = await context.run_sync(lambda: self.write(context.station, replace=emptied))
+
+        value = to_json([folder_id, sorted({*places, address})])
+        if value != note.value:
+            await context.run_sync(self.make_final)
+            if not any(await context.store.write_notes([note.changed_to(value)], context.clock.time())):
+                return await self.connect(create=create)
+        self.folder_id = folder_id
+        return await context.run_sync(self.accept)
+
+    async def _in_use(self) -> bool:
+        """Whether the known folder holds work or is served elsewhere, so that this one cannot replace it."""
+        context, job = self._context, self._context.job.name
+        if await context.store.find(Where(origin=job, states=UNFINISHED, file_states=TAKEN), 1):
+            return True
+        leases = await context.store.leases(context.clock.time())
+        others = [
+            lease.station for lease in leases if lease.remaining > 0 and lease.station != context.station
+        ]
+        profiles = [Profile.decode(note.value) for note in await context.store.notes(PROFILES, others)]
+        return any(job in profile.run or job in profile.poll for profile in profiles)
+
+    def _read_id(self) -> str | None:
+        filesystem, path = self.place.filesystem, self.place.path
+        try:
+            folder_id = self.read()
+            if folder_id is None and ((root := filesystem.stat(path)) is None or root.kind != "folder"):
+                filesystem.list(path)  # a link, or a prefix with no keys, may yet be a folder
+        except (FileNotFoundError, NotADirectoryError):
+            raise FolderUnavailableError(f"The folder {self.place.address!r} does not exist.") from None
+        return folder_id

@@ -1,0 +1,273 @@
+"""The spool, where a job keeps the files that it took: `<folder>/.jobflow/<job>/<unique>/`.
+
+The manual calls it the queue folder. Everything here blocks.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby
+from typing import Any, BinaryIO, NamedTuple
+
+from jobflow.core.data import to_json
+from jobflow.core.errors import FolderUnavailableError
+from jobflow.core.fileset import FileRef, Role
+from jobflow.core.filesystem import Entry, FileChangedError
+from jobflow.core.ids import new_ids
+from jobflow.core.store import Identity
+from jobflow.core.threads import sorted_gently
+from jobflow.files.listing import make_folders, read_text, walk, write_text
+from jobflow.files.names import OURS, digest, folders_of, job_folder, join, leaf, parent
+from jobflow.files.sentinel import RootSentinel
+
+MANIFEST = f"{OURS}-manifest"
+_IN_MEMORY = "inmemory"
+_UNIQUE = re.compile(r"(\w{16})-(\w+)(?:-(\w+))?(?:\.(\d+))?")
+
+# The first letter of a label says how a folder was filled, for whoever finds it without a record.
+ONE_FILE = "n"  # by one rename. The digest of the input's name follows, so it needs no manifest
+COPIED = "v"  # by copies. A hash of their sources' versions follows, which is the item's key
+LISTED = "m"  # by the renames that its manifest lists
+WRITTEN = "w"  # by writing. The manifest comes last, so without one the files are not whole
+
+
+class Unique(NamedTuple):
+    """The name of an item's folder, which is never used twice."""
+
+    owner: str  # the store that it was made for
+    item: str  # the item's id
+    label: str = ""  # format 1 had none
+    generation: int = 0  # one more each time that a retry brings the files back
+
+    @classmethod
+    def parse(cls, name: str) -> "Unique":
+        """A name that is none of ours has no owner."""
+        match = _UNIQUE.fullmatch(name)
+        return cls(match[1], match[2], match[3] or "", int(match[4] or 0)) if match else cls("", "")
+
+    @property
+    def tag(self) -> str:
+        """The item's id and generation. No other filing has the same."""
+        return f"{self.item}.{self.generation}" if self.generation else self.item
+
+    def __str__(self) -> str:
+        name = "-".join(filter(None, self[:3]))
+        return f"{name}.{self.generation}" if self.generation else name
+
+
+def owner_of(store: Identity) -> str:
+    """8 characters for where the store lives, and 8 for which store it is."""
+    return (_IN_MEMORY if store.place is None else digest(store.place)) + store.id
+
+
+def is_same_store(other: str, owner: str) -> bool:
+    """Wherever it lives now, since `copy_store` moves one."""
+    return other[8:] == owner[8:]
+
+
+def is_gone(other: str, owner: str) -> bool:
+    """Whether another store was in memory, or has been replaced by ours in the same place."""
+    return other[:8] in (_IN_MEMORY, owner[:8])
+
+
+class Move(NamedTuple):
+    """One file to take."""
+
+    source: str  # below the watched folder; empty if it does not come from there
+    entry: Entry  # as it was seen there, named as the item will know it
+    role: Role = "input"
+
+
+class Manifest(NamedTuple):
+    """What a folder is to hold. It is written down first, so that another engine can finish the take."""
+
+    moves: Sequence[Move]
+    together: bool = True  # if not, a file that cannot be moved is left for another item
+    data: Any = None  # the item's
+    generation: int = 0  # how many takes of these files were cut off before this one
+    earlier: Sequence[str] = ()  # their folders, to which an engine that was only paused may still move files
+
+    @classmethod
+    def decode(cls, text: str) -> "Manifest":
+        moves, *rest = json.loads(text)
+        return cls([Move(source, Entry(*entry), role) for source, entry, role in moves], *rest)
+
+
+def ref_of(entry: Entry, role: Role = "input") -> FileRef:
+    return FileRef(entry.name, entry.size, entry.fingerprint, role)
+
+
+def users_files(entries: Iterable[Entry]) -> dict[str, Entry]:
+    """All but folders and our own notes, by relative path."""
+    return {e.name: e for e in entries if e.kind != "folder" and not e.name.startswith(OURS)}
+
+
+class Spool:
+    """One job's spool."""
+
+    def __init__(self, sentinel: RootSentinel, job: str) -> None:
+        self.sentinel = sentinel
+        self.root = sentinel.place
+        self.filesystem = self.root.filesystem
+        self.relative = f"{OURS}/{job_folder(job)}"
+        self.path = join(self.root.path, self.relative)
+        self.owner = ""  # known once the store is open
+        #: Whether files may lie here without a record, so that it must be swept before the next take.
+        self.needs_recovery = True
+        self._new_id = new_ids()
+
+    def path_of(self, unique: str, name: str = "") -> str:
+        return f"{self.path}/{unique}/{name}" if name else f"{self.path}/{unique}"
+
+    def stat(self, unique: str, name: str) -> Entry | None:
+        """A file in an item's folder. None means that it is gone, and not that its mount is."""
+        entry = self.sentinel.confirm(lambda: self.filesystem.stat(self.path_of(unique, name)))
+        return entry and entry._replace(name=name)
+
+    def make(self, unique: str) -> None:
+        try:
+            self.filesystem.make_folder(self.path_of(unique))
+        except FileNotFoundError:
+            make_folders(self.filesystem, join(self.root.path, OURS), f"{leaf(self.relative)}/{unique}")
+
+    def make_new(self, label: str) -> str:
+        self.make(unique := str(Unique(self.owner, self._new_id(), label)))
+        return unique
+
+    def prepare(self, manifest: Manifest, label: str = "") -> str:
+        """Make the folder for a take. An engine that takes over removes it, and so stops a late take."""
+        label = label or self._label_for(manifest)
+        unique = self.make_new(label)
+        if label[0] != ONE_FILE:
+            self.write_manifest(unique, manifest)
+        return unique
+
+    def _label_for(self, manifest: Manifest) -> str:
+        moves = manifest.moves
+        if not self.filesystem.renames:
+            versions = [(move.entry.name, move.entry.fingerprint, move.entry.modified) for move in moves]
+            return COPIED + hashlib.sha256(to_json(versions).encode()).hexdigest()[:24]
+        return ONE_FILE + digest(moves[0].entry.name) if len(moves) == 1 and not manifest.earlier else LISTED
+
+    def take(self, unique: str, manifest: Manifest) -> list[FileRef]:
+        """Move files into their prepared folder. Several are taken only if all are as they were seen."""
+        if len(manifest.moves) > 1 and not all(map(self.is_at_source, manifest.moves)):
+            raise FileChangedError("It changed just before it was taken.")
+        return self.fill(unique, manifest, lambda move: self.move_in(unique, move))
+
+    def fill(self, unique: str, manifest: Manifest, fetch: Callable[[Move], bool]) -> list[FileRef]:
+        """Fetch each file of a manifest, and give those that came."""
+        refusal, refs, follows_its_file = None, [], True
+        for is_marker, moves in groupby(manifest.moves, lambda move: move.role == "marker"):
+            if is_marker and not follows_its_file:
+                continue
+            follows_its_file = False
+            for move in moves:
+                try:
+                    if fetch(move):
+                        refs.append(self._taken(unique, move))
+                        follows_its_file = True
+                except OSError as error:
+                    is_outage = isinstance(error, TimeoutError | ConnectionError)
+                    if manifest.together or is_marker or is_outage or self.stat(unique, move.entry.name):
+                        raise
+                    refusal = error
+        if refusal is not None and not refs:
+            raise refusal
+        return refs
+
+    def _taken(self, unique: str, move: Move) -> FileRef:
+        """A rename keeps the fingerprint that passed readiness, so a change since then will be noticed."""
+        copy = None if self.filesystem.renames else self.stat(unique, move.entry.name)
+        return ref_of(copy or move.entry, move.role)
+
+    def is_at_source(self, move: Move) -> bool:
+        path, seen = join(self.root.path, move.source), (move.entry.fingerprint, move.entry.modified)
+        entry = self.sentinel.confirm(lambda: self.filesystem.stat(path)) if move.source else None
+        return entry is not None and (entry.fingerprint, entry.modified) == seen
+
+    def move_in(self, unique: str, move: Move) -> bool:
+        """False if the source has gone or changed, or the folder was removed."""
+        source, name = join(self.root.path, move.source), move.entry.name
+
+        def attempt() -> bool:
+            try:
+                make_folders(self.filesystem, self.path_of(unique), parent(name))
+                self.filesystem.move(source, self.path_of(unique, name), move.entry)
+            except (FileNotFoundError, FileChangedError):
+                return False
+            return True
+
+        return self.sentinel.confirm(attempt)
+
+    def write(self, unique: str, name: str, content: BinaryIO) -> None:
+        make_folders(self.filesystem, self.path_of(unique), parent(name))
+        self.filesystem.write(self.path_of(unique, name), content)
+
+    def remove(self, unique: str, name: str) -> None:
+        self.filesystem.remove(self.path_of(unique, name))
+        if self.stat(unique, name) is not None:  # on a dropped mount, it found nothing to do
+            raise FolderUnavailableError(f"The folder {self.root.address!r} was away for a moment.")
+
+    def write_manifest(self, unique: str, manifest: Manifest) -> None:
+        write_text(self.filesystem, self.path_of(unique, MANIFEST), to_json(manifest))
+
+    def manifest(self, unique: str) -> Manifest | None:
+        text = self.sentinel.confirm(lambda: read_text(self.filesystem, self.path_of(unique, MANIFEST)))
+        try:
+            return Manifest.decode(text) if text else None
+        except ValueError:  # cut off while it was written, so nothing was moved on its word
+            return None
+
+    def sync(self, names: Mapping[str, Iterable[str]]) -> None:
+        """Make files durable, with the folders that lead to them. `names` has those of each folder."""
+        paths = dict.fromkeys([self.path, parent(self.path), self.root.path])
+        for unique, files in names.items():
+            for name in files:
+                paths |= dict.fromkeys([self.path_of(unique, name), *folders_of(self.path_of(unique), name)])
+        self.filesystem.sync(paths)
+        self.sentinel.require()  # on a dropped mount there was nothing to sync
+
+    def uniques(self) -> list[str]:
+        """Oldest first, whoever owns them."""
+
+        def look() -> list[str]:
+            with suppress(FileNotFoundError):
+                return [entry.name for entry in self.filesystem.list(self.path) if entry.kind == "folder"]
+            return []
+
+        return list(sorted_gently(self.sentinel.confirm(look), lambda name: name.partition("-")[2]))
+
+    def _everything_in(self, unique: str) -> list[Entry]:
+        try:
+            return list(walk(self.filesystem, self.path_of(unique), lambda _: True))
+        except FileNotFoundError:
+            return []
+
+    def contents(self, unique: str, expected: Iterable[str] = ()) -> dict[str, Entry]:
+        """The users' files in an item's folder. It looks twice if there are none, or some are missing."""
+        found = users_files(self._everything_in(unique))
+        if found and all(name in found for name in expected):
+            return found
+        self.sentinel.require()
+        return users_files(self._everything_in(unique))
+
+    def clear_if_empty(self, unique: str) -> bool:
+        """Remove an item's folder and our notes in it, unless it holds a user's file."""
+        if self.filesystem.remove_folder(self.path_of(unique)):
+            return True
+        entries = self._everything_in(unique)
+        if users_files(entries):
+            return False
+        for entry in reversed(entries):  # what is inside a folder comes after it
+            remove = self.filesystem.remove_folder if entry.kind == "folder" else self.filesystem.remove
+            remove(self.path_of(unique, entry.name))
+        return self.filesystem.remove_folder(self.path_of(unique)) or not self.contents(unique)
+
+    def discard(self, unique: str, names: Iterable[str]) -> None:
+        """Delete files that exist elsewhere too, and then their folder."""
+        for name in names:
+            self.remove(unique, name)
+        self.needs_recovery |= not self.clear_if_empty(unique)

@@ -1,0 +1,220 @@
+"""The `FileStore`, which owns an item's files from their arrival to their deletion, whatever brought them."""
+
+import errno
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from datetime import timedelta
+from functools import partial
+
+from jobflow.core import rules
+from jobflow.core.context import Context
+from jobflow.core.errors import ConfigError, StoreUnavailableError
+from jobflow.core.fileset import RUNNABLE, ArchiveName, FileRef, FileSet, FileState
+from jobflow.core.filestore import FileCheck, LifetimesOf
+from jobflow.core.filesystem import FileSystem
+from jobflow.core.item import File
+from jobflow.core.store import Record, Transition
+from jobflow.files import upgrade
+from jobflow.files.archive import Archive
+from jobflow.files.custody import Custody
+from jobflow.files.duplicates import Duplicates
+from jobflow.files.filing import Filing
+from jobflow.files.handles import MovedFile, StoredFile
+from jobflow.files.intake import Intake
+from jobflow.files.locations import locations
+from jobflow.files.names import join, parent
+from jobflow.files.sentinel import RootSentinel
+from jobflow.files.spool import Spool, owner_of
+from jobflow.files.steps import Step, commit_steps, for_each
+from jobflow.files.verify import Verifier
+from jobflow.files.withdrawal import Withdrawal
+
+#: How often, in seconds, the spool and the archives are swept when nothing suggests that they need it.
+SWEEP_INTERVAL = 600
+
+
+class FileStore:
+    """The `ItemFiles` of a job that takes its files into a spool. Pollers hand them over to `intake`."""
+
+    def __init__(self, custody: Custody, context: Context) -> None:
+        self._custody = custody
+        self._context = context
+        self.sentinel = RootSentinel(custody.root, context, makes_root=custody.receipt_for is not None)
+        spool = self.spool = Spool(self.sentinel, context.job.name)
+        self._archives: dict[ArchiveName, Archive] = {
+            "done": Archive("done", custody.done, spool, context),
+            "failed": Archive("failed", custody.failed, spool, context),
+        }
+        self._verifier = Verifier(spool, custody)
+        self._duplicates = Duplicates(
+            context, spool.filesystem, lambda f, ref: spool.path_of(f.unique, ref.name)
+        )
+        self.intake = Intake(spool, custody, self._duplicates, context)
+        self._next_sweep = 0.0
+
+    @property
+    def keep(self) -> float | None:
+        return self._custody.keep.total_seconds() if isinstance(self._custody.keep, timedelta) else None
+
+    async def connect(self, *, create: bool) -> None:
+        if not self.spool.owner:
+            self.spool.owner = owner_of(await self._context.store.open())
+        await self.sentinel.connect(create=create)
+
+    # For the poller.
+
+    def needs_sweep(self) -> bool:
+        return self.spool.needs_recovery or self._full_sweep_is_due()
+
+    def _full_sweep_is_due(self) -> bool:
+        slot = self._context.slot
+        return (
+            slot.requested and "swept" not in slot.memory
+        ) or self._context.clock.monotonic() >= self._next_sweep
+
+    async def sweep(self) -> None:
+        """Deal with whatever a crash left without a record. A poller calls this before it takes more."""
+        context = self._context
+        await self.connect(create=True)
+        await self.intake.recover(take_all=context.slot.adopt)
+        if not self._full_sweep_is_due():
+            return
+        await context.run_sync(self.sentinel.remove_drafts)
+        if self._custody.receipt_for is not None:
+            await context.run_sync(upgrade.remove_mail_drafts, self.spool)
+        for archive in self._archives.values():
+            # Connecting also marks an archive before its mount can drop. Filing reports what goes wrong.
+            with suppress(OSError, ConfigError):
+                await archive.connect()
+                await archive.sweep(take_all=context.slot.adopt)
+        context.slot.memory["swept"], self._next_sweep = True, context.clock.monotonic() + SWEEP_INTERVAL
+
+    # For attempts.
+
+    def handles(self, record: Record, attempt: ExitStack | None = None) -> Sequence[StoredFile]:
+        spool, files, handles = self.spool, FileSet.of(record), []
+        for ref in files.inputs:
+            handle = StoredFile(
+                spool.filesystem, spool.path_of(files.unique, ref.name), ref.name, ref.size, attempt
+            )
+            is_spooled = record.file_state in RUNNABLE
+            handles.append(handle if is_spooled else MovedFile(handle, partial(self._locate, record, ref)))
+        return handles
+
+    def _locate(self, record: Record, ref: FileRef) -> tuple[FileSystem, str]:
+        files = FileSet.of(record)
+        if record.file_state == FileState.FILING:  # it may have been filed since this record was read
+            archive = self._archives[self._archive_for(record)]
+            places = locations(FileState.PUBLISHING, *_as_if_planned(files, ref))
+        else:
+            archive, places = (
+                self._archives[files.archive or "failed"],
+                locations(record.file_state, files, ref),
+            )
+        for in_archive, relative, is_shared in places:
+            filesystem = archive.filesystem if in_archive else self.spool.filesystem
+            entry = filesystem.stat(
+                path := join(archive.place.path if in_archive else self.spool.path, relative)
+            )
+            if entry and (not is_shared or archive.holds(path, entry, ref)):
+                return filesystem, path
+        raise FileNotFoundError(
+            errno.ENOENT, "It is no longer where it was filed, or was changed there", ref.name
+        )
+
+    def before_step(self, record: Record, now: float) -> FileCheck:
+        return self._verifier.before_step(record, now)
+
+    def before_commit(self, record: Record, handles: Sequence[File], now: float) -> FileCheck:
+        lent = [each for each in handles if isinstance(each, StoredFile) and each.is_lent]
+        if lent and (refusal := self._keep_outputs(FileSet.of(record), lent)):
+            return FileCheck("unusable", FileSet.of(record), refusal)
+        return self._verifier.before_commit(record, now)
+
+    def _keep_outputs(self, files: FileSet, lent: Sequence[StoredFile]) -> str | None:
+        """Bring in what was written beside temporary copies, and sync all outputs. Gives any objection."""
+        spool, taken = self.spool, {ref.name for ref in files.refs if ref.role != "output"}
+        for handle in lent:
+            for relative, path in handle.written_beside_copy():
+                if (name := join(parent(handle.relative_path), relative)) in taken:
+                    return (
+                        f"The handler wrote {name!r}, which is one of its inputs. It must not write to those."
+                    )
+                try:
+                    with path.open("rb") as content:
+                        spool.write(files.unique, name, content)
+                except (
+                    FileNotFoundError
+                ):  # the item was cancelled and filed meanwhile, unless it is the mount
+                    spool.sentinel.require()
+        if outputs := spool.contents(files.unique).keys() - taken:
+            spool.sync({files.unique: sorted(outputs)})
+        return None
+
+    # For the finalizer.
+
+    async def finalize(
+        self, records: Sequence[Record], lifetimes: LifetimesOf
+    ) -> Sequence[Record | Exception | None]:
+        await self.connect(create=False)
+        batches, results = defaultdict(list), dict[str, Record | Exception | None]()
+        for record in records:
+            batches[record.file_state, self._archive_for(record)].append(record)
+        for (state, name), batch in batches.items():
+            archive = self._archives[name]
+            try:
+                steps = await self._step(state, archive, batch, lifetimes)
+            except (OSError, ConfigError) as error:
+                steps = [error] * len(batch)
+            stored = await commit_steps(self._context, steps)
+            results.update(zip((record.id for record in batch), stored, strict=True))
+            if archive.needs_sweep:
+                with suppress(OSError, StoreUnavailableError):  # it stays due
+                    await archive.sweep()
+        return [results[record.id] for record in records]
+
+    @staticmethod
+    def _archive_for(record: Record) -> ArchiveName:
+        files = FileSet.of(record)
+        return files.archive or ("done" if record.state == "done" and not files.previous else "failed")
+
+    async def _step(
+        self, state: str | None, archive: Archive, records: Sequence[Record], lifetimes: LifetimesOf
+    ) -> Sequence[Step]:
+        if state in RUNNABLE:
+            return await self._duplicates.review(records)
+        await archive.connect()
+        filing = Filing(self.spool, archive, self._verifier, self._context, lifetimes)
+        withdrawal = Withdrawal(self.spool, archive, self._context, lifetimes)
+        match state:
+            case FileState.FILING:
+                return await filing.plan(records)
+            case FileState.PUBLISHING:
+                return await filing.publish(records)
+            case FileState.FILED:
+                return await withdrawal.expire(records)
+            case FileState.RECALLING | FileState.EXPIRING:
+                return await withdrawal.withdraw(records)
+            case FileState.RESTORING:
+                return await withdrawal.restore(records)
+            case FileState.DELETING:
+                return await withdrawal.delete(records)
+            case _:
+                return [await self._upgrade(record, archive, filing, lifetimes) for record in records]
+
+    async def _upgrade(
+        self, record: Record, archive: Archive, filing: Filing, lifetimes: LifetimesOf
+    ) -> Step:
+        locate = partial(upgrade.locate, spool=self.spool, archive=archive)
+        [files] = await self._context.run_sync(for_each, [record], locate)
+        if isinstance(files, Exception):
+            return files
+        if files.archive is not None:
+            return Transition(rules.filed(record, files, lifetimes(record), self._context.clock.time()))
+        return (await filing.plan([record._replace(files=files.encode())]))[0]
+
+
+def _as_if_planned(files: FileSet, ref: FileRef) -> tuple[FileSet, FileRef]:
+    refs = tuple(each._replace(filed_as=each.name) for each in files.refs)
+    return files._replace(refs=refs), ref._replace(filed_as=ref.name)

@@ -1,0 +1,99 @@
+"""Comparing an item's files in the spool with what passed readiness. It all blocks."""
+
+from collections.abc import Mapping
+
+from jobflow.core.fileset import FileSet
+from jobflow.core.filestore import FileCheck
+from jobflow.core.filesystem import Entry
+from jobflow.core.store import Record
+from jobflow.core.times import format_duration
+from jobflow.files.custody import Custody
+from jobflow.files.handles import Candidate
+from jobflow.files.readiness import ask
+from jobflow.files.spool import Spool, ref_of
+
+#: A file that keeps changing under its handler is being changed by that handler.
+MAX_RESTARTS = 10
+#: Whatever the rule, a file that was caught changing is left alone for this many seconds.
+LEAST_SETTLING = 1
+
+
+class Verifier:
+    """The checks around each step of one job's items."""
+
+    def __init__(self, spool: Spool, custody: Custody) -> None:
+        self._spool = spool
+        self._custody = custody
+        self._settling = max(custody.ready.quiet_seconds, LEAST_SETTLING)
+
+    def before_step(self, record: Record, now: float) -> FileCheck:
+        files = FileSet.of(record)
+        if not files.unique:
+            return FileCheck("superseded", files, "it was found with done=None, and its file is taken anew")
+        entries = self._look_at(files)
+        if record.failed_in is not None:  # an `on_error` job is told of a missing or changed file too
+            return FileCheck("intact", files)
+        for ref in files.inputs:
+            if ref.name not in entries:
+                return FileCheck(
+                    "unusable", files, f"The file {ref.name!r} is no longer in the queue folder."
+                )
+        if change := self.change(files, entries, now):
+            return change
+        return FileCheck("intact", files) if files.unsettled_since is None else self._settle(files, now)
+
+    def before_commit(self, record: Record, now: float) -> FileCheck:
+        files = FileSet.of(record)
+        # A file that is gone was moved on by its handler, which is the handler's right.
+        change = self.change(files, self._look_at(files), now)
+        if change is None or record.failed_in is not None:
+            return FileCheck("intact", files)
+        if files.restarts < MAX_RESTARTS:
+            return change._replace(files=change.files._replace(restarts=files.restarts + 1))
+        reason = (
+            f"The file changed during {MAX_RESTARTS + 1} attempts. A handler must not write to its input."
+        )
+        return FileCheck("unusable", files, reason)
+
+    def _look_at(self, files: FileSet) -> dict[str, Entry]:
+        entries = (self._spool.stat(files.unique, ref.name) for ref in files.inputs)
+        return {entry.name: entry for entry in entries if entry is not None and entry.kind == "file"}
+
+    def change(self, files: FileSet, entries: Mapping[str, Entry], now: float) -> FileCheck | None:
+        """What follows if an input that is there differs from what passed readiness."""
+        changed = {
+            ref.name: ref_of(entries[ref.name])
+            for ref in files.inputs
+            if ref.name in entries and entries[ref.name].fingerprint != ref.fingerprint
+        }
+        if not changed:
+            return None
+        unsettled = files._replace(
+            refs=tuple(changed.get(r.name, r) for r in files.refs), unsettled_since=now
+        )
+        reason = f"{next(iter(changed))!r} changed after it was taken, and must become ready again"
+        is_news = files.unsettled_since is None
+        return FileCheck("changed" if is_news else "unready", unsettled, reason, self._settling)
+
+    def _settle(self, files: FileSet, now: float) -> FileCheck:
+        assert files.unsettled_since is not None
+        spool, limit = self._spool, self._custody.give_up_after.total_seconds()
+        unchanged_for = now - files.unsettled_since
+        if unchanged_for < self._settling - 0.001:  # a due time, less its delay, is not exact in floats
+            wait = min(self._settling - unchanged_for, self._settling)
+            return FileCheck("unready", files, "its file has not been quiet for long enough", wait)
+        for ref in files.inputs:
+            file = Candidate(spool.filesystem, spool.path_of(files.unique, ref.name), ref.name, ref.size)
+            if objection := ask(self._custody.ready, file, unchanged_for):
+                if objection.is_error:
+                    spool.sentinel.require()  # an outage is not held against the file
+                if unchanged_for >= limit:
+                    return FileCheck("unusable", files, given_up(ref.name, objection.reason, limit))
+                reason = f"{ref.name!r} is not ready: {objection.reason}"
+                return FileCheck("unready", files, reason, self._settling)
+        spool.sync({files.unique: [ref.name for ref in files.inputs]})
+        return FileCheck("intact", files._replace(unsettled_since=None))
+
+
+def given_up(name: str, objection: str, seconds: float) -> str:
+    return f"{name!r} stayed unchanged for {format_duration(seconds)} and never became ready: {objection}."

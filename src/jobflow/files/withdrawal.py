@@ -1,0 +1,270 @@
+"""Taking filed files out of an archive again, for a retry or because their time is up.
+
+`withdraw` renames them into a private folder and checks them there. That is tentative: if its commit is
+refused, the archive's sweep puts them back. After the commit they are restored or deleted, by private names
+that no later file can have.
+
+Where a move is a copy, it is conditional on the version, so the file keeps its shared name until then.
+"""
+
+import errno
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+
+from jobflow.core import rules
+from jobflow.core.context import Context
+from jobflow.core.errors import FolderUnavailableError
+from jobflow.core.fileset import FileRef, FileSet, FileState
+from jobflow.core.filestore import LifetimesOf
+from jobflow.core.filesystem import Entry, FileChangedError
+from jobflow.core.ids import random_hex
+from jobflow.core.store import Record, Transition
+from jobflow.files import transfer
+from jobflow.files.archive import Archive, Hidden
+from jobflow.files.claims import Claims
+from jobflow.files.listing import make_folders
+from jobflow.files.names import OURS, folders_of, parent
+from jobflow.files.spool import ONE_FILE, Manifest, Move, Spool, Unique, ref_of
+from jobflow.files.steps import Step, for_each
+
+logger = logging.getLogger(__name__)
+
+#: The seconds before another look for a file that some other try has hidden.
+_RECHECK = 1
+
+
+class Withdrawal:
+    """The withdrawal of one batch from one archive."""
+
+    def __init__(self, spool: Spool, archive: Archive, context: Context, lifetimes: LifetimesOf) -> None:
+        self._spool = spool
+        self._archive = archive
+        self._context = context
+        self._lifetimes = lifetimes
+        self._now = context.clock.time()
+
+    async def expire(self, records: Sequence[Record]) -> list[Step]:
+        """For filed records whose time may be up. Settings may have changed since they were filed."""
+        claims, steps = await self._claims(records), list[Step]()
+        for record in records:
+            lifetimes = self._lifetimes(record)
+            after = rules.at_rest(record, lifetimes, self._now)
+            is_kept = rules.may_be_withdrawn(after, lifetimes)
+            steps.append(
+                Transition(after, deleted_notes=[] if is_kept else claims.held_by(record, _names(record)))
+            )
+        return steps
+
+    async def withdraw(self, records: Sequence[Record]) -> list[Step]:
+        hidden, claims = await self._archive.sweep(), await self._claims(records)
+        return list(
+            await self._context.run_sync(for_each, records, lambda r: self._withdraw(r, hidden, claims))
+        )
+
+    async def restore(self, records: Sequence[Record]) -> list[Step]:
+        return list(await self._context.run_sync(for_each, records, self._restore))
+
+    async def delete(self, records: Sequence[Record]) -> list[Step]:
+        return list(await self._context.run_sync(for_each, records, self._delete))
+
+    async def _claims(self, records: Sequence[Record]) -> Claims:
+        names = (name for record in records for name in _names(record))
+        return await Claims.read(self._context, self._archive, names, records)
+
+    # Withdrawing.
+
+    def _withdraw(self, record: Record, hidden: Sequence[Hidden], claims: Claims) -> Transition:
+        archive, files = self._archive, FileSet.of(record)
+        recalls = record.file_state == FileState.RECALLING
+        again = Transition(record._replace(finalize_at=self._now + _RECHECK))
+        found = [self._find(record, ref, hidden, claims) for ref in files.refs]
+        for ref in (ref for ref, there in zip(files.refs, found, strict=True) if there is None):
+            name = ref.filed_as
+            if name and (
+                any(each.entry.name == name for each in hidden) or claims.may_return_to(name, record)
+            ):
+                # The new version also ends this record's own tries, so no two can wait for each other.
+                logger.info("Waiting for %r, which another try has in hand", name)
+                return again
+            if recalls and ref.role == "input":
+                logger.info("%r is no longer in its archive", ref.name)
+                error = f"The file {ref.name!r} is no longer in {archive.name}, or was changed there."
+                return Transition(rules.not_recalled(record, error, self._lifetimes, self._now))
+
+        folder, refs = None, []
+        for ref, there in zip(files.refs, found, strict=True):
+            if there is None:
+                refs.append(ref._replace(filed_as=None))
+                continue
+            where, entry = there
+            if where is None:
+                where = folder = folder or archive.begin(record, "withdrawn")
+                hidden_entry = self._hide(ref, entry, folder) if archive.filesystem.renames else entry
+                if hidden_entry is None:
+                    logger.info("%r changed hands just as it was withdrawn", ref.filed_as)
+                    return again
+                entry = hidden_entry
+            refs.append(
+                ref._replace(
+                    withdrawn=where,
+                    filed_as=entry.name,
+                    fingerprint=entry.fingerprint,
+                    modified=entry.modified,
+                )
+            )
+        private = [archive.private_path(r.withdrawn, r.filed_as) for r in refs if r.withdrawn and r.filed_as]
+        self._sync(private)
+        unique = Unique.parse(files.unique)
+        successor = str(unique._replace(generation=unique.generation + 1)) if recalls else files.unique
+        files = files._replace(unique=successor, refs=tuple(refs), restarts=0)
+        withdrawn = rules.advanced(record, "withdrawn", self._now, files)
+        return Transition(withdrawn, deleted_notes=claims.held_by(record, _names(record)))
+
+    def _find(
+        self, record: Record, ref: FileRef, hidden: Sequence[Hidden], claims: Claims
+    ) -> tuple[str | None, Entry] | None:
+        """The private folder that a filed file is in already, if any, and its entry. None if it has gone."""
+        archive, recalls = self._archive, record.file_state == FileState.RECALLING
+        if ref.filed_as is None:
+            return None
+        # Reasons need no claim, since each holds its item's id, and format 1 made none.
+        needs_claim = not (recalls or ref.role == "reason" or ref.modified is None)
+        holder = claims.holder(ref.filed_as)
+        names = [ref.filed_as] if holder == record.id or not (holder or needs_claim) else []
+        names += [transfer.spare_name(ref.filed_as, ref.fingerprint)] if recalls else []
+        for name in names:
+            for folder, item, entry in hidden:
+                path = archive.private_path(folder, name)
+                if (item, entry.name) == (record.id, name) and archive.holds(path, entry, ref):
+                    logger.info("Going on from an earlier try at withdrawing %r", name)
+                    return folder, entry
+            path = archive.path_of(name)
+            if (shared := archive.stat(path)) and self._is_ours(path, shared, ref, strictly=not recalls):
+                return None, shared._replace(name=name)
+        return None
+
+    def _is_ours(self, path: str, entry: Entry, ref: FileRef, *, strictly: bool) -> bool:
+        """For a retry the same content will do. For a deletion it must also be untouched."""
+        is_untouched = entry.fingerprint == ref.fingerprint and ref.modified in (None, entry.modified)
+        if is_untouched and not self._archive.filesystem.renames:
+            return True
+        return (is_untouched or not strictly) and self._archive.holds(path, entry, ref)
+
+    def _hide(self, ref: FileRef, seen: Entry, folder: str) -> Entry | None:
+        """A rename takes whatever has the name by then, so what it took is checked."""
+        archive, path = self._archive, self._archive.private_path(folder, seen.name)
+        with suppress(FileNotFoundError):
+            make_folders(archive.filesystem, archive.private_path(folder), parent(seen.name))
+            archive.filesystem.move(archive.path_of(seen.name), path, seen)
+        entry = archive.stat(path)
+        if entry is None:
+            return None
+        is_same = (entry.fingerprint, entry.identity) == (seen.fingerprint, seen.identity)
+        return entry._replace(name=seen.name) if is_same or archive.holds(path, entry, ref) else None
+
+    def _sync(self, paths: Sequence[str]) -> None:
+        archive = self._archive
+        below = (path.removeprefix(archive.path_of("")) for path in paths)
+        archive.filesystem.sync({f: None for name in below for f in folders_of(archive.place.path, name)})
+        archive.sentinel.require()
+
+    def _source(self, ref: FileRef) -> tuple[str, Entry | None]:
+        """The path of a withdrawn file, and its entry unless it has moved on."""
+        archive = self._archive
+        assert ref.withdrawn is not None
+        assert ref.filed_as is not None
+        if archive.filesystem.renames:
+            path = archive.private_path(ref.withdrawn, ref.filed_as)
+            return path, archive.stat(path)
+        entry = archive.stat(path := archive.path_of(ref.filed_as))
+        is_ours = entry is not None and (entry.fingerprint, entry.modified) == (ref.fingerprint, ref.modified)
+        return path, entry if is_ours else None
+
+    def _remove(self, ref: FileRef) -> None:
+        archive, (path, entry) = self._archive, self._source(ref)
+        private = archive.private_path(ref.withdrawn or "", ref.filed_as or "")
+        archive.needs_sweep = True
+        if entry is not None and path != private:  # a move is the only conditional delete that there is
+            with suppress(FileNotFoundError, FileChangedError):
+                make_folders(
+                    archive.filesystem, archive.place.path, parent(private)[len(archive.path_of("")) :]
+                )
+                archive.filesystem.move(path, private, entry)
+        archive.filesystem.remove(private)
+        if self._source(ref)[1] is not None:  # on a dropped mount, it found nothing to do
+            raise FolderUnavailableError(f"The folder {archive.place.address!r} was away for a moment.")
+        self._sync([private])
+
+    # Deleting.
+
+    def _delete(self, record: Record) -> Transition:
+        files = FileSet.of(record)
+        for ref in files.refs:
+            if ref.withdrawn:
+                self._remove(ref)
+        refs = tuple(FileRef(*ref[:4]) for ref in files.refs)
+        return Transition(rules.advanced(record, "deleted", self._now, files._replace(refs=refs)))
+
+    # Restoring.
+
+    def _restore(self, record: Record) -> Transition:
+        spool, files = self._spool, FileSet.of(record)
+        wanted = [ref for ref in files.refs if ref.role != "reason"]
+        spool.make(files.unique)
+        if Unique.parse(files.unique).label[:1] != ONE_FILE:  # for whoever finds the folder without a record
+            moves = [Move("", Entry(r.name, "file", r.size, 0, r.fingerprint), r.role) for r in wanted]
+            spool.write_manifest(files.unique, Manifest(moves))
+        brought = [self._bring(files.unique, ref) if ref in wanted else ref for ref in files.refs]
+        if brought != list(files.refs):
+            return Transition(record._replace(files=files._replace(refs=tuple(brought)).encode()))
+
+        refs = []
+        for ref in files.refs:
+            if ref.role == "reason":
+                if ref.withdrawn:
+                    self._remove(ref)
+                continue
+            entry = spool.stat(files.unique, ref.name)
+            if entry is not None and entry.fingerprint != ref.fingerprint and ref.role == "input":
+                files = files._replace(unsettled_since=self._now)  # a copy, or its writer was not finished
+            refs.append(FileRef(*ref[:4]) if entry is None else ref_of(entry, ref.role))
+        spool.sync({files.unique: [ref.name for ref in refs]})
+        return Transition(rules.restored(record, files._replace(refs=tuple(refs), archive=None), self._now))
+
+    def _bring(self, unique: str, ref: FileRef) -> FileRef:
+        """Move a withdrawn file to the spool. A ref that comes back changed must be committed first."""
+        archive, spool = self._archive, self._spool
+        if not ref.withdrawn:
+            return ref
+        (path, entry), target = self._source(ref), spool.path_of(unique, ref.name)
+        archive.needs_sweep = True
+        make_folders(spool.filesystem, spool.path_of(unique), parent(ref.name))
+        if entry is not None and not (ref.draft or archive.copies):
+            try:
+                archive.filesystem.move(path, target, entry)
+            except (FileNotFoundError, FileChangedError):
+                if self._source(ref)[1] is not None:
+                    raise
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+                archive.copies = True
+                return self._bring(unique, ref)
+        elif entry is not None:
+            is_copied = ref.draft and spool.stat(unique, f"{ref.draft}/{ref.name}")
+            if not is_copied or entry.fingerprint != ref.fingerprint:
+                folder = f"{OURS}-draft-{random_hex(8)}"
+                spool.filesystem.make_folder(private := spool.path_of(unique, folder))
+                transfer.stage(archive.filesystem, path, entry, spool.filesystem, private, ref.name)
+                return ref._replace(draft=folder, fingerprint=entry.fingerprint)
+            self._remove(ref)
+        if ref.draft and (draft := spool.stat(unique, f"{ref.draft}/{ref.name}")):
+            spool.move_in(
+                unique, Move(f"{spool.relative}/{unique}/{draft.name}", draft._replace(name=ref.name))
+            )
+        return ref
+
+
+def _names(record: Record) -> list[str]:
+    return [ref.filed_as for ref in FileSet.of(record).refs if ref.filed_as]

@@ -1,0 +1,16 @@
+"""The receipts that keep a message from making two items.
+
+A receipt is stored in one transaction with its message's item, and outlives the item's record. The server
+hears of the message only after that, so one that is fetched again meets its receipt.
+"""
+
+from typing import Any
+
+from jobflow.files.custody import Receipt
+
+#: The scope of the notes that are named by a message's digest and a job, and hold its item's id.
+RECEIPTS = "mail_receipt"
+
+
+def receipt_for(job: str, data: dict[str, Any]) -> Receipt:
+    return Receipt(RECEIPTS, f"{data['sha256']} {job}", data["damage"])
