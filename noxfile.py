@@ -1,4 +1,4 @@
-"""All checks: `nox`. The sessions `everywhere`, `benchmarks` and `soak` run only when named."""
+"""All checks: `nox`. The sessions `everywhere`, `benchmarks`, `faults` and `soak` run only when named."""
 
 import os
 import shutil
@@ -74,6 +74,13 @@ def benchmarks(session: nox.Session) -> None:
     """jobflow beside its peers: `nox -s benchmarks -- [CASE ...] [--runs N] [--quick]`."""
     install(session, "bench", ["postgres", "watch"])
     session.run("python", "-m", "benchmarks", *session.posargs)
+
+
+@nox.session(default=False)
+def faults(session: nox.Session) -> None:
+    """The fault simulator, for half an hour of new seeds: `nox -s faults -- [--minutes M] [--seed S]`."""
+    install(session, "test-core", ["watch"])
+    session.run("python", "-m", "faults", *session.posargs)
 
 
 @nox.session(default=False)

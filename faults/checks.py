@@ -110,7 +110,8 @@ async def _check_records(world, process, viewer):
         if contents & ledger.foreign:
             world.scheduler.fail("astray", f"item {item.id} leads to someone else's file")
         stems = {posixpath.splitext(path)[0] for content in contents for path in places[content]}
-        if scenario.batch == "companions" and len(stems) > 1 and "consume" not in scenario.habits:
+        stems = {stem for stem in stems if not stem.startswith("/taken")}
+        if scenario.batch == "companions" and len(stems) > 1 and not ledger.allows_doubles:
             world.scheduler.fail("stems differ", sorted(stems))
     if world.store_was_lost or scenario.keep_records:
         return
@@ -128,6 +129,6 @@ def _check_nothing_is_left_in_failed(world):
     if world.store_was_lost or (world.scenario.keep_records and "cancel" in world.scenario.habits):
         return  # the record that could be retried has gone
     for content, paths in ledger.places().items():
-        if content in ledger.owed and content not in ledger.foreign:
+        if len(paths) == ledger.owed[content] and content not in ledger.foreign:
             for path in filter(lambda path: "/failed/" in path, paths):
                 world.scheduler.fail("cannot be retried", f"{content!r} at {path}")

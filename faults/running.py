@@ -80,28 +80,38 @@ def _readable(trace):
     )
 
 
-def _run_some(prepare, verbose, seeds):
+def _run_some(prepare, verbose, stop_at_first, seeds):
     gc.disable()
     with tempfile.TemporaryDirectory() as tempfile.tempdir:
         if prepare:
             prepare()
-        return [run_seed(seed, verbose=verbose) for seed in seeds]
+        results = []
+        for seed in seeds:
+            results.append(run_seed(seed, verbose=verbose))
+            if stop_at_first and results[-1].kind:
+                break
+        return results
 
 
-def run_seeds(seeds, *, workers=1, prepare=None, verbose=False):
-    """The results, in order. `prepare` is called in each worker process first."""
+def run_seeds(seeds, *, workers=1, prepare=None, verbose=False, stop_at_first=False):
+    """The results, in order. `prepare` is called in each worker process first.
+
+    With `stop_at_first`, a worker that finds a violation reports it at once, and skips its other seeds.
+    """
     KINDS.names("handlers")
     parts = (seeds[start : start + _RUNS_A_WORKER] for start in range(0, len(seeds), _RUNS_A_WORKER))
     with multiprocessing.get_context("fork").Pool(workers, maxtasksperchild=1) as pool:
-        for results in pool.imap(partial(_run_some, prepare, verbose), parts):
+        for results in pool.imap(partial(_run_some, prepare, verbose, stop_at_first), parts):
             yield from results
 
 
 def rare_branches():
     """The messages that the file code logs at the level `info`, which is one for each rare branch."""
     return sorted(
-        node.args[0].value
-        for path in Path(jobflow.files.__file__).parent.glob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Call) and ast.unparse(node.func) == "logger.info"
+        {
+            node.args[0].value
+            for path in Path(jobflow.files.__file__).parent.glob("*.py")
+            for node in ast.walk(ast.parse(path.read_text()))
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == "logger.info"
+        }
     )

@@ -15,10 +15,11 @@ async def test_what_a_handler_returns_becomes_the_data_and_none_leaves_it(store)
     async def double(item):
         return item.data * 2
 
-    async with Engine([Job("double", double), Job("keep", nothing)], store=store) as engine:
-        first, second = await engine.submit("double", 21), await engine.submit("keep", {"a": [1]})
-        summary = await engine.drain()
+    engine = Engine([Job("double", double), Job("keep", nothing)], store=store)
+    first, second = await engine.submit("double", 21), await engine.submit("keep", {"a": [1]})
+    summary = await engine.drain()  # which counts only what ends during it
 
+    async with engine:
         assert [(item.state, item.data) for item in await engine.items()] == [
             ("done", 42),
             ("done", {"a": [1]}),

@@ -6,7 +6,7 @@ import threading
 import tracemalloc
 
 import pytest
-from support.flows import drop, eventually, files_in, nothing, problems, queued, states
+from support.flows import drop, eventually, filed_in, files_in, nothing, problems, queued, states
 
 from jobflow import Engine, Fail, Hold, Job
 from jobflow.events import ProblemRaised
@@ -190,7 +190,7 @@ async def test_a_copy_is_on_disk_before_the_original_is_deleted(
     disk.before["remove", "a"] = look
     drop(inbox, "sub/a")
     await engine_for(recursive=True, done=str(other_device / "done")).drain()
-    assert (unsynced, files_in(other_device)) == ([set()], {"done/sub/a": b"content"})
+    assert (unsynced, filed_in(other_device)) == ([set()], {"done/sub/a": b"content"})
 
 
 async def test_a_large_file_is_never_held_in_memory(inbox, other_device, clock):
@@ -251,7 +251,7 @@ async def test_keep_spares_a_file_that_took_the_name_just_after_a_copy_was_filed
     async with Engine([Job("read", nothing, poller=folder)], store=":memory:", clock=clock) as engine:
         await engine.drain()
         await clock.advance("2h")
-    assert files_in(other_device) == {"a": b"theirs"}
+    assert filed_in(other_device) == {"a": b"theirs"}
 
 
 async def test_a_filing_that_a_retry_overtakes_is_no_problem_and_leaves_nothing(inbox, disk):

@@ -3,7 +3,7 @@ import shutil
 
 import fsspec
 import pytest
-from support.flows import drop, files_in, forever, nothing, problems, queued, states
+from support.flows import drop, filed_in, files_in, forever, nothing, problems, queued, states
 
 from jobflow import Client, Engine, Fail, Job
 from jobflow.pollers import Companions, Destination, Folder, Immediately, Marker, Subfolders
@@ -129,10 +129,10 @@ async def test_done_and_failed_may_be_on_another_device(inbox, other_device, clo
     poller = Folder(inbox, done=other_device / "out/done", failed=other_device / "failed")
     async with Engine([Job("read", handler, poller=poller)], store=":memory:", clock=clock) as engine:
         await engine.drain()
-        assert set(files_in(other_device / "failed")) == {"a.txt", "a.txt.reason.txt"}
+        assert set(filed_in(other_device / "failed")) == {"a.txt", "a.txt.reason.txt"}
         await engine.retry((await engine.items())[0].id)
         await engine.drain()
-    assert list(files_in(other_device).values()) == [b"ours", b"ours"]
+    assert list(filed_in(other_device).values()) == [b"ours", b"ours"]
     assert os.listdir(inbox / ".jobflow" / "read") == []
 
 

@@ -2,7 +2,7 @@
 
 import anyio
 import pytest
-from support.flows import drop, eventually, files_in, nothing, problems, states
+from support.flows import drop, eventually, filed_in, files_in, nothing, problems, states
 
 from jobflow import Engine, Fail, Job
 from jobflow.conditions import FileAvailable
@@ -80,7 +80,7 @@ async def test_done_and_failed_may_be_on_another_filesystem_either_way(server, i
         Job("down", read, poller=folder_on(server, done=tmp_path / "done", failed=tmp_path / "failed")),
         Job("up", read, poller=Folder(inbox, ready=Immediately(), done=done, failed=failed)),
     ).drain()
-    assert files_in(tmp_path / "done") == {"good": b"remote good"}
+    assert filed_in(tmp_path / "done") == {"good": b"remote good"}
     assert files_in(tmp_path / "failed")["bad"] == b"remote bad"
     assert (contents(server, "done"), contents(server, "failed")[0]) == ([b"local good"], b"local bad")
     assert (len(users_files(server)), list(files_in(inbox))) == (3, [".jobflow/folder-id"])

@@ -38,13 +38,19 @@ def drop(folder, name, content=b"content", mtime=None):
 
 
 def files_in(folder):
-    """The content of every plain file below a folder, by relative path. Markers of folders are left out."""
+    """The content of every plain file below a folder, by relative path."""
     paths = (path for path in Path(folder).rglob("*") if path.is_file() and not path.is_symlink())
-    return {p.relative_to(folder).as_posix(): p.read_bytes() for p in paths if p.name != "folder-id"}
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def filed_in(folder):
+    """`files_in`, without the markers that `done` and `failed` get outside the watched folder."""
+    return {name: data for name, data in files_in(folder).items() if not name.endswith(".jobflow/folder-id")}
 
 
 def queued(inbox):
-    return files_in(inbox / ".jobflow")
+    """What is in a hot folder's queue, apart from its marker."""
+    return {name: content for name, content in files_in(inbox / ".jobflow").items() if name != "folder-id"}
 
 
 async def eventually(check, seconds=30):

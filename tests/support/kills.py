@@ -320,7 +320,8 @@ class World:
         if "done" in scenario.options:
             assert files == self.sent
             return
-        files.pop(".jobflow/folder-id", None)
+        assert files.pop(".jobflow/folder-id")
+        files = {name: content for name, content in files.items() if not name.endswith("/.jobflow/folder-id")}
         assert {name: files.pop(name, None) for name in self.others} == self.others
         reasons = [files.pop(name) for name in list(files) if name.endswith(".reason.txt")]
         assert [text[:7] for text in reasons] == [b"not yet"] * len(self.sent) * (shelf == "failed")

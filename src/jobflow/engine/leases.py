@@ -60,15 +60,15 @@ class Leases:
         )
 
     async def is_alive(self, name: str) -> bool:
-        """As of the last beat, unless the station has joined since."""
-        if name in self.live or name in self.dead:
-            return name in self.live
+        """A station that was live at the last beat still counts. For any other, the store is asked."""
+        if name in self.live:
+            return True
         station = self._station
         joined = any(
             lease.station == name and lease.remaining > 0
             for lease in await station.store.leases(station.clock.time())
         )
-        if joined:
+        if joined and name != station.name:
             self.bell.ring()
         return joined
 

@@ -38,12 +38,16 @@ class Locks:
         if self._read_to < station.survey.revisions.get(LOCKS, 0):
             await self._refresh()
         note = self._notes.get(job) or Note(LOCKS, job, "")
-        if note.value != station.name and not (note.value and await self._leases.is_alive(note.value)):
+        if note.value != station.name and (not note.value or await self._may_take_from(note.value)):
             change = note.changed_to(station.name)
             self._learn(await station.store.write_notes([change], station.clock.time()))
             if not self.holds(job):
                 await self._refresh()
         return self.holds(job)
+
+    async def _may_take_from(self, holder: str) -> bool:
+        """Not without a lease of our own, or two engines that are both late would take it back and forth."""
+        return not await self._leases.is_alive(holder) and await self._leases.is_alive(self._station.name)
 
     async def offer(self, job: str) -> None:
         """Let go of a lock if there is anyone to take it."""

@@ -240,6 +240,7 @@ class Archive:
             record = records.get(attempt.item)
             files = [entry for entry in listed[folder] if entry.kind != "folder"]
             if record is not None and record.version == attempt.version:
+                self.needs_sweep = True
                 yield from (Hidden(folder, record.id, e) for e in files if attempt.kind == "withdrawn")
                 continue
             in_use = {name for where, name in private_files(record) if where == folder}

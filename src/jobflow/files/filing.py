@@ -102,7 +102,7 @@ class Filing:
         if archive.name == "failed" and record.ended is not None:
             refs += [self._write_reason(record, files, ref) for ref in refs if ref.role == "input"]
         files = files._replace(refs=tuple(refs), archive=archive.name, previous=None)
-        files = self._made_ready(record, files, is_current=True)
+        files = self._made_ready(record, files)
         return Transition(rules.advanced(record, "planned", self._now, files), notes=notes)
 
     def _write_reason(self, record: Record, files: FileSet, beside: FileRef) -> FileRef:
@@ -113,10 +113,10 @@ class Filing:
         filed_as = reason_names(beside.filed_as or beside.name, "")[0]
         return _as_seen(FileRef(name, 0, "", "reason", filed_as), spool.stat(files.unique, name))
 
-    def _made_ready(self, record: Record, files: FileSet, *, is_current: bool = False) -> FileSet:
+    def _made_ready(self, record: Record, files: FileSet) -> FileSet:
         """With a draft of each file that cannot be renamed, and a digest of each that may be withdrawn.
 
-        What this changes must be committed before any file moves. `is_current` skips a look at the files.
+        What this changes must be committed before any file moves.
         """
         archive, spool = self._archive, self._spool
         may_be_withdrawn = archive.name == "failed" or self._lifetimes(record).files is not None
@@ -124,29 +124,33 @@ class Filing:
         hashes = may_be_withdrawn and archive.filesystem.renames
         if not (archive.copies or hashes or any(ref.draft for ref in files.refs)):
             return files
-        folder, refs = None, list(files.refs)
-        for index, ref in enumerate(refs):
-            if ref.filed_as is None or (entry := spool.stat(files.unique, ref.name)) is None:
-                continue
-            path, has_changed = spool.path_of(files.unique, ref.name), entry.fingerprint != ref.fingerprint
-            if has_changed and ref.role == "input":
-                logger.info("%r changed while it was being filed", ref.name)
-                files = files._replace(unsettled_since=self._now)
-            if archive.copies or ref.draft:
-                if (
-                    has_changed
-                    or not ref.draft
-                    or not archive.stat(archive.private_path(ref.draft, ref.filed_as))
-                ):
-                    folder = folder or archive.begin(record, "draft")
-                    target = archive.filesystem, archive.private_path(folder), ref.filed_as
-                    content = transfer.stage(spool.filesystem, path, entry, *target)
-                    refs[index] = _as_seen(ref, entry)._replace(digest=content, draft=folder)
-            elif (is_current or has_changed) and entry.kind == "file":
-                refs[index] = _as_seen(ref, entry)._replace(digest=None)
-                with suppress(PermissionError):  # it is filed all the same, and known by its fingerprint
-                    refs[index] = refs[index]._replace(digest=content_hash(spool.filesystem, path).hex())
+        folders, refs = list[str](), list(files.refs)
+        with transfer.discarded_on_error(archive.filesystem, folders):
+            for index, ref in enumerate(refs):
+                if ref.filed_as is None or (entry := spool.stat(files.unique, ref.name)) is None:
+                    continue
+                if entry.fingerprint != ref.fingerprint:
+                    logger.info("%r changed while it was being filed", ref.name)
+                    files = files._replace(unsettled_since=self._now)
+                    ref = _as_seen(ref, entry)._replace(digest=None)
+                path = spool.path_of(files.unique, ref.name)
+                if archive.copies or ref.draft:
+                    ref = self._staged(record, ref, path, entry, folders)
+                elif ref.digest is None and entry.kind == "file":
+                    with suppress(PermissionError):  # it is filed all the same, and known by its fingerprint
+                        ref = ref._replace(digest=content_hash(spool.filesystem, path).hex())
+                refs[index] = ref
         return files._replace(refs=tuple(refs))
+
+    def _staged(self, record: Record, ref: FileRef, path: str, entry: Entry, folders: list[str]) -> FileRef:
+        """`folders` holds this try's private folder, once it has needed one."""
+        archive, name = self._archive, ref.filed_as or ref.name
+        if ref.draft and ref.digest and archive.stat(archive.private_path(ref.draft, name)):
+            return ref
+        if not folders:
+            folders.append(archive.private_path(archive.begin(record, "draft")))
+        content = transfer.stage(self._spool.filesystem, path, entry, archive.filesystem, folders[0], name)
+        return ref._replace(digest=content, draft=leaf(folders[0]))
 
     # Publishing.
 
@@ -162,6 +166,7 @@ class Filing:
 
     def _publish_all(self, records: Sequence[Record]) -> list[FileSet | Transition | Exception]:
         archive, spool = self._archive, self._spool
+        archive.make()
         results = for_each(records, self._publish)
         for folder in (parent(archive.place.path), *folders_of(archive.place.path, "")):
             self._touched[folder] = None

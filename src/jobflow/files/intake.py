@@ -238,9 +238,9 @@ class Intake:
                 mark, failure = receipt.name, receipt.failure
                 seen.update(note.name for note in await context.store.notes(receipt.scope, [mark]))
             if mark is not None and mark in seen:
-                logger.info("Dropping a second copy of %r", [ref.name for ref in files.inputs])
+                logger.info("Dropping %r, which an item has already", [ref.name for ref in files.refs])
                 if files.refs:
-                    copies = [ref.name for ref in files.refs if ref.role != "output"]
+                    copies = [ref.name for ref in files.refs if key or ref.role != "output"]
                     await context.run_sync(self._spool.discard, files.unique, copies)
                 continue
             seen.add(mark)
@@ -263,4 +263,4 @@ class Intake:
 def _key_of(files: FileSet) -> str | None:
     """Two engines can each copy one version of a file. The key lets only one of them record it."""
     label = Unique.parse(files.unique).label
-    return label[1:] if label[:1] == COPIED and files.inputs else None
+    return label[1:] if label[:1] == COPIED else None

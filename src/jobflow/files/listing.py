@@ -3,6 +3,7 @@
 import hashlib
 import io
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from jobflow.core.filesystem import Entry, FileSystem
 from jobflow.files.names import join, parent
@@ -52,6 +53,17 @@ def make_folder_and_parents(filesystem: FileSystem, folder: str) -> None:
             if (above := parent(missing[-1])) in ("", missing[-1]) or filesystem.stat(above) is not None:
                 raise
             missing.append(above)
+
+
+def remove_tree(filesystem: FileSystem, folder: str) -> None:
+    """Delete a folder of ours, if it is there, with all that is in it."""
+    with suppress(FileNotFoundError):
+        for entry in reversed(
+            list(walk(filesystem, folder, lambda _: True))
+        ):  # a folder comes before its files
+            remove = filesystem.remove_folder if entry.kind == "folder" else filesystem.remove
+            remove(join(folder, entry.name))
+        filesystem.remove_folder(folder)
 
 
 def same_content(filesystem: FileSystem, path: str, other_filesystem: FileSystem, other_path: str) -> bool:

@@ -88,7 +88,9 @@ def takes_of(spool: Spool, orphans: Iterable[Orphan]) -> list[list[tuple[Orphan,
 
 
 def plan(spool: Spool, tries: Sequence[tuple[Orphan, Manifest | None]]) -> Adoption:
-    """Decide what becomes of one take's orphans, and prepare a folder. It moves nothing, and blocks."""
+    """Decide what becomes of one take's orphans, and prepare a folder. It blocks."""
+    if not tries[-1][0].is_closed:
+        spool.keep_drafts(tries[-1][0].name)
     (orphan, written), folders = tries[-1], [each.name for each, _ in tries]
     label, expected = (
         Unique.parse(orphan.name).label,
@@ -127,8 +129,6 @@ def _inputs(label: str, present: Mapping[str, Entry]) -> Iterator[Entry]:
     """Which files of a folder without a manifest were taken. The others were written beside them."""
     if label[:1] == ONE_FILE:
         yield from (entry for name, entry in present.items() if digest(name) == label[1:])
-    elif label[:1] == COPIED:  # a copy that landed late, which its key will show to be a second one
-        yield from present.values()
     elif present and not label:  # format 1 took one file, and it is older than what was made of it
         yield min(present.values(), key=lambda entry: entry.modified)
 

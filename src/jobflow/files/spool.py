@@ -23,6 +23,7 @@ from jobflow.files.names import OURS, digest, folders_of, job_folder, join, leaf
 from jobflow.files.sentinel import RootSentinel
 
 MANIFEST = f"{OURS}-manifest"
+DRAFT = f"{OURS}-draft-"
 _IN_MEMORY = "inmemory"
 _UNIQUE = re.compile(r"(\w{16})-(\w+)(?:-(\w+))?(?:\.(\d+))?")
 
@@ -265,6 +266,16 @@ class Spool:
             remove = self.filesystem.remove_folder if entry.kind == "folder" else self.filesystem.remove
             remove(self.path_of(unique, entry.name))
         return self.filesystem.remove_folder(self.path_of(unique)) or not self.contents(unique)
+
+    def keep_drafts(self, unique: str) -> None:
+        """Give the whole copies that a retry was fetching their names. Without a record, each may be the last."""
+        for entry in self._everything_in(unique) if Unique.parse(unique).generation else ():
+            folder, _, name = entry.name.partition("/")
+            is_whole = folder.startswith(DRAFT) and entry.kind == "file" and not name.startswith(OURS)
+            if is_whole and self.stat(unique, name) is None:
+                self.move_in(
+                    unique, Move(f"{self.relative}/{unique}/{entry.name}", entry._replace(name=name))
+                )
 
     def discard(self, unique: str, names: Iterable[str]) -> None:
         """Delete files that exist elsewhere too, and then their folder."""

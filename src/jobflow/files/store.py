@@ -169,6 +169,7 @@ class FileStore:
                 steps = [error] * len(batch)
             stored = await commit_steps(self._context, steps)
             results.update(zip((record.id for record in batch), stored, strict=True))
+        for archive in self._archives.values():
             if archive.needs_sweep:
                 with suppress(OSError, StoreUnavailableError):  # it stays due
                     await archive.sweep()

@@ -12,12 +12,13 @@ import errno
 import hashlib
 import io
 import logging
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any, BinaryIO, cast
 
 from jobflow.core.filesystem import Entry, FileChangedError, FileSystem
-from jobflow.files.listing import make_folders, same_content
+from jobflow.files.listing import make_folders, remove_tree, same_content
 from jobflow.files.names import OURS, digest, fitted, folders_of, join, leaf, parent
 
 logger = logging.getLogger(__name__)
@@ -42,25 +43,32 @@ def stage(source: FileSystem, path: str, entry: Entry, target: FileSystem, folde
     whole = join(folder, name)
     # Under its real name only once it is whole, so that whoever finds it without a record can tell.
     draft = join(folder, PARTIAL) if target.renames else whole
-    try:
-        with source.open(path) as stream:
-            target.write(draft, cast(BinaryIO, content := _Hashing(stream)))
-        target.copy_metadata(draft, entry)
-        if (after := source.stat(path)) is None or after.fingerprint != entry.fingerprint:
-            logger.info("%r changed while it was being copied", name)
-            raise FileChangedError(f"{name!r} changed while it was being copied.")
-        if (copy := target.stat(draft)) is None or copy.size != entry.size:
-            logger.info("The copy of %r is not whole", name)
-            raise OSError(errno.EIO, f"The copy has {copy.size if copy else 0} of {entry.size} bytes", draft)
-    except OSError:
-        with suppress(OSError):  # or a disk that is nearly full would get one more with each try
-            target.remove(draft)
-        raise
+    with source.open(path) as stream:
+        target.write(draft, cast(BinaryIO, content := _Hashing(stream)))
+    target.copy_metadata(draft, entry)
+    if (after := source.stat(path)) is None or after.fingerprint != entry.fingerprint:
+        logger.info("%r changed while it was being copied", name)
+        raise FileChangedError(f"{name!r} changed while it was being copied.")
+    if (copy := target.stat(draft)) is None or copy.size != entry.size:
+        logger.info("The copy of %r is not whole", name)
+        raise OSError(errno.EIO, f"The copy has {copy.size if copy else 0} of {entry.size} bytes", draft)
     if draft != whole:
         make_folders(target, folder, parent(name))
         target.move(draft, whole)
     target.sync([whole, *folders_of(parent(parent(folder)), f"{leaf(parent(folder))}/{leaf(folder)}/{name}")])
     return content.hash.hexdigest()
+
+
+@contextmanager
+def discarded_on_error(filesystem: FileSystem, folders: Sequence[str]) -> Iterator[None]:
+    """For the private folders of one try. Otherwise each try would add its copies to a disk that is full."""
+    try:
+        yield
+    except OSError:
+        for folder in folders:
+            with suppress(OSError):
+                remove_tree(filesystem, folder)
+        raise
 
 
 def publish(filesystem: FileSystem, source: str, folder: str, name: str, *, is_own_name: bool) -> bool:

@@ -11,7 +11,7 @@ from jobflow.core.fileset import FileRef, FileSet
 from jobflow.core.store import Record
 from jobflow.files import reasons
 from jobflow.files.archive import Archive
-from jobflow.files.listing import read_text, same_content, walk
+from jobflow.files.listing import read_text, remove_tree, same_content, walk
 from jobflow.files.names import OURS, digest, fitted, join, leaf, parent
 from jobflow.files.spool import Move, Spool, Unique
 from jobflow.files.transfer import put_back
@@ -98,9 +98,4 @@ def _remove_reasons(archive: Archive, record: Record, beside: str, tags: list[st
 
 def remove_mail_drafts(spool: Spool) -> None:
     """Format 1 wrote messages to a folder beside the spool. What is left there is still on the server."""
-    folder = join(parent(spool.path), fitted(leaf(spool.path), append=".drafts"))
-    with suppress(FileNotFoundError):
-        for entry in reversed(list(walk(spool.filesystem, folder, lambda _: True))):
-            remove = spool.filesystem.remove_folder if entry.kind == "folder" else spool.filesystem.remove
-            remove(join(folder, entry.name))
-        spool.filesystem.remove_folder(folder)
+    remove_tree(spool.filesystem, join(parent(spool.path), fitted(leaf(spool.path), append=".drafts")))

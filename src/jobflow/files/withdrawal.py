@@ -24,8 +24,8 @@ from jobflow.files import transfer
 from jobflow.files.archive import Archive, Hidden
 from jobflow.files.claims import Claims
 from jobflow.files.listing import make_folders
-from jobflow.files.names import OURS, folders_of, parent
-from jobflow.files.spool import ONE_FILE, Manifest, Move, Spool, Unique, ref_of
+from jobflow.files.names import folders_of, parent
+from jobflow.files.spool import DRAFT, ONE_FILE, Manifest, Move, Spool, Unique, ref_of
 from jobflow.files.steps import Step, for_each
 
 logger = logging.getLogger(__name__)
@@ -215,11 +215,12 @@ class Withdrawal:
         if Unique.parse(files.unique).label[:1] != ONE_FILE:  # for whoever finds the folder without a record
             moves = [Move("", Entry(r.name, "file", r.size, 0, r.fingerprint), r.role) for r in wanted]
             spool.write_manifest(files.unique, Manifest(moves))
-        brought = [self._bring(files.unique, ref) if ref in wanted else ref for ref in files.refs]
-        if brought != list(files.refs):
-            return Transition(record._replace(files=files._replace(refs=tuple(brought)).encode()))
+        for index, ref in enumerate(files.refs):
+            if ref.role != "reason" and (staged := self._bring(files.unique, ref)) != ref:
+                refs = (*files.refs[:index], staged, *files.refs[index + 1 :])
+                return Transition(record._replace(files=files._replace(refs=refs).encode()))
 
-        refs = []
+        restored = []
         for ref in files.refs:
             if ref.role == "reason":
                 if ref.withdrawn:
@@ -228,9 +229,11 @@ class Withdrawal:
             entry = spool.stat(files.unique, ref.name)
             if entry is not None and entry.fingerprint != ref.fingerprint and ref.role == "input":
                 files = files._replace(unsettled_since=self._now)  # a copy, or its writer was not finished
-            refs.append(FileRef(*ref[:4]) if entry is None else ref_of(entry, ref.role))
-        spool.sync({files.unique: [ref.name for ref in refs]})
-        return Transition(rules.restored(record, files._replace(refs=tuple(refs), archive=None), self._now))
+            restored.append(FileRef(*ref[:4]) if entry is None else ref_of(entry, ref.role))
+        spool.sync({files.unique: [ref.name for ref in restored]})
+        return Transition(
+            rules.restored(record, files._replace(refs=tuple(restored), archive=None), self._now)
+        )
 
     def _bring(self, unique: str, ref: FileRef) -> FileRef:
         """Move a withdrawn file to the spool. A ref that comes back changed must be committed first."""
@@ -254,9 +257,10 @@ class Withdrawal:
         elif entry is not None:
             is_copied = ref.draft and spool.stat(unique, f"{ref.draft}/{ref.name}")
             if not is_copied or entry.fingerprint != ref.fingerprint:
-                folder = f"{OURS}-draft-{random_hex(8)}"
+                folder = DRAFT + random_hex(8)
                 spool.filesystem.make_folder(private := spool.path_of(unique, folder))
-                transfer.stage(archive.filesystem, path, entry, spool.filesystem, private, ref.name)
+                with transfer.discarded_on_error(spool.filesystem, [private]):
+                    transfer.stage(archive.filesystem, path, entry, spool.filesystem, private, ref.name)
                 return ref._replace(draft=folder, fingerprint=entry.fingerprint)
             self._remove(ref)
         if ref.draft and (draft := spool.stat(unique, f"{ref.draft}/{ref.name}")):
