@@ -1,5 +1,6 @@
 """What was sent, and what became of it. All is judged by content, and nothing by what jobflow says."""
 
+import math
 from collections import Counter, defaultdict
 
 
@@ -34,15 +35,16 @@ class Ledger:
         content = self.growing.get(file, file.content)
         keeps = {"/done/": self._scenario.keep, "/failed/": self._scenario.keep_failed}
         keep = next((keep for folder, keep in keeps.items() if folder in path), None)
-        is_due = keep is not None and self._scheduler.now >= self.renewed[content] + keep
+        # Where files have the same content, there is no telling whose time is up.
+        age = math.inf if self._scenario.deduplicate else self._scheduler.now - self.renewed[content]
+        is_due = keep is not None and age >= keep
         if self.owed[content] <= len(self.places()[content]):
             # A copy that a killed engine left may outlast the file, when that is deleted on time.
             self._expired.update([content] if is_due and "withdrawn" in path else [])
             return
         if content in self.foreign or (keep is None and content not in self._expired):
             self._scheduler.fail("destroyed", f"{content!r} at {path}")
-        # Files with the same content cannot be told apart here.
-        elif not (is_due or content in self._expired or self._scenario.deduplicate):
+        elif not (is_due or content in self._expired):
             self._scheduler.fail("deleted too soon", f"{content!r} at {path}")
         self.owed[content] -= 1
 

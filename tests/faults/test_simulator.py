@@ -17,7 +17,24 @@ pytestmark = pytest.mark.timeout(600)
 
 #: For each rule, a seed that passes as the code is, and fails if the rule is broken. A change to the order of
 #: calls gives every seed another run. Find new ones with `python -m faults --first 0 --break RULE`.
-CATCHING_SEEDS = SEEDS
+CATCHING_SEEDS = {
+    1: 7,
+    2: 5,
+    3: 0,
+    4: 2,
+    5: 0,
+    6: 65,
+    7: 510,
+    8: 28,
+    9: 0,
+    10: 144,
+    11: 0,
+    12: 44,
+    13: 16,
+    14: 0,
+    15: 5,
+    16: 841,
+}
 
 
 @pytest.mark.parametrize("first", range(0, 600, 200))

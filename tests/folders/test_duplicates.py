@@ -82,3 +82,21 @@ async def test_companions_are_a_duplicate_only_if_all_of_them_are(inbox, clock):
 def test_it_is_refused_for_batches_that_form_by_chance():
     with pytest.raises(ConfigError, match="groups files by chance"):
         Folder("inbox", deduplicate=True, batch=5)
+
+
+@pytest.mark.parametrize("done", ["done", None])
+@pytest.mark.parametrize(("end", "expected"), [("release", ["a"]), ("cancel", ["a", "b"])])
+async def test_duplicates_wait_for_their_original_and_one_takes_its_place(inbox, clock, done, end, expected):
+    calls = []
+    job = job_for(inbox, calls, lambda: Hold("look at it") if len(calls) == 1 else None, done=done)
+    for name in "abc":
+        drop(inbox, name, "same")
+    async with Engine([job], store=":memory:", clock=clock) as engine:
+        await engine.drain()
+        a, b, _ = await engine.items()
+        assert await states(engine) == ["held", "waiting", "waiting"]
+        assert f"duplicate of item {a.id}, which has not ended" in str(await engine.explain(b))
+
+        await getattr(engine, end)(a)
+        await engine.drain()
+        assert ((await states(engine))[1:], calls) == (["done", "done"], expected)

@@ -167,7 +167,7 @@ class Crew:
     def _recorded(self, records: Sequence[Record]) -> None:
         for record in records:
             self.station.ended[record.state] += 1
-        self.finalizer.add([record.as_updated() for record in records if record.finalize_at is not None])
+        self.finalizer.outcomes_recorded(records)
         self.scheduler.items_ended(records)
 
     def wake_pollers(self) -> None:

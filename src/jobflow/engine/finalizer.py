@@ -71,6 +71,11 @@ class Finalizer:
             if len(queue) < _MAX_QUEUED if queued is None else queued.version < record.version:
                 queue[record.id] = record
 
+    def outcomes_recorded(self, records: Sequence[Record]) -> None:
+        if self._resting and any(record.ended is not None for record in records):
+            self._resting.clear()  # an original may be among them
+        self.add([record.as_updated() for record in records if record.finalize_at is not None])
+
     def retry_now(self) -> None:
         self._resting.clear()
         for failing in self._failing.values():

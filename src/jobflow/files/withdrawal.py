@@ -133,6 +133,8 @@ class Withdrawal:
         holder = claims.holder(ref.filed_as)
         names = [ref.filed_as] if holder == record.id or not (holder or needs_claim) else []
         names += [transfer.spare_name(ref.filed_as, ref.fingerprint)] if recalls else []
+        # A file that is moved by a copy keeps its name after its item has given up the claim.
+        strictly = not recalls or not (archive.filesystem.renames or holder == record.id)
         for name in names:
             for folder, item, entry in hidden:
                 path = archive.private_path(folder, name)
@@ -140,7 +142,7 @@ class Withdrawal:
                     logger.info("Going on from an earlier try at withdrawing %r", name)
                     return folder, entry
             path = archive.path_of(name)
-            if (shared := archive.stat(path)) and self._is_ours(path, shared, ref, strictly=not recalls):
+            if (shared := archive.stat(path)) and self._is_ours(path, shared, ref, strictly=strictly):
                 return None, shared._replace(name=name)
         return None
 

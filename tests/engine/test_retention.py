@@ -1,0 +1,68 @@
+import pytest
+from support.flows import drop, files_in, nothing
+
+from jobflow import Engine, Fail, Job
+from jobflow.pollers import Folder
+
+
+def reject():
+    raise Fail("no")
+
+
+@pytest.mark.parametrize("other", [{"run": [], "poll": []}, {"run": ["b"], "poll": ["b"]}])
+async def test_an_engine_prunes_only_the_jobs_that_it_runs_or_polls(store, clock, other):
+    jobs = [Job("a", nothing), Job("b", nothing)]
+    owner = Engine(jobs, store=store, clock=clock, run=["a"], poll=["a"], keep_records="forever")
+    await owner.submit("a")
+    await owner.drain()
+    await clock.advance("40d")
+    async with Engine(jobs, store=store, clock=clock, **other) as engine:
+        await engine.drain()
+        assert len(await engine.items()) == 1
+
+
+async def test_the_longest_retention_wins_even_while_its_engine_restarts(store, inbox, clock):
+    def engine(host, keep):
+        read = Job(
+            "read",
+            lambda item: item.file.name == "bad" and reject(),
+            poller=Folder(inbox, keep=keep),
+            keep_failed=keep,
+        )
+        return Engine([read], store=store, clock=clock, host=host, keep_records=keep)
+
+    async def left():
+        return len(await short.items()), len(files_in(inbox / "done")), len(files_in(inbox / "failed"))
+
+    drop(inbox, "good")
+    drop(inbox, "bad")
+    await engine("patient", "3d").drain()
+    async with engine("hasty", "1h") as short:
+        await clock.advance("2d")
+        assert await left() == (2, 1, 2)
+        await clock.advance("2d")
+        assert await left() == (0, 0, 0)
+
+
+async def test_so_does_that_of_an_engine_that_joins_after_the_filing(inbox, tmp_path, clock):
+    def engine(keep):
+        return Engine(
+            [Job("read", nothing, poller=Folder(inbox, keep=keep))], store=tmp_path / "db", clock=clock
+        )
+
+    drop(inbox, "a")
+    async with engine("1h") as short:
+        await short.drain()
+        async with engine("forever"):
+            await clock.advance("20d")
+    assert list(files_in(inbox / "done")) == ["a"]
+
+
+@pytest.mark.parametrize(("host", "wait"), [("same", "2h"), ("another", "8d")])
+async def test_a_shorter_setting_holds_once_the_engine_with_the_longer_is_replaced(store, clock, host, wait):
+    first = Engine([Job("a", nothing)], store=store, clock=clock, host="same", keep_records="forever")
+    await first.submit("a")
+    await first.drain()
+    async with Engine([Job("a", nothing)], store=store, clock=clock, host=host, keep_records="1h") as engine:
+        await clock.advance(wait)
+        assert await engine.items() == []

@@ -1,0 +1,290 @@
+"""Names in `done` and `failed`, and taking files out of them again."""
+
+import itertools
+import os
+import threading
+
+import fsspec
+import pytest
+from support.flows import drop, eventually, files_in, nothing, queued, states
+
+from jobflow import Client, Engine, Fail, Hold, Job, StateError
+from jobflow.files.systems import LocalFileSystem
+from jobflow.pollers import Companions, Folder, Immediately, Marker
+
+NOW = {"ready": Immediately()}
+
+
+def reject():
+    raise Fail("no")
+
+
+def unless_retried(item):
+    if not any(entry.what == "retried" for entry in item.history):
+        raise Fail("not yet")
+
+
+class Stopping(LocalFileSystem):
+    """Stops one call, whose first path ends as given, until it is told to go on."""
+
+    def __init__(self, method, ending):
+        reached, resume = threading.Event(), threading.Event()
+
+        def call(path, *rest):
+            if path.endswith(ending) and not reached.is_set():
+                reached.set()
+                resume.wait(60)
+            return getattr(LocalFileSystem(), method)(path, *rest)
+
+        vars(self).update({method: call, "_reached": reached, "resume": resume.set})
+
+    async def has_stopped(self):
+        return self._reached.is_set()
+
+
+@pytest.mark.parametrize("stem", ["invoice", "v1.2", "x" * 240])
+async def test_the_files_of_an_item_keep_one_stem_when_a_name_is_taken(inbox, clock, stem):
+    drop(inbox, f"failed/{stem}.pdf", "another's")
+    for ending in (".pdf", ".xml", ".pdf.done", ".xml.done"):
+        drop(inbox, stem + ending)
+    job = Job("read", reject, poller=Folder(inbox, batch=Companions(".pdf", ".xml"), ready=Marker()))
+    await Engine([job], store=":memory:", clock=clock).drain()
+
+    names = set(os.listdir(inbox / "failed")) - {f"{stem}.pdf"}
+    [common] = [name.removesuffix(".pdf") for name in names if name.endswith(".pdf")]
+    reasons = {name for name in names if name.endswith(".reason.txt")}
+    assert names - reasons == {common + ending for ending in (".pdf", ".xml", ".pdf.done", ".xml.done")}
+    assert len(reasons) == 2
+    assert len(stem) > 200 or reasons == {f"{common}.pdf.reason.txt", f"{common}.xml.reason.txt"}
+
+
+async def test_a_reason_whose_name_is_taken_still_ends_as_one(inbox, clock):
+    drop(inbox, "failed/a.reason.txt", "an earlier one")
+    drop(inbox, "a")
+    async with Engine([Job("read", reject, poller=Folder(inbox))], store=":memory:", clock=clock) as engine:
+        await engine.drain()
+        [item] = await engine.items()
+    assert set(os.listdir(inbox / "failed")) == {"a", "a.reason.txt", f"a.{item.id}.reason.txt"}
+
+
+@pytest.mark.parametrize(("archive", "handler"), [("done", nothing), ("failed", reject)])
+async def test_a_file_that_is_dropped_in_again_is_kept_for_its_own_time(
+    store, inbox, clock, archive, handler
+):
+    drop(inbox, "a")
+    job = Job("read", handler, poller=Folder(inbox, keep="7d"), keep_failed="7d")
+    async with Engine([job], store=store, clock=clock) as engine:
+        await engine.drain()
+        await clock.advance("6d")
+        (inbox / archive / "a").rename(inbox / "a")
+        await engine.drain()
+        await clock.advance("2d")
+        assert files_in(inbox / archive)["a"] == b"content"
+        await clock.advance("6d")
+        assert files_in(inbox / archive) == {}
+
+
+async def test_a_retry_of_the_first_item_does_not_take_the_file_of_the_second(inbox, clock):
+    drop(inbox, "a")
+    async with Engine(
+        [Job("read", unless_retried, poller=Folder(inbox))], store=":memory:", clock=clock
+    ) as engine:
+        await engine.drain()
+        (inbox / "failed/a").rename(inbox / "a")
+        await engine.drain()
+        for item, expected in zip(
+            await engine.items(), (["failed", "failed"], ["failed", "done"]), strict=True
+        ):
+            await engine.retry(item)
+            await engine.drain()
+            assert await states(engine) == expected
+
+
+async def test_a_retry_that_found_a_file_missing_works_once_it_is_back(inbox, tmp_path, clock):
+    for name in ("a", "b"):
+        drop(inbox, name, name)
+    job = Job("read", unless_retried, poller=Folder(inbox, batch=2))
+    async with Engine([job], store=":memory:", clock=clock) as engine:
+        await engine.drain()
+        [item] = await engine.items()
+        (inbox / "failed/b").rename(tmp_path / "b")
+        await engine.retry(item)
+        assert (await engine.drain()).failed == 1
+        assert files_in(inbox / "failed")["a"] == b"a"
+
+        drop(inbox, "failed/b", "b")  # a copy, with another inode and time
+        await engine.retry(item)
+        await engine.drain()
+    assert (files_in(inbox / "done"), files_in(inbox / "failed")) == ({"a": b"a", "b": b"b"}, {})
+
+
+async def test_retry_and_keep_work_where_inode_numbers_change(inbox, clock):
+    numbers = itertools.count()
+
+    class Share(LocalFileSystem):
+        def stat(self, path):
+            return (entry := super().stat(path)) and entry._replace(identity=str(next(numbers)))
+
+    drop(inbox, "a")
+    job = Job("read", unless_retried, poller=Folder(inbox, filesystem=Share(), keep="1d"))
+    async with Engine([job], store=":memory:", clock=clock) as engine:
+        await engine.drain()
+        await engine.retry((await engine.items())[0])
+        await engine.drain()
+        assert list(files_in(inbox / "done")) == ["a"]
+        await clock.advance("25h")
+    assert (files_in(inbox / "done"), files_in(inbox / "failed")) == ({}, {})
+
+
+async def test_a_retry_saves_a_file_whose_deletion_has_begun(inbox):
+    drop(inbox, "a")
+    disk = Stopping("move", "failed/a")
+    job = Job("read", unless_retried, poller=Folder(inbox, filesystem=disk, **NOW), keep_failed=0.2)
+    async with Engine([job], store=":memory:") as engine:
+        await eventually(disk.has_stopped)
+        await engine.retry((await engine.items())[0])
+        disk.resume()
+        await engine.drain()
+    assert (files_in(inbox / "done"), os.listdir(inbox / "failed")) == ({"a": b"content"}, [])
+
+
+async def test_a_retry_that_comes_too_late_says_so(inbox, clock):
+    drop(inbox, "a")
+    job = Job("read", lambda: Hold("wait"), poller=Folder(inbox), keep_failed="1d")
+    async with Engine([job], store=":memory:", clock=clock) as engine:
+        await engine.drain()
+        item = await engine.cancel((await engine.items())[0])
+        await clock.advance("2d")
+        with pytest.raises(StateError, match="keep_failed has deleted its files"):
+            await engine.retry(item)
+
+
+async def test_a_file_that_a_late_engine_hid_is_reported_and_brought_back(inbox, tmp_path, clock):
+    class Dying(Stopping):
+        def stat(self, path):
+            if "-withdrawn-" in path:
+                hidden.set()
+                raise OSError("it was killed")
+            return super().stat(path)
+
+        def list(self, folder):
+            if hidden.is_set():
+                raise OSError("it was killed")
+            return super().list(folder)
+
+    def engine_on(disk, handler=reject, **options):
+        return Engine(
+            [Job("read", handler, poller=Folder(inbox, filesystem=disk, **NOW))], store=db, **options
+        )
+
+    async def is_hidden():
+        return hidden.is_set()
+
+    db, hidden, late = (
+        tmp_path / "jobflow.db",
+        threading.Event(),
+        Dying("make_folder", "failed/.jobflow-work"),
+    )
+    drop(inbox, "a")
+    await engine_on(None).drain()
+    async with Client(db) as client:
+        item = await client.retry((await client.items())[0])
+    async with engine_on(late, poll=[]):
+        await eventually(late.has_stopped)
+        await engine_on(None).drain()  # it runs again, fails again and is filed again
+        late.resume()
+        await eventually(is_hidden)
+
+    engine = engine_on(None, nothing)
+    audit = await engine.audit()
+    assert (len(audit.missing), [line.detail for line in audit.stranded]) == (
+        1,
+        ["it was left under a private name"],
+    )
+    await engine.drain()
+    assert (await engine.audit()).sound
+    await engine.retry(item)
+    await engine.drain()
+    assert (files_in(inbox / "done"), os.listdir(inbox / "failed")) == ({"a": b"content"}, [])
+
+
+async def test_retry_cancel_and_retry_leave_one_file(inbox, clock):
+    drop(inbox, "a")
+    async with Engine(
+        [Job("read", unless_retried, poller=Folder(inbox))], store=":memory:", clock=clock
+    ) as engine:
+        await engine.drain()
+        [item] = await engine.items()
+        waiting = await engine.retry(item)
+        assert (waiting.scheduled.at, waiting.file.read_bytes()) == (None, b"content")
+        await engine.cancel(item)
+        await engine.retry(item)
+        await engine.drain()
+    assert (files_in(inbox / "done"), files_in(inbox / "failed"), queued(inbox)) == (
+        {"a": b"content"},
+        {},
+        {},
+    )
+
+
+async def test_an_item_never_reads_a_later_file_of_its_name(inbox, clock):
+    drop(inbox, "a", "ours")
+    async with Engine([Job("read", nothing, poller=Folder(inbox))], store=":memory:", clock=clock) as engine:
+        await engine.drain()
+        [item] = await engine.items()
+        assert item.file.read_bytes() == b"ours"
+        drop(inbox, "done/a", "another's")
+        with pytest.raises(FileNotFoundError, match="no longer where it was filed"):
+            item.file.read_bytes()
+        assert [line.detail for line in (await engine.audit()).missing] == [
+            "it was changed after it was filed in done"
+        ]
+
+
+@pytest.mark.parametrize("batch", [None, 2])
+async def test_what_a_handler_wrote_is_never_adopted_as_an_input(inbox, clock, batch):
+    seen = []
+
+    def convert(item):
+        seen.append([file.name for file in item.files])
+        item.file.local_path().with_suffix(".old.pdf").write_text("text")
+        os.utime(item.file.local_path().with_suffix(".old.pdf"), (1, 1))
+        return Hold("check it") if len(seen) == 1 else None
+
+    names = ["a.pdf", "b.pdf"][: batch or 1]
+    for name in names:
+        drop(inbox, name)
+    for _ in range(2):  # each store in memory adopts what the last one left
+        job = Job("read", convert, poller=Folder(inbox, "*.pdf", batch=batch, order="name"))
+        await Engine([job], store=":memory:", clock=clock).drain()
+    assert (seen, set(files_in(inbox / "done"))) == ([names, names], {*names, "a.old.pdf"})
+
+
+async def test_outputs_whose_input_and_record_are_gone_are_filed_and_not_run(inbox, clock):
+    def convert(item):
+        item.file.local_path().rename(item.file.local_path().with_name("output"))
+        return Hold("check it")
+
+    drop(inbox, "a")
+    await Engine([Job("read", convert, poller=Folder(inbox))], store=":memory:", clock=clock).drain()
+    async with Engine([Job("read", reject, poller=Folder(inbox))], store=":memory:", clock=clock) as engine:
+        await engine.drain()
+        assert await states(engine) == ["cancelled"]
+    assert (files_in(inbox / "failed"), queued(inbox)) == ({"output": b"content"}, {})
+
+
+async def test_what_a_handler_writes_beside_the_copy_of_a_remote_file_is_filed(tmp_path, clock):
+    def convert(item):
+        with item.file.local_path() as path:
+            path.with_suffix(".txt").write_text("text")
+            drop(path.parent, "pages/1.png", "page")
+
+    memory, root = fsspec.filesystem("memory"), f"/{tmp_path.name}"
+    memory.pipe_file(f"{root}/sub/a.pdf", b"scan")
+    job = Job("read", convert, poller=Folder(root, filesystem=memory, recursive=True, **NOW))
+    await Engine([job], store=":memory:", clock=clock).drain()
+    assert memory.cat(memory.find(f"{root}/done")) == {
+        f"{root}/done/sub/a.pdf": b"scan",
+        f"{root}/done/sub/a.txt": b"text",
+        f"{root}/done/sub/pages/1.png": b"page",
+    }
