@@ -56,7 +56,8 @@ async def _come_to_rest(world, viewer):
         elif running := [each for each in world.engines.values() if not each[0].dead]:
             process, engine = running[0]
             drain = process.create_task(engine.drain(timeout=20), context=process.context.copy())
-            drain.add_done_callback(lambda _, done=(drained := asyncio.Event()): done.set())
+            drained = asyncio.Event()
+            drain.add_done_callback(lambda _, event=drained: event.set())
             await drained.wait()
             swept = drain.result() is not None
             continue

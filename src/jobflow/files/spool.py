@@ -268,7 +268,7 @@ class Spool:
         return self.filesystem.remove_folder(self.path_of(unique)) or not self.contents(unique)
 
     def keep_drafts(self, unique: str) -> None:
-        """Give the whole copies that a retry was fetching their names. Without a record, each may be the last."""
+        """Name the whole copies that a retry was fetching. Without a record, each may be the only one."""
         for entry in self._everything_in(unique) if Unique.parse(unique).generation else ():
             folder, _, name = entry.name.partition("/")
             is_whole = folder.startswith(DRAFT) and entry.kind == "file" and not name.startswith(OURS)
