@@ -7,9 +7,9 @@ import errno
 from types import SimpleNamespace
 
 from faults.disk import MountedDisk
-from jobflow.core.fileset import FileState
 from jobflow.files import archive, filing, intake, recovery, sentinel, spool, transfer, verify
 from jobflow.files.withdrawal import Withdrawal
+from jobflow.model.fileset import FileState
 
 
 def nothing_is_adopted():

@@ -10,10 +10,22 @@ if TYPE_CHECKING:
     from jobflow.client.items import Items
     from jobflow.client.status import Status
     from jobflow.config import Kind, Registry, load_jobs
-    from jobflow.core.clock import Clock
-    from jobflow.core.condition import Condition
-    from jobflow.core.context import Context
-    from jobflow.core.errors import (
+    from jobflow.engine import Engine, Summary
+    from jobflow.engine.audit import Audit
+    from jobflow.model.condition import Condition
+    from jobflow.model.context import Context
+    from jobflow.model.item import File, Item, State
+    from jobflow.model.job import Job
+    from jobflow.model.lane import Lane
+    from jobflow.model.notes import JobState
+    from jobflow.model.outcomes import Fail, Goto, Hold, Retry, Snooze
+    from jobflow.model.poller import Found, Poller
+    from jobflow.model.retry import Exponential, RetryPolicy
+    from jobflow.model.schedule import Schedule
+    from jobflow.protocols.clock import Clock
+    from jobflow.protocols.filesystem import Entry, FileChangedError, FileSystem
+    from jobflow.protocols.store import Store
+    from jobflow.values.errors import (
         ConfigError,
         FolderUnavailableError,
         JobflowError,
@@ -21,18 +33,6 @@ if TYPE_CHECKING:
         StateError,
         StoreUnavailableError,
     )
-    from jobflow.core.filesystem import Entry, FileChangedError, FileSystem
-    from jobflow.core.item import File, Item, State
-    from jobflow.core.job import Job
-    from jobflow.core.lane import Lane
-    from jobflow.core.notes import JobState
-    from jobflow.core.outcomes import Fail, Goto, Hold, Retry, Snooze
-    from jobflow.core.poller import Found, Poller
-    from jobflow.core.retry import Exponential, RetryPolicy
-    from jobflow.core.schedule import Schedule
-    from jobflow.core.store import Store
-    from jobflow.engine import Engine, Summary
-    from jobflow.engine.auditing import Audit
 
 __all__ = [
     "Audit",
@@ -86,24 +86,24 @@ _HOMES = {
     "client.items": "Items",
     "client.status": "Status",
     "config": "Kind Registry load_jobs",
-    "core.clock": "Clock",
-    "core.condition": "Condition",
-    "core.context": "Context",
-    "core.errors": """
+    "protocols.clock": "Clock",
+    "model.condition": "Condition",
+    "model.context": "Context",
+    "values.errors": """
         ConfigError FolderUnavailableError JobflowError NotFoundError StateError StoreUnavailableError
     """,
-    "core.filesystem": "Entry FileChangedError FileSystem",
-    "core.item": "File Item State",
-    "core.job": "Job",
-    "core.lane": "Lane",
-    "core.notes": "JobState",
-    "core.outcomes": "Fail Goto Hold Retry Snooze",
-    "core.poller": "Found Poller",
-    "core.retry": "Exponential RetryPolicy",
-    "core.schedule": "Schedule",
-    "core.store": "Store",
+    "protocols.filesystem": "Entry FileChangedError FileSystem",
+    "model.item": "File Item State",
+    "model.job": "Job",
+    "model.lane": "Lane",
+    "model.notes": "JobState",
+    "model.outcomes": "Fail Goto Hold Retry Snooze",
+    "model.poller": "Found Poller",
+    "model.retry": "Exponential RetryPolicy",
+    "model.schedule": "Schedule",
+    "protocols.store": "Store",
     "engine": "Engine Summary",
-    "engine.auditing": "Audit",
+    "engine.audit": "Audit",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

@@ -1,6 +1,6 @@
 """The typed events of `Engine.events()` and `Engine.subscribe()`."""
 
-from jobflow.core.events import (
+from jobflow.model.events import (
     AttemptEnded,
     AttemptStarted,
     Event,

@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import count
 from typing import Any, Protocol
 
-from jobflow.core.errors import ConfigError, StoreUnavailableError, missing_extra
+from jobflow.values.errors import ConfigError, StoreUnavailableError, missing_extra
 
 try:
     from opentelemetry import metrics, trace
@@ -16,13 +16,14 @@ from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from jobflow.client.client import Client
-from jobflow.core import checks, events
-from jobflow.core.data import describe_error
-from jobflow.core.item import Item
-from jobflow.core.outcomes import Snooze
-from jobflow.core.store import Tally
 from jobflow.engine import Engine
-from jobflow.engine.hooks import CallNext, Monitor
+from jobflow.engine.shared.hooks import CallNext, Monitor
+from jobflow.model import events
+from jobflow.model.item import Item
+from jobflow.model.outcomes import Snooze
+from jobflow.protocols.store import Tally
+from jobflow.values import checks
+from jobflow.values.data import describe_error
 
 __all__ = ["instrument"]
 

@@ -7,8 +7,8 @@ import pytest
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from jobflow.core.filesystem import Entry
 from jobflow.files.systems import local, locate, syscalls
+from jobflow.protocols.filesystem import Entry
 
 
 class Subclass(LocalFileSystem):

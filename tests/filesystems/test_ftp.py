@@ -6,8 +6,8 @@ import fsspec
 import pytest
 from support.servers import PASSWORD
 
-from jobflow.core.filesystem import Entry
 from jobflow.files.systems import ftp_listings, locate
+from jobflow.protocols.filesystem import Entry
 
 
 def listing(server, **options):

@@ -9,8 +9,8 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 from support.filesystems import PlainStore, private_memory
 
-from jobflow.core.filesystem import FileChangedError
 from jobflow.files.systems import locate
+from jobflow.protocols.filesystem import FileChangedError
 
 
 @pytest.mark.parametrize("base", [LocalFileSystem, MemoryFileSystem])

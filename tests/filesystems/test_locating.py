@@ -8,9 +8,9 @@ import pytest
 from fsspec.implementations.dirfs import DirFileSystem
 from support.filesystems import PlainStore, private_memory
 
-from jobflow.core.errors import ConfigError
-from jobflow.core.filesystem import FileSystem
 from jobflow.files.systems import LocalFileSystem, locate
+from jobflow.protocols.filesystem import FileSystem
+from jobflow.values.errors import ConfigError
 
 
 def test_spellings_of_a_local_folder_are_one_place(tmp_path, monkeypatch):

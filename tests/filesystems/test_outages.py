@@ -13,8 +13,8 @@ import pytest
 from fsspec.implementations.dirfs import DirFileSystem
 from support.servers import PASSWORD, wait_until
 
-from jobflow.core.filesystem import FileChangedError
 from jobflow.files.systems import locate
+from jobflow.protocols.filesystem import FileChangedError
 
 LARGE = random.Random(0).randbytes(1 << 20) * 24  # more than socket buffers hold
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jobflow.core.filesystem import FileChangedError
 from jobflow.files.systems import locate, s3
+from jobflow.protocols.filesystem import FileChangedError
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import fsspec
 import pytest
 
-from jobflow.core.filesystem import Entry
 from jobflow.files.systems import locate
+from jobflow.protocols.filesystem import Entry
 
 paramiko = pytest.importorskip("paramiko")
 

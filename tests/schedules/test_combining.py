@@ -4,8 +4,8 @@ import holidays
 import pytest
 from support.slots import at, slots
 
-from jobflow.core.errors import ConfigError
 from jobflow.schedules import Always, Daily, Every, Hourly, Once, OnEvent, Schedule, Weekdays
+from jobflow.values.errors import ConfigError
 
 BERLIN = "Europe/Berlin"
 NOON, EVENING = at("2027-01-01 12:00"), at("2027-01-01 18:00")

@@ -1,8 +1,8 @@
 import pytest
 from support.slots import at, slots
 
-from jobflow.core.errors import ConfigError
 from jobflow.schedules import Cron
+from jobflow.values.errors import ConfigError
 
 BERLIN = "Europe/Berlin"
 

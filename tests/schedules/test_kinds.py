@@ -10,7 +10,6 @@ import attrs
 import pytest
 from support.slots import at, slots
 
-from jobflow.core.errors import ConfigError
 from jobflow.schedules import (
     Always,
     Cron,
@@ -25,6 +24,7 @@ from jobflow.schedules import (
     Weekly,
     Yearly,
 )
+from jobflow.values.errors import ConfigError
 
 BERLIN = "Europe/Berlin"
 NOON = at("2027-01-01 12:00")

@@ -5,8 +5,8 @@ import pytest
 from dateutil import tz as dateutil_tz
 from support.slots import at, slots
 
-from jobflow.core.errors import ConfigError
 from jobflow.schedules import Cron, Daily, Monthly, RRule, Weekdays, Weekly, Yearly
+from jobflow.values.errors import ConfigError
 
 
 @pytest.mark.parametrize(

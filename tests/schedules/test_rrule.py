@@ -5,8 +5,8 @@ import pytest
 from dateutil.rrule import rrulestr
 from support.slots import at, slots
 
-from jobflow.core.errors import ConfigError
 from jobflow.schedules import RRule
+from jobflow.values.errors import ConfigError
 
 BERLIN = "Europe/Berlin"
 START = "DTSTART:20270104T090000\n"  # a Monday

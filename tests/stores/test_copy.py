@@ -2,9 +2,9 @@ import pytest
 from support.stores import output_of, process
 
 from jobflow import stores
-from jobflow.core.errors import ConfigError, StateError
 from jobflow.stores import Claim, Note, NoteChange, SQLiteStore, Where, copy_store
 from jobflow.testing.store_contract.support import AWKWARD, NOW, add, claim, ids, record
+from jobflow.values.errors import ConfigError, StateError
 
 
 @pytest.fixture(params=["to PostgreSQL", "to SQLite"])

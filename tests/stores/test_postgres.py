@@ -13,9 +13,9 @@ from support.postgres import LocalServer
 from support.stores import WORKER, output_of, process, watching, without_suspending
 
 from jobflow import stores
-from jobflow.core.errors import ConfigError, StoreUnavailableError
 from jobflow.stores import Claim, Where
 from jobflow.testing.store_contract.support import NOW, add, claim, ids, record
+from jobflow.values.errors import ConfigError, StoreUnavailableError
 
 one_backend = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 

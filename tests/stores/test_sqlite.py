@@ -9,11 +9,11 @@ import anyio
 import pytest
 from support.stores import WORKER, output_of, process, watching, without_suspending
 
-from jobflow.core.errors import ConfigError, StoreUnavailableError
 from jobflow.stores import Claim, Note, NoteChange, SQLiteStore, Transition, Where
 from jobflow.stores.migrations import load_migrations, migrate
 from jobflow.stores.sqlite.session import SQLiteSession
 from jobflow.testing.store_contract.support import NOW, add, ids, record
+from jobflow.values.errors import ConfigError, StoreUnavailableError
 
 one_backend = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 
@@ -180,7 +180,7 @@ async def test_a_held_write_lock_stops_writes_but_no_reads(store, path, host):
 def test_a_full_disk_is_an_outage_that_loses_nothing(path):
     program = """
         import resource
-        from jobflow.core.errors import StoreUnavailableError
+        from jobflow.values.errors import StoreUnavailableError
         await store.open()
         unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, unlimited[1]))
@@ -252,7 +252,7 @@ async def test_a_process_that_never_stops_writing_starves_no_other_and_may_be_ki
 def test_a_forked_child_may_not_use_its_parents_connections(path):
     program = """
         import threading
-        from jobflow.core.errors import StateError
+        from jobflow.values.errors import StateError
 
         def use():
             try:

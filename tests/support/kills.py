@@ -25,11 +25,11 @@ import attrs
 import pytest
 
 from jobflow import Engine, Fail, Job
-from jobflow.core.errors import StateError
 from jobflow.files.systems import local, locate
 from jobflow.pollers import Destination, Folder
 from jobflow.stores import SQLiteStore
 from jobflow.testing import VirtualClock
+from jobflow.values.errors import StateError
 from support.flows import drop, files_in
 
 THOROUGH = os.environ.get("JOBFLOW_TEST_THOROUGH") == "1"

@@ -13,10 +13,10 @@ import anyio
 
 from jobflow.blocking.loop_thread import LoopThread, Task
 from jobflow.client.client import Client as AsyncClient
-from jobflow.core.errors import ConfigError, StateError
-from jobflow.core.events import Event
-from jobflow.engine import hooks
 from jobflow.engine.engine import Engine as AsyncEngine
+from jobflow.engine.shared import hooks
+from jobflow.model.events import Event
+from jobflow.values.errors import ConfigError, StateError
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from jobflow.core.errors import StateError
+from jobflow.values.errors import StateError
 
 logger = logging.getLogger("jobflow.blocking")
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
-from jobflow.core.clock import Clock
-from jobflow.core.errors import NotFoundError, did_you_mean
-from jobflow.core.job import Job
-from jobflow.core.notes import JOBS, JobEntry
-from jobflow.core.store import Note, NoteChange, Store
-from jobflow.core.threads import Threads
 from jobflow.files.view import view_of
+from jobflow.model.job import Job
+from jobflow.model.notes import JOBS, JobEntry
+from jobflow.protocols.clock import Clock
+from jobflow.protocols.store import Note, NoteChange, Store
+from jobflow.runtime.threads import Threads
+from jobflow.values.errors import NotFoundError, did_you_mean
 
 Edit: TypeAlias = Callable[[str, JobEntry | None], JobEntry]
 

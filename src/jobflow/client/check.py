@@ -8,11 +8,11 @@ import attrs
 
 from jobflow.client.printing import Faults
 from jobflow.conditions import During, FileAvailable, ItemAvailable
-from jobflow.core.condition import Condition, judge
-from jobflow.core.errors import did_you_mean
-from jobflow.core.job import Job, refusal_of_items
-from jobflow.core.lane import Lane, flatten
 from jobflow.files.view import FolderView, views_of
+from jobflow.model.condition import Condition, judge
+from jobflow.model.job import Job, refusal_of_items
+from jobflow.model.lane import Lane, flatten
+from jobflow.values.errors import did_you_mean
 
 #: Conditions with more unknown parts than this are not searched for contradictions.
 _MAX_UNKNOWNS = 10

@@ -12,21 +12,22 @@ import anyio.lowlevel
 from jobflow.client import operating
 from jobflow.client.explain import Explanation, explain
 from jobflow.client.items import Items
-from jobflow.client.link import PAGE, pages
+from jobflow.client.monitored_store import PAGE, pages
 from jobflow.client.session import Session
 from jobflow.client.status import Status, gather_status
 from jobflow.config import Kinds, Registry, as_registry, resolve_store
-from jobflow.core import checks, rules
-from jobflow.core.checks import job_name
-from jobflow.core.clock import Clock, SystemClock
-from jobflow.core.data import Tag, encode_data
-from jobflow.core.errors import ConfigError, StateError
-from jobflow.core.ids import new_ids
-from jobflow.core.item import Item, State
-from jobflow.core.job import Job
-from jobflow.core.notes import JobState, Signal
-from jobflow.core.store import Record, Store, Where
-from jobflow.core.times import Duration, duration
+from jobflow.model import rules
+from jobflow.model.item import Item, State
+from jobflow.model.job import Job
+from jobflow.model.notes import JobState, Signal
+from jobflow.protocols.clock import Clock, SystemClock
+from jobflow.protocols.store import Record, Store, Where
+from jobflow.runtime.ids import new_ids
+from jobflow.values import checks
+from jobflow.values.checks import job_name
+from jobflow.values.data import Tag, encode_data
+from jobflow.values.errors import ConfigError, StateError
+from jobflow.values.times import Duration, duration
 
 T = TypeVar("T")
 

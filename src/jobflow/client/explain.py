@@ -9,23 +9,23 @@ from typing import Literal
 import attrs
 
 from jobflow.client.catalog import SYSTEM_JOBS
-from jobflow.client.link import pages
+from jobflow.client.monitored_store import pages
 from jobflow.client.overview import Overview, read_overview
 from jobflow.client.session import Session
-from jobflow.core.data import storable, to_json
-from jobflow.core.display.characters import visible
-from jobflow.core.display.model import Block, Facts
-from jobflow.core.display.printable import Printable
-from jobflow.core.errors import ConfigError, NotFoundError
-from jobflow.core.fileset import SPOOLED, FileSet
-from jobflow.core.item import NOT_DUE, UNFINISHED, Item
-from jobflow.core.job import Job
-from jobflow.core.reports import Wait
-from jobflow.core.rules import awaits_retry
-from jobflow.core.store import Record, Where
-from jobflow.core.times import format_instant, from_timestamp
+from jobflow.display.blocks import Block, Facts
+from jobflow.display.characters import visible
+from jobflow.display.printable import Printable
 from jobflow.files.names import leaf
 from jobflow.files.patterns import TEMPORARY, Patterns
+from jobflow.model.fileset import SPOOLED, FileSet
+from jobflow.model.item import NOT_DUE, UNFINISHED, Item
+from jobflow.model.job import Job
+from jobflow.model.reports import Wait
+from jobflow.model.rules import awaits_retry
+from jobflow.protocols.store import Record, Where
+from jobflow.values.data import storable, to_json
+from jobflow.values.errors import ConfigError, NotFoundError
+from jobflow.values.times import format_instant, from_timestamp
 
 
 @attrs.frozen(kw_only=True)

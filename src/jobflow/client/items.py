@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from typing import Any, overload
 
-from jobflow.core import calendar
-from jobflow.core.calendar import Zone
-from jobflow.core.display.items import items_table
-from jobflow.core.display.model import Block, counted
-from jobflow.core.display.printable import Printable
-from jobflow.core.display.timeline import Timeline, spans_of
-from jobflow.core.item import Item, State
-from jobflow.core.store import Record
+from jobflow.display.blocks import Block, counted
+from jobflow.display.items import items_table
+from jobflow.display.printable import Printable
+from jobflow.display.timeline import Timeline, spans_of
+from jobflow.model.item import Item, State
+from jobflow.protocols.store import Record
+from jobflow.values import calendar
+from jobflow.values.calendar import Zone
 
 
 class Items(Printable, Sequence[Item]):

@@ -6,19 +6,20 @@ from typing import Any
 
 from jobflow.client.catalog import entry_for
 from jobflow.client.check import check
-from jobflow.client.link import PAGE
+from jobflow.client.monitored_store import PAGE
 from jobflow.client.overview import read_overview
 from jobflow.client.session import Session
 from jobflow.config import build_job, make_definition
-from jobflow.core import checks, rules
-from jobflow.core.errors import ConfigError, StateError, did_you_mean
-from jobflow.core.fileset import TAKEN
-from jobflow.core.history import with_entry
-from jobflow.core.ids import new_ids
-from jobflow.core.item import UNFINISHED, Item
-from jobflow.core.notes import FINAL_STATES, LOCKS, PROFILES, SYSTEM_PREFIX, JobEntry, JobState, Signal
-from jobflow.core.reports import Profile
-from jobflow.core.store import Record, Where
+from jobflow.model import rules
+from jobflow.model.fileset import TAKEN
+from jobflow.model.history import with_entry
+from jobflow.model.item import UNFINISHED, Item
+from jobflow.model.notes import FINAL_STATES, LOCKS, PROFILES, SYSTEM_PREFIX, JobEntry, JobState, Signal
+from jobflow.model.reports import Profile
+from jobflow.protocols.store import Record, Where
+from jobflow.runtime.ids import new_ids
+from jobflow.values import checks
+from jobflow.values.errors import ConfigError, StateError, did_you_mean
 
 
 def _changeable(name: str) -> str:

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 from jobflow.client.session import Session
-from jobflow.core.notes import LOCKS, POSITIONS, PROFILES, REPORTS, JobEntry, Position
-from jobflow.core.reports import Intake, Profile, Report
-from jobflow.core.store import Lease, Note, Record, Tally, Where
+from jobflow.model.notes import LOCKS, POSITIONS, PROFILES, REPORTS, JobEntry, Position
+from jobflow.model.reports import Intake, Profile, Report
+from jobflow.protocols.store import Lease, Note, Record, Tally, Where
 
 
 @attrs.frozen(kw_only=True)

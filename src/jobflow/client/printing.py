@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jobflow.core.display.items import marked
-from jobflow.core.display.model import Block, Cell, Marked, Table, counted
-from jobflow.core.display.printable import Printable
-from jobflow.core.item import State
-from jobflow.core.times import format_instant, from_timestamp
+from jobflow.display.blocks import Block, Cell, Marked, Table, counted
+from jobflow.display.items import marked
+from jobflow.display.printable import Printable
+from jobflow.model.item import State
+from jobflow.values.times import format_instant, from_timestamp
 
 if TYPE_CHECKING:
     from jobflow.client.check import Fault

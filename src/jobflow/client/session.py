@@ -4,17 +4,17 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
 from jobflow.client.catalog import Catalog
-from jobflow.client.link import Link, patiently
+from jobflow.client.monitored_store import Link, patiently
 from jobflow.config import Registry
-from jobflow.core.clock import Clock
-from jobflow.core.errors import NotFoundError
-from jobflow.core.ids import new_ids
-from jobflow.core.item import File, Item
-from jobflow.core.notes import EVENTS, JOBS, Signal
-from jobflow.core.reports import Report
-from jobflow.core.rules import Routes
-from jobflow.core.store import Note, NoteChange, Record, Revision, Store
-from jobflow.core.threads import Threads
+from jobflow.model.item import File, Item
+from jobflow.model.notes import EVENTS, JOBS, Signal
+from jobflow.model.reports import Report
+from jobflow.model.rules import Routes
+from jobflow.protocols.clock import Clock
+from jobflow.protocols.store import Note, NoteChange, Record, Revision, Store
+from jobflow.runtime.ids import new_ids
+from jobflow.runtime.threads import Threads
+from jobflow.values.errors import NotFoundError
 
 T = TypeVar("T")
 

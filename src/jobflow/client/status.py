@@ -12,13 +12,13 @@ from jobflow.client.explain import job_wait
 from jobflow.client.overview import Overview, read_overview
 from jobflow.client.printing import job_record, status_blocks
 from jobflow.client.session import Session
-from jobflow.core.display.model import Block
-from jobflow.core.display.printable import Printable
-from jobflow.core.errors import StoreUnavailableError
-from jobflow.core.item import State
-from jobflow.core.notes import JobState
-from jobflow.core.reports import Intake, Trouble
-from jobflow.core.times import from_timestamp
+from jobflow.display.blocks import Block
+from jobflow.display.printable import Printable
+from jobflow.model.item import State
+from jobflow.model.notes import JobState
+from jobflow.model.reports import Intake, Trouble
+from jobflow.values.errors import StoreUnavailableError
+from jobflow.values.times import from_timestamp
 
 
 @attrs.frozen

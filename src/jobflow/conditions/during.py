@@ -5,11 +5,11 @@ from datetime import UTC, date, datetime, time, timedelta
 
 import attrs
 
-from jobflow.core import calendar
-from jobflow.core.calendar import DAY, WEEKDAYS, TimeOfDay, Zone
-from jobflow.core.condition import Condition
-from jobflow.core.context import Context
-from jobflow.core.errors import ConfigError
+from jobflow.model.condition import Condition
+from jobflow.model.context import Context
+from jobflow.values import calendar
+from jobflow.values.calendar import DAY, WEEKDAYS, TimeOfDay, Zone
+from jobflow.values.errors import ConfigError
 
 _LOOK_AHEAD_DAYS = 370
 

@@ -6,16 +6,16 @@ from typing import Any
 
 import attrs
 
-from jobflow.core.condition import Condition
-from jobflow.core.context import Context
-from jobflow.core.errors import FolderUnavailableError
-from jobflow.core.fileset import FileSet
-from jobflow.core.store import Record, Where
 from jobflow.files.destination import Location
 from jobflow.files.names import leaf, parent
 from jobflow.files.patterns import TEMPORARY, Patterns, split_patterns
 from jobflow.files.systems import locate
 from jobflow.files.view import FolderView, views_of
+from jobflow.model.condition import Condition
+from jobflow.model.context import Context
+from jobflow.model.fileset import FileSet
+from jobflow.protocols.store import Record, Where
+from jobflow.values.errors import FolderUnavailableError
 
 _PAGE = 500
 #: A search of many entries is repeated no sooner than this many seconds for each entry that it read.

@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterable, Mapping
 
 import attrs
 
-from jobflow.core import checks
-from jobflow.core.checks import Named
-from jobflow.core.condition import Condition
-from jobflow.core.context import Context
-from jobflow.core.data import Tag, check_tag
-from jobflow.core.errors import ConfigError
+from jobflow.model.condition import Condition
+from jobflow.model.context import Context
+from jobflow.values import checks
+from jobflow.values.checks import Named
+from jobflow.values.data import Tag, check_tag
+from jobflow.values.errors import ConfigError
 
 
 def _job(value: str | Named | None) -> str | None:

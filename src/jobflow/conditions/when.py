@@ -6,10 +6,10 @@ from datetime import timedelta
 
 import attrs
 
-from jobflow.core import checks
-from jobflow.core.condition import Condition
-from jobflow.core.context import Context
-from jobflow.core.times import Duration, duration
+from jobflow.model.condition import Condition
+from jobflow.model.context import Context
+from jobflow.values import checks
+from jobflow.values.times import Duration, duration
 
 
 def _every(value: Duration) -> timedelta:

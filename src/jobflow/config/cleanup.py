@@ -9,16 +9,16 @@ from typing import Any
 import attrs
 
 from jobflow.config.registry import Kind
-from jobflow.core import checks
-from jobflow.core.data import describe_error
-from jobflow.core.errors import ConfigError, FolderUnavailableError
-from jobflow.core.item import Item
-from jobflow.core.times import Duration, duration
 from jobflow.files.destination import Location
 from jobflow.files.listing import unchanged_file, walk
 from jobflow.files.names import OURS, join, leaf
 from jobflow.files.patterns import Patterns, split_patterns
 from jobflow.files.systems import Place, locate
+from jobflow.model.item import Item
+from jobflow.values import checks
+from jobflow.values.data import describe_error
+from jobflow.values.errors import ConfigError, FolderUnavailableError
+from jobflow.values.times import Duration, duration
 
 _log = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ from jobflow.config.reading import Placeholder, Reader, UnknownSchedule
 from jobflow.config.registry import MANUAL, Kind, Registry
 from jobflow.config.scalars import describe
 from jobflow.config.writing import TOO_DEEP, Writer
-from jobflow.core.data import MAX_DATA_BYTES
-from jobflow.core.errors import ConfigError
-from jobflow.core.job import Job
-from jobflow.core.poller import Found, Poller
+from jobflow.model.job import Job
+from jobflow.model.poller import Found, Poller
+from jobflow.values.data import MAX_DATA_BYTES
+from jobflow.values.errors import ConfigError
 
 _IN_PYTHON = (
     " In Python that is {'env': 'NAME'}, inside settings that are given as dicts: poller={'folder': {...}}."

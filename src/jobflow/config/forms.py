@@ -16,11 +16,11 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 import attrs
 
 from jobflow.config.registry import FAMILIES
-from jobflow.core.checks import Named
-from jobflow.core.lane import Lane
-from jobflow.core.retry import Cause, Exponential, RetryPolicy
-from jobflow.core.times import Duration
 from jobflow.files.destination import Destination
+from jobflow.model.lane import Lane
+from jobflow.model.retry import Cause, Exponential, RetryPolicy
+from jobflow.values.checks import Named
+from jobflow.values.times import Duration
 
 # Where a signature says less, or more, than a file may.
 _HINTS: Mapping[tuple[object, str], Any] = {

@@ -6,8 +6,8 @@ from enum import Enum
 from typing import Any
 
 from jobflow.config.forms import Setting
-from jobflow.core.data import describe_error
-from jobflow.core.errors import ConfigError
+from jobflow.values.data import describe_error
+from jobflow.values.errors import ConfigError
 
 
 class Gap(Enum):

@@ -4,8 +4,8 @@ import logging
 from collections import defaultdict
 from typing import TYPE_CHECKING, NamedTuple
 
-from jobflow.core.data import describe_error
-from jobflow.core.errors import ConfigError
+from jobflow.values.data import describe_error
+from jobflow.values.errors import ConfigError
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

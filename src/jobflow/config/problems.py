@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from jobflow.core.errors import ConfigError
+from jobflow.values.errors import ConfigError
 
 #: The keys and indexes that lead to a value.
 Place: TypeAlias = tuple[str | int, ...]

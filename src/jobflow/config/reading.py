@@ -15,9 +15,9 @@ from jobflow.config.making import Gap, gap_among, make
 from jobflow.config.problems import Place, Problems
 from jobflow.config.registry import FAMILIES, Registry
 from jobflow.config.scalars import describe, read_scalar
-from jobflow.core.condition import AllOf, AnyOf, Condition, Not
-from jobflow.core.errors import ConfigError, did_you_mean
-from jobflow.core.schedule import Schedule
+from jobflow.model.condition import AllOf, AnyOf, Condition, Not
+from jobflow.model.schedule import Schedule
+from jobflow.values.errors import ConfigError, did_you_mean
 
 #: Written beside a schedule's kind, and applied in this order.
 LIMITS = ("between", "skipping")

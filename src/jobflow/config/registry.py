@@ -9,13 +9,13 @@ from typing import Any, Literal, TypeAlias
 import attrs
 
 from jobflow.config import plugins
-from jobflow.core import checks
-from jobflow.core.condition import Condition
-from jobflow.core.errors import ConfigError, did_you_mean
-from jobflow.core.job import Handler, Job
-from jobflow.core.poller import Poller
-from jobflow.core.schedule import Schedule
-from jobflow.core.store import Store
+from jobflow.model.condition import Condition
+from jobflow.model.job import Handler, Job
+from jobflow.model.poller import Poller
+from jobflow.model.schedule import Schedule
+from jobflow.protocols.store import Store
+from jobflow.values import checks
+from jobflow.values.errors import ConfigError, did_you_mean
 
 Group: TypeAlias = Literal["handlers", "pollers", "conditions", "schedules", "stores", "objects"]
 

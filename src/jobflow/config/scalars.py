@@ -7,9 +7,9 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from jobflow.config.forms import Form
-from jobflow.core import calendar
-from jobflow.core.errors import ConfigError, did_you_mean
-from jobflow.core.times import duration
+from jobflow.values import calendar
+from jobflow.values.errors import ConfigError, did_you_mean
+from jobflow.values.times import duration
 
 if TYPE_CHECKING:
     from cattrs import Converter

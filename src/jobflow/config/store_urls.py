@@ -8,9 +8,9 @@ from urllib.parse import unquote
 from jobflow.config.credentials import credentials_in_text
 from jobflow.config.problems import without
 from jobflow.config.registry import Registry
-from jobflow.core.data import describe_error
-from jobflow.core.errors import ConfigError
-from jobflow.core.store import Store
+from jobflow.protocols.store import Store
+from jobflow.values.data import describe_error
+from jobflow.values.errors import ConfigError
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+._-]*)://", re.IGNORECASE)
 # What would otherwise become an empty database in a file of that name: a URL that `Path` has flattened or

@@ -9,9 +9,9 @@ from typing import Any
 
 from jobflow.config.forms import Form
 from jobflow.config.registry import Registry
-from jobflow.core.checks import is_error_class
-from jobflow.core.errors import ConfigError, did_you_mean
-from jobflow.core.outcomes import Retry
+from jobflow.model.outcomes import Retry
+from jobflow.values.checks import is_error_class
+from jobflow.values.errors import ConfigError, did_you_mean
 
 #: In a retry policy's `delays`, marks a key as an error's code and not the name of its class.
 CODE_PREFIX = "code:"

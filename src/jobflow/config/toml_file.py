@@ -11,9 +11,9 @@ from jobflow.config.reading import Reader
 from jobflow.config.registry import Kinds, as_registry
 from jobflow.config.scalars import describe
 from jobflow.config.writing import MAX_DEPTH
-from jobflow.core.errors import ConfigError, did_you_mean
-from jobflow.core.job import Job
-from jobflow.core.lane import Lane
+from jobflow.model.job import Job
+from jobflow.model.lane import Lane
+from jobflow.values.errors import ConfigError, did_you_mean
 
 MAX_FILE_BYTES = 1024 * 1024
 

@@ -15,13 +15,14 @@ from jobflow.config.forms import Form, Setting, is_record, settings_of, snake_ca
 from jobflow.config.problems import Place, Problems
 from jobflow.config.reading import COMBINATIONS
 from jobflow.config.registry import FAMILIES, Registry
-from jobflow.core import calendar, checks, condition, schedule
-from jobflow.core.condition import Condition
-from jobflow.core.errors import ConfigError
-from jobflow.core.job import Job
-from jobflow.core.retry import RetryPolicy
-from jobflow.core.schedule import Between, Schedule, Skipping
-from jobflow.core.times import format_duration
+from jobflow.model import condition, schedule
+from jobflow.model.condition import Condition
+from jobflow.model.job import Job
+from jobflow.model.retry import RetryPolicy
+from jobflow.model.schedule import Between, Schedule, Skipping
+from jobflow.values import calendar, checks
+from jobflow.values.errors import ConfigError
+from jobflow.values.times import format_duration
 
 MAX_DEPTH = 50
 TOO_DEEP = f"It contains itself, or is nested over {MAX_DEPTH} deep."

@@ -1,6 +1,6 @@
 """Runs jobs inside the host application. Each file is one role; `crew.py` wires them together."""
 
-from jobflow.engine.draining import Summary
+from jobflow.engine.drain import Summary
 from jobflow.engine.engine import Engine
 
 __all__ = ["Engine", "Summary"]

@@ -12,20 +12,20 @@ from anyio.abc import TaskGroup
 from jobflow.client.client import Client, StoreLocation
 from jobflow.client.session import Session
 from jobflow.config import Kinds, Registry
-from jobflow.core import checks
-from jobflow.core.clock import Clock
-from jobflow.core.errors import ConfigError, StateError, did_you_mean
-from jobflow.core.job import ContextFactory, Job
-from jobflow.core.lane import Lane, flatten
-from jobflow.core.store import Record, Store
-from jobflow.core.times import Duration, duration, retention
-from jobflow.engine.auditing import Audit
-from jobflow.engine.crew import Crew
-from jobflow.engine.draining import Drain, Summary
-from jobflow.engine.hooks import BUFFER, EventStream, Hooks, Middleware, Subscriber
+from jobflow.engine.audit import Audit
+from jobflow.engine.drain import Drain, Summary
 from jobflow.engine.progress import require_tqdm
 from jobflow.engine.session import EngineSession
-from jobflow.engine.settings import Selection, Settings, host_name, selection
+from jobflow.engine.shared.hooks import BUFFER, EventStream, Hooks, Middleware, Subscriber
+from jobflow.engine.shared.settings import Selection, Settings, host_name, selection
+from jobflow.engine.supervisor import Crew
+from jobflow.model.job import ContextFactory, Job
+from jobflow.model.lane import Lane, flatten
+from jobflow.protocols.clock import Clock
+from jobflow.protocols.store import Record, Store
+from jobflow.values import checks
+from jobflow.values.errors import ConfigError, StateError, did_you_mean
+from jobflow.values.times import Duration, duration, retention
 
 logger = logging.getLogger("jobflow.engine")
 

@@ -7,8 +7,8 @@ from typing import TextIO
 
 import anyio
 
-from jobflow.core.errors import StoreUnavailableError, missing_extra
-from jobflow.engine.crew import Crew
+from jobflow.engine.supervisor import Crew
+from jobflow.values.errors import StoreUnavailableError, missing_extra
 
 #: Real seconds, since the bar is for people to watch: between drawings, and between counts of what is left.
 _REFRESH, _RECOUNT = 0.1, 1

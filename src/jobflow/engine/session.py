@@ -5,16 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 from jobflow.client.catalog import entry_for
-from jobflow.client.link import patiently
+from jobflow.client.monitored_store import patiently
 from jobflow.client.session import Session
-from jobflow.core.errors import ConfigError
-from jobflow.core.item import File
-from jobflow.core.reports import Report
-from jobflow.core.store import Record
-from jobflow.engine.auditing import Audit, audit, tally_arrivals
-from jobflow.engine.calling import refusal
-from jobflow.engine.crew import Crew
-from jobflow.engine.settings import Settings
+from jobflow.engine.audit import Audit, audit, tally_arrivals
+from jobflow.engine.execute.invoker import refusal
+from jobflow.engine.shared.settings import Settings
+from jobflow.engine.supervisor import Crew
+from jobflow.model.item import File
+from jobflow.model.reports import Report
+from jobflow.protocols.store import Record
+from jobflow.values.errors import ConfigError
 
 logger = logging.getLogger("jobflow.engine")
 

@@ -13,20 +13,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple, TypeVar
 
-from jobflow.core.context import Context
-from jobflow.core.data import to_json
-from jobflow.core.errors import ConfigError
-from jobflow.core.fileset import ArchiveName, FileRef, FileSet
-from jobflow.core.filesystem import Entry
-from jobflow.core.ids import random_hex
-from jobflow.core.notes import ARCHIVES
-from jobflow.core.store import Note, Record
 from jobflow.files.listing import content_hash, make_folder_and_parents, walk
 from jobflow.files.names import OURS, digest, join
 from jobflow.files.sentinel import Sentinel
 from jobflow.files.spool import Spool, is_gone, is_same_store
 from jobflow.files.systems import Place
 from jobflow.files.transfer import PARTIAL, put_back
+from jobflow.model.context import Context
+from jobflow.model.fileset import ArchiveName, FileRef, FileSet
+from jobflow.model.notes import ARCHIVES
+from jobflow.protocols.filesystem import Entry
+from jobflow.protocols.store import Note, Record
+from jobflow.runtime.ids import random_hex
+from jobflow.values.data import to_json
+from jobflow.values.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 

@@ -7,23 +7,23 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import attrs
 
-from jobflow.core.data import describe_error
-from jobflow.core.errors import FolderUnavailableError
-from jobflow.core.fileset import SPOOLED, ArchiveName, FileRef, FileSet, FileState
-from jobflow.core.filesystem import Entry
-from jobflow.core.job import Job
-from jobflow.core.store import Record
 from jobflow.files.archive import PRIVATE, Try
-from jobflow.files.custody import Custody
 from jobflow.files.listing import content_hash, read_text, walk
 from jobflow.files.locations import locations
 from jobflow.files.names import OURS, job_folder, join, leaf
 from jobflow.files.reasons import is_reason
 from jobflow.files.sentinel import MARKER
+from jobflow.files.settings import Custody
 from jobflow.files.spool import Unique, is_same_store
 from jobflow.files.systems import Place
 from jobflow.files.transfer import PARTIAL
 from jobflow.files.view import FolderView, view_of
+from jobflow.model.fileset import SPOOLED, ArchiveName, FileRef, FileSet, FileState
+from jobflow.model.job import Job
+from jobflow.protocols.filesystem import Entry
+from jobflow.protocols.store import Record
+from jobflow.values.data import describe_error
+from jobflow.values.errors import FolderUnavailableError
 
 Kind: TypeAlias = Literal["stranded", "missing", "unfiled", "lost", "twice", "unknown"]
 

@@ -8,11 +8,11 @@ A claim is a note. It is made with the plan for a filing, and kept while the fil
 import hashlib
 from collections.abc import Iterable, Mapping
 
-from jobflow.core.context import Context
-from jobflow.core.fileset import FileState
-from jobflow.core.notes import CLAIMS
-from jobflow.core.store import Note, Record
 from jobflow.files.archive import Archive
+from jobflow.model.context import Context
+from jobflow.model.fileset import FileState
+from jobflow.model.notes import CLAIMS
+from jobflow.protocols.store import Note, Record
 
 #: While its holder is in one of these states, a name may look free although its file is on the way.
 _MOVING = (FileState.PUBLISHING, FileState.RECALLING, FileState.EXPIRING)

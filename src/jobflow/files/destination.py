@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from jobflow.core.errors import ConfigError
 from jobflow.files.names import OURS
 from jobflow.files.systems import Place, locate
+from jobflow.values.errors import ConfigError
 
 Location: TypeAlias = str | os.PathLike[str]
 

@@ -9,14 +9,14 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from jobflow.core import rules
-from jobflow.core.context import Context
-from jobflow.core.fileset import FileRef, FileSet
-from jobflow.core.filesystem import FileSystem
-from jobflow.core.history import read_history
-from jobflow.core.store import Note, Record, Transition
 from jobflow.files.listing import content_hash
 from jobflow.files.steps import Step
+from jobflow.model import rules
+from jobflow.model.context import Context
+from jobflow.model.fileset import FileRef, FileSet
+from jobflow.model.history import read_history
+from jobflow.protocols.filesystem import FileSystem
+from jobflow.protocols.store import Note, Record, Transition
 
 logger = logging.getLogger(__name__)
 

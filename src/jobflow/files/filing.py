@@ -11,13 +11,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from jobflow.core import rules
-from jobflow.core.context import Context
-from jobflow.core.fileset import FileRef, FileSet, FileState
-from jobflow.core.filestore import LifetimesOf
-from jobflow.core.filesystem import Entry
-from jobflow.core.ids import random_hex
-from jobflow.core.store import Note, Record, Transition
 from jobflow.files import transfer
 from jobflow.files.archive import Archive
 from jobflow.files.claims import Claims
@@ -27,6 +20,13 @@ from jobflow.files.reasons import reason_names, reason_text
 from jobflow.files.spool import Spool, Unique, ref_of
 from jobflow.files.steps import Step, for_each
 from jobflow.files.verify import Verifier
+from jobflow.model import rules
+from jobflow.model.context import Context
+from jobflow.model.fileset import FileRef, FileSet, FileState
+from jobflow.model.filestore import LifetimesOf
+from jobflow.protocols.filesystem import Entry
+from jobflow.protocols.store import Note, Record, Transition
+from jobflow.runtime.ids import random_hex
 
 logger = logging.getLogger(__name__)
 

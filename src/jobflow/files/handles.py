@@ -8,10 +8,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from jobflow.core.filesystem import FileSystem
 from jobflow.files.listing import walk
 from jobflow.files.names import fitted
 from jobflow.files.systems.local import CHUNK, LocalFileSystem
+from jobflow.protocols.filesystem import FileSystem
 
 
 class LocalPath(type(Path())):  # type: ignore[misc]

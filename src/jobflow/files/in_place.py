@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from jobflow.core.context import Context
-from jobflow.core.errors import FolderUnavailableError, JobflowError
-from jobflow.core.fileset import FileRef, FileSet, FileState
-from jobflow.core.filestore import FileCheck, LifetimesOf
-from jobflow.core.filesystem import Entry
-from jobflow.core.item import File
-from jobflow.core.store import Record, Transition
 from jobflow.files.duplicates import Duplicates
 from jobflow.files.handles import StoredFile
 from jobflow.files.names import join
 from jobflow.files.steps import Step, commit_steps
 from jobflow.files.systems import Place
+from jobflow.model.context import Context
+from jobflow.model.fileset import FileRef, FileSet, FileState
+from jobflow.model.filestore import FileCheck, LifetimesOf
+from jobflow.model.item import File
+from jobflow.protocols.filesystem import Entry
+from jobflow.protocols.store import Record, Transition
+from jobflow.values.errors import FolderUnavailableError, JobflowError
 
 #: The seconds between looks for a file that is missing from a folder that seems to be empty.
 RECHECK = 5

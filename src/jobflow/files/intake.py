@@ -15,20 +15,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from jobflow.core import rules
-from jobflow.core.context import Context
-from jobflow.core.errors import JobflowError
-from jobflow.core.fileset import FileRef, FileSet
-from jobflow.core.filesystem import FileChangedError
-from jobflow.core.notes import INTAKE, LOCKS
-from jobflow.core.poller import Found
-from jobflow.core.store import Note, Record, Transition, Where
 from jobflow.files import recovery
-from jobflow.files.custody import Custody
 from jobflow.files.duplicates import Duplicates
 from jobflow.files.recovery import Adoption, Orphan
+from jobflow.files.settings import Custody
 from jobflow.files.spool import COPIED, WRITTEN, Manifest, Move, Spool, Unique, ref_of
 from jobflow.files.steps import commit, for_each
+from jobflow.model import rules
+from jobflow.model.context import Context
+from jobflow.model.fileset import FileRef, FileSet
+from jobflow.model.notes import INTAKE, LOCKS
+from jobflow.model.poller import Found
+from jobflow.protocols.filesystem import FileChangedError
+from jobflow.protocols.store import Note, Record, Transition, Where
+from jobflow.values.errors import JobflowError
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ import io
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from jobflow.core.filesystem import Entry, FileSystem
 from jobflow.files.names import join, parent
 from jobflow.files.systems.local import CHUNK
+from jobflow.protocols.filesystem import Entry, FileSystem
 
 
 def walk(

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jobflow.core.fileset import SPOOLED, FileRef, FileSet, FileState
 from jobflow.files.archive import PRIVATE
 from jobflow.files.names import tagged
 from jobflow.files.spool import Unique
 from jobflow.files.transfer import spare_name
+from jobflow.model.fileset import SPOOLED, FileRef, FileSet, FileState
 
 
 class Location(NamedTuple):

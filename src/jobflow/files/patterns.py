@@ -9,7 +9,7 @@ from unicodedata import normalize
 
 import attrs
 
-from jobflow.core.errors import ConfigError
+from jobflow.values.errors import ConfigError
 
 PatternText: TypeAlias = str | Iterable[str]
 

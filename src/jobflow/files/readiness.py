@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import attrs
 
-from jobflow.core import checks
-from jobflow.core.data import describe_error
-from jobflow.core.errors import ConfigError
-from jobflow.core.times import Duration, duration
 from jobflow.files.completeness import Ending, ending
 from jobflow.files.handles import Candidate
+from jobflow.values import checks
+from jobflow.values.data import describe_error
+from jobflow.values.errors import ConfigError
+from jobflow.values.times import Duration, duration
 
 #: How long a file whose end is doubtful must be unchanged, at the least.
 DOUBT_SECONDS = 30

@@ -1,10 +1,10 @@
 """The reason file, which is filed in `failed` beside each input."""
 
-from jobflow.core.data import storable
-from jobflow.core.history import read_history
-from jobflow.core.store import Record
-from jobflow.core.times import format_instant
 from jobflow.files.names import fitted
+from jobflow.model.history import read_history
+from jobflow.protocols.store import Record
+from jobflow.values.data import storable
+from jobflow.values.times import format_instant
 
 SUFFIX = ".reason.txt"
 

@@ -9,10 +9,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from jobflow.core.context import Context
-from jobflow.core.fileset import SPOOLED, FileRef, FileSet
-from jobflow.core.filesystem import Entry, FileChangedError
-from jobflow.core.store import Record
 from jobflow.files.names import digest
 from jobflow.files.spool import (
     COPIED,
@@ -26,6 +22,10 @@ from jobflow.files.spool import (
     is_same_store,
 )
 from jobflow.files.transfer import put_back
+from jobflow.model.context import Context
+from jobflow.model.fileset import SPOOLED, FileRef, FileSet
+from jobflow.protocols.filesystem import Entry, FileChangedError
+from jobflow.protocols.store import Record
 
 logger = logging.getLogger(__name__)
 

@@ -7,18 +7,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from jobflow.core.context import Context
-from jobflow.core.data import to_json
-from jobflow.core.errors import FolderUnavailableError
-from jobflow.core.fileset import TAKEN
-from jobflow.core.ids import random_hex
-from jobflow.core.item import UNFINISHED
-from jobflow.core.notes import FOLDERS, PROFILES
-from jobflow.core.reports import Profile
-from jobflow.core.store import Note, Where
 from jobflow.files.listing import make_folder_and_parents, read_text, write_text
 from jobflow.files.names import OURS, join, leaf, parent
 from jobflow.files.systems import Place
+from jobflow.model.context import Context
+from jobflow.model.fileset import TAKEN
+from jobflow.model.item import UNFINISHED
+from jobflow.model.notes import FOLDERS, PROFILES
+from jobflow.model.reports import Profile
+from jobflow.protocols.store import Note, Where
+from jobflow.runtime.ids import random_hex
+from jobflow.values.data import to_json
+from jobflow.values.errors import FolderUnavailableError
 
 T = TypeVar("T")
 

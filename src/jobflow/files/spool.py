@@ -11,16 +11,16 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any, BinaryIO, NamedTuple
 
-from jobflow.core.data import to_json
-from jobflow.core.errors import FolderUnavailableError
-from jobflow.core.fileset import FileRef, Role
-from jobflow.core.filesystem import Entry, FileChangedError
-from jobflow.core.ids import new_ids
-from jobflow.core.store import Identity
-from jobflow.core.threads import sorted_gently
 from jobflow.files.listing import make_folders, read_text, walk, write_text
 from jobflow.files.names import OURS, digest, folders_of, job_folder, join, leaf, parent
 from jobflow.files.sentinel import RootSentinel
+from jobflow.model.fileset import FileRef, Role
+from jobflow.protocols.filesystem import Entry, FileChangedError
+from jobflow.protocols.store import Identity
+from jobflow.runtime.ids import new_ids
+from jobflow.runtime.threads import sorted_gently
+from jobflow.values.data import to_json
+from jobflow.values.errors import FolderUnavailableError
 
 MANIFEST = f"{OURS}-manifest"
 DRAFT = f"{OURS}-draft-"

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
-from jobflow.core.context import Context
-from jobflow.core.errors import FolderUnavailableError, StoreUnavailableError
-from jobflow.core.store import STORE_RETRY, Note, Record, Transition
+from jobflow.model.context import Context
+from jobflow.protocols.store import STORE_RETRY, Note, Record, Transition
+from jobflow.values.errors import FolderUnavailableError, StoreUnavailableError
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -7,17 +7,8 @@ from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
 
-from jobflow.core import rules
-from jobflow.core.context import Context
-from jobflow.core.errors import ConfigError, StoreUnavailableError
-from jobflow.core.fileset import RUNNABLE, ArchiveName, FileRef, FileSet, FileState
-from jobflow.core.filestore import FileCheck, LifetimesOf
-from jobflow.core.filesystem import FileSystem
-from jobflow.core.item import File
-from jobflow.core.store import Record, Transition
 from jobflow.files import upgrade
 from jobflow.files.archive import Archive
-from jobflow.files.custody import Custody
 from jobflow.files.duplicates import Duplicates
 from jobflow.files.filing import Filing
 from jobflow.files.handles import MovedFile, StoredFile
@@ -25,10 +16,19 @@ from jobflow.files.intake import Intake
 from jobflow.files.locations import locations
 from jobflow.files.names import join, parent
 from jobflow.files.sentinel import RootSentinel
+from jobflow.files.settings import Custody
 from jobflow.files.spool import Spool, owner_of
 from jobflow.files.steps import Step, commit_steps, for_each
 from jobflow.files.verify import Verifier
 from jobflow.files.withdrawal import Withdrawal
+from jobflow.model import rules
+from jobflow.model.context import Context
+from jobflow.model.fileset import RUNNABLE, ArchiveName, FileRef, FileSet, FileState
+from jobflow.model.filestore import FileCheck, LifetimesOf
+from jobflow.model.item import File
+from jobflow.protocols.filesystem import FileSystem
+from jobflow.protocols.store import Record, Transition
+from jobflow.values.errors import ConfigError, StoreUnavailableError
 
 #: How often, in seconds, the spool and the archives are swept when nothing suggests that they need it.
 SWEEP_INTERVAL = 600

@@ -17,9 +17,9 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any, BinaryIO, cast
 
-from jobflow.core.filesystem import Entry, FileChangedError, FileSystem
 from jobflow.files.listing import make_folders, remove_tree, same_content
 from jobflow.files.names import OURS, digest, fitted, folders_of, join, leaf, parent
+from jobflow.protocols.filesystem import Entry, FileChangedError, FileSystem
 
 logger = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 
-from jobflow.core.fileset import FileRef, FileSet
-from jobflow.core.store import Record
 from jobflow.files import reasons
 from jobflow.files.archive import Archive
 from jobflow.files.listing import read_text, remove_tree, same_content, walk
 from jobflow.files.names import OURS, digest, fitted, join, leaf, parent
 from jobflow.files.spool import Move, Spool, Unique
 from jobflow.files.transfer import put_back
+from jobflow.model.fileset import FileRef, FileSet
+from jobflow.protocols.store import Record
 
 
 def locate(record: Record, spool: Spool, archive: Archive) -> FileSet:

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 
-from jobflow.core.fileset import FileSet
-from jobflow.core.filestore import FileCheck
-from jobflow.core.filesystem import Entry
-from jobflow.core.store import Record
-from jobflow.core.times import format_duration
-from jobflow.files.custody import Custody
 from jobflow.files.handles import Candidate
 from jobflow.files.readiness import ask
+from jobflow.files.settings import Custody
 from jobflow.files.spool import Spool, ref_of
+from jobflow.model.fileset import FileSet
+from jobflow.model.filestore import FileCheck
+from jobflow.protocols.filesystem import Entry
+from jobflow.protocols.store import Record
+from jobflow.values.times import format_duration
 
 #: A file that keeps changing under its handler is being changed by that handler.
 MAX_RESTARTS = 10

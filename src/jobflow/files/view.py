@@ -5,13 +5,13 @@ from contextlib import suppress
 
 import attrs
 
-from jobflow.core import checks
-from jobflow.core.filesystem import Entry
-from jobflow.core.job import Job
 from jobflow.files.listing import walk
 from jobflow.files.names import OURS, join, leaf
 from jobflow.files.patterns import Patterns
 from jobflow.files.systems import Place
+from jobflow.model.job import Job
+from jobflow.protocols.filesystem import Entry
+from jobflow.values import checks
 
 
 @attrs.frozen(kw_only=True)

@@ -12,14 +12,6 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 
-from jobflow.core import rules
-from jobflow.core.context import Context
-from jobflow.core.errors import FolderUnavailableError
-from jobflow.core.fileset import FileRef, FileSet, FileState
-from jobflow.core.filestore import LifetimesOf
-from jobflow.core.filesystem import Entry, FileChangedError
-from jobflow.core.ids import random_hex
-from jobflow.core.store import Record, Transition
 from jobflow.files import transfer
 from jobflow.files.archive import Archive, Hidden
 from jobflow.files.claims import Claims
@@ -27,6 +19,14 @@ from jobflow.files.listing import make_folders
 from jobflow.files.names import folders_of, parent
 from jobflow.files.spool import DRAFT, ONE_FILE, Manifest, Move, Spool, Unique, ref_of
 from jobflow.files.steps import Step, for_each
+from jobflow.model import rules
+from jobflow.model.context import Context
+from jobflow.model.fileset import FileRef, FileSet, FileState
+from jobflow.model.filestore import LifetimesOf
+from jobflow.protocols.filesystem import Entry, FileChangedError
+from jobflow.protocols.store import Record, Transition
+from jobflow.runtime.ids import random_hex
+from jobflow.values.errors import FolderUnavailableError
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ import anyio.from_thread
 import anyio.lowlevel
 import attrs
 
-from jobflow.core import checks
-from jobflow.core.context import Context
-from jobflow.core.data import Tag, describe_error, encode_data, encode_key, encode_tags
-from jobflow.core.errors import ConfigError
-from jobflow.core.poller import Found, Poller
+from jobflow.model.context import Context
+from jobflow.model.poller import Found, Poller
+from jobflow.values import checks
+from jobflow.values.data import Tag, describe_error, encode_data, encode_key, encode_tags
+from jobflow.values.errors import ConfigError
 
 
 @attrs.frozen(eq=False)

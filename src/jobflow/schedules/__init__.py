@@ -1,6 +1,6 @@
 """When a job looks for work. Combine schedules with `a | b`, `.between(...)` and `.skipping(...)`."""
 
-from jobflow.core.schedule import AnyOf, Between, Schedule, Skipping
+from jobflow.model.schedule import AnyOf, Between, Schedule, Skipping
 from jobflow.schedules.cron import Cron
 from jobflow.schedules.intervals import Every, Hourly
 from jobflow.schedules.rrule import RRule

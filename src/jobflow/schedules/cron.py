@@ -9,9 +9,9 @@ from itertools import takewhile
 
 import attrs
 
-from jobflow.core import calendar
-from jobflow.core.errors import ConfigError, did_you_mean
 from jobflow.schedules.wall_clock import Zoned, fixed_slot
+from jobflow.values import calendar
+from jobflow.values.errors import ConfigError, did_you_mean
 
 MAX_LENGTH = 1_000
 _CACHED = 2_000

@@ -4,10 +4,10 @@ from datetime import UTC, datetime, timedelta
 
 import attrs
 
-from jobflow.core import calendar, checks, times
-from jobflow.core.calendar import Zone
-from jobflow.core.errors import ConfigError
-from jobflow.core.schedule import CheckedSchedule, Schedule
+from jobflow.model.schedule import CheckedSchedule, Schedule
+from jobflow.values import calendar, checks, times
+from jobflow.values.calendar import Zone
+from jobflow.values.errors import ConfigError
 
 # `Hourly` counts from this day's midnight. Moving it would move the slots of, say, `Hourly(5)`.
 _NEW_YEAR = datetime(2025, 1, 1, tzinfo=UTC)

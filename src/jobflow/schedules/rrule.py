@@ -6,12 +6,12 @@ from datetime import date, datetime
 
 import attrs
 
-from jobflow.core import calendar
-from jobflow.core.calendar import Zone
-from jobflow.core.errors import ConfigError
-from jobflow.core.schedule import EARLIEST, CheckedSchedule
+from jobflow.model.schedule import EARLIEST, CheckedSchedule
 from jobflow.schedules import rrule_text
 from jobflow.schedules.recurrence import CYCLE_YEARS, Recurrence, wall_time
+from jobflow.values import calendar
+from jobflow.values.calendar import Zone
+from jobflow.values.errors import ConfigError
 
 MAX_LENGTH = 200_000
 

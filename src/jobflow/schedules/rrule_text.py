@@ -6,11 +6,11 @@ from datetime import date, datetime, time, tzinfo
 
 import attrs
 
-from jobflow.core import calendar
-from jobflow.core.calendar import MONTHS, WEEKDAYS, Zone, format_list, format_ordinal
-from jobflow.core.errors import ConfigError, did_you_mean
-from jobflow.core.schedule import EARLIEST, LATEST
+from jobflow.model.schedule import EARLIEST, LATEST
 from jobflow.schedules.recurrence import DAY_SECONDS, FREQUENCIES, PERIOD_SECONDS, Rule
+from jobflow.values import calendar
+from jobflow.values.calendar import MONTHS, WEEKDAYS, Zone, format_list, format_ordinal
+from jobflow.values.errors import ConfigError, did_you_mean
 
 _PROPERTIES = ("DTSTART", "RRULE", "EXDATE", "RDATE")
 _DAY_CODES = tuple(name[:2].upper() for name in WEEKDAYS)

@@ -4,9 +4,9 @@ from datetime import datetime, timedelta
 
 import attrs
 
-from jobflow.core import calendar, checks
-from jobflow.core.errors import ConfigError
-from jobflow.core.schedule import EARLIEST, CheckedSchedule
+from jobflow.model.schedule import EARLIEST, CheckedSchedule
+from jobflow.values import calendar, checks
+from jobflow.values.errors import ConfigError
 
 _USUAL_PACE = timedelta(seconds=0.5)
 

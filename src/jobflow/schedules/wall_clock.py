@@ -8,10 +8,10 @@ from datetime import date, datetime, time, tzinfo
 
 import attrs
 
-from jobflow.core import calendar
-from jobflow.core.calendar import DAY, MONTHS, WEEKDAYS, TimeOfDay, Zone
-from jobflow.core.errors import ConfigError
-from jobflow.core.schedule import CheckedSchedule
+from jobflow.model.schedule import CheckedSchedule
+from jobflow.values import calendar
+from jobflow.values.calendar import DAY, MONTHS, WEEKDAYS, TimeOfDay, Zone
+from jobflow.values.errors import ConfigError
 
 
 def fixed_slot(wall: datetime, zone: tzinfo) -> datetime | None:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from jobflow.core.store import (
+from jobflow.protocols.store import (
     SUSPECT_CRASHES,
     Changed,
     Claim,

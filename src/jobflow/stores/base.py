@@ -8,8 +8,7 @@ from typing import NoReturn, Protocol, TypeVar, TypeVarTuple
 
 import anyio
 
-from jobflow.core.data import Tag
-from jobflow.core.store import (
+from jobflow.protocols.store import (
     Changed,
     Claim,
     Exchange,
@@ -24,9 +23,10 @@ from jobflow.core.store import (
     Transition,
     Where,
 )
-from jobflow.core.threads import Threads
+from jobflow.runtime.threads import Threads
 from jobflow.stores.listeners import Listener, Listeners
 from jobflow.stores.session import Session
+from jobflow.values.data import Tag
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

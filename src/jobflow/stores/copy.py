@@ -3,10 +3,10 @@
 import time
 from threading import Event
 
-from jobflow.core.errors import ConfigError, StateError
-from jobflow.core.store import Store
+from jobflow.protocols.store import Store
 from jobflow.stores.base import SqlStore
 from jobflow.stores.session import COLUMNS, Session
+from jobflow.values.errors import ConfigError, StateError
 
 _PAGE = 500
 

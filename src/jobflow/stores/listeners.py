@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from functools import partial
 from threading import Lock
 
-from jobflow.core.loops import call_soon, current_loop
-from jobflow.core.store import Changed
+from jobflow.protocols.store import Changed
+from jobflow.runtime.loops import call_soon, current_loop
 
 
 class Listener:

@@ -4,9 +4,9 @@ import time
 from collections.abc import Sequence
 from math import ceil
 
-from jobflow.core.errors import ConfigError, StoreUnavailableError
 from jobflow.stores import version2
 from jobflow.stores.session import Session
+from jobflow.values.errors import ConfigError, StoreUnavailableError
 
 #: What SQL alone cannot do, by the version whose script it follows.
 _REWRITES = {2: version2.rewrite}

@@ -5,7 +5,7 @@ The numbers are stored, and the partial indexes in the migrations depend on thei
 
 from collections.abc import Collection
 
-from jobflow.core.store import SUSPECT_CRASHES, Record
+from jobflow.protocols.store import SUSPECT_CRASHES, Record
 
 READY, SUSPECT, DELAYED, RUNNING, HELD, FAILED, CANCELLED, DONE = range(8)
 

@@ -11,8 +11,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, ClassVar, cast
 
-from jobflow.core.data import Tag
-from jobflow.core.store import (
+from jobflow.protocols.store import (
     Claim,
     Exchange,
     Lease,
@@ -25,6 +24,7 @@ from jobflow.core.store import (
     Where,
 )
 from jobflow.stores.phases import DELAYED, DONE, FAILED, READY, STATES, SUSPECT, phases_of
+from jobflow.values.data import Tag
 
 COLUMNS = ", ".join(Record._fields)
 FIRST_MUTABLE = Record._fields.index("job")

@@ -9,8 +9,8 @@ from hashlib import sha256
 from itertools import chain
 from typing import Any
 
-from jobflow.core.data import to_json
 from jobflow.stores.session import Session
+from jobflow.values.data import to_json
 
 _PAGE = 500
 _RENAMED = {

@@ -1,6 +1,6 @@
 """For testing code that uses jobflow, and backends written for it."""
 
-from jobflow.core.environment import Environment, use_environment
+from jobflow.runtime.environment import Environment, use_environment
 from jobflow.testing.clock import VirtualClock
 from jobflow.testing.filesystem_contract import FileSystemContract
 from jobflow.testing.simulation import Arrivals, Simulation, Station, Varying, simulate

@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 import anyio
 import anyio.lowlevel
 
-from jobflow.core.clock import Bell, Pace
-from jobflow.core.times import Duration, duration, instant
+from jobflow.protocols.clock import Bell, Pace
+from jobflow.values.times import Duration, duration, instant
 
 _SECOND = 1_000_000
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

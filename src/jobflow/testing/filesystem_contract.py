@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import ClassVar
 
-from jobflow.core.filesystem import Entry, FileChangedError, FileSystem
+from jobflow.protocols.filesystem import Entry, FileChangedError, FileSystem
 
 
 class FileSystemContract:

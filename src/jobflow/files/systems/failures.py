@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import ParamSpec, TypeVar
 
-from jobflow.core.filesystem import Entry, FileChangedError
+from jobflow.protocols.filesystem import Entry, FileChangedError
 
 P = ParamSpec("P")
 T = TypeVar("T")

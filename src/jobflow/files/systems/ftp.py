@@ -9,12 +9,12 @@ import ssl
 from collections.abc import Callable
 from typing import Any
 
-from jobflow.core.errors import ConfigError
 from jobflow.files.systems.failures import Guard
 from jobflow.files.systems.ftp_session import WIRE_ENCODING, FtpSession, on_wire
 from jobflow.files.systems.options import Url, check_login, check_names, server_origin, take_timeout
 from jobflow.files.systems.place import Place
 from jobflow.files.systems.pooled import PooledFileSystem
+from jobflow.values.errors import ConfigError
 
 _PORT, _IMPLICIT_PORT = 21, 990
 _OUR_OPTIONS = ("timeout", "ssl_context", "ca_file")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from jobflow.core.filesystem import Entry, Kind
+from jobflow.protocols.filesystem import Entry, Kind
 
 _FACTS = re.compile(r"((?:[^ ;=]+=[^;]*;)+) (.*)", re.S)
 _UNIX = re.compile(

@@ -13,10 +13,10 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import BinaryIO
 
-from jobflow.core.filesystem import Entry
 from jobflow.files.systems import ftp_listings
 from jobflow.files.systems.failures import os_error
 from jobflow.files.systems.streams import Download
+from jobflow.protocols.filesystem import Entry
 
 #: ftplib passes every byte through in this encoding, so one odd name cannot fail a listing.
 WIRE_ENCODING = "latin-1"

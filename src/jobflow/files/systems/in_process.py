@@ -14,12 +14,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from jobflow.core.filesystem import Entry
 from jobflow.files.systems.adapter import FsspecAdapter
 from jobflow.files.systems.failures import not_a_file, os_error
 from jobflow.files.systems.local import LocalFileSystem, sync_folder
 from jobflow.files.systems.options import DEFAULT_TIMEOUT
 from jobflow.files.systems.place import normalised
+from jobflow.protocols.filesystem import Entry
 
 T = TypeVar("T")
 

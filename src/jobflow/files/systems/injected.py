@@ -8,12 +8,12 @@ from typing import Any
 import fsspec
 from fsspec.implementations import cached, dirfs, local, memory
 
-from jobflow.core.errors import ConfigError, did_you_mean
 from jobflow.files.systems.adapter import FsspecAdapter, SmbAdapter, protocols
 from jobflow.files.systems.in_process import DiskAdapter, MemoryAdapter
 from jobflow.files.systems.local import LocalFileSystem
 from jobflow.files.systems.options import check_names, split_url, take_timeout
 from jobflow.files.systems.place import Place, normalised
+from jobflow.values.errors import ConfigError, did_you_mean
 
 
 def on_fsspec(fs: Any, location: str, options: dict[str, Any]) -> Place:

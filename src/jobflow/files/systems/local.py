@@ -12,10 +12,10 @@ from typing import BinaryIO
 
 import attrs
 
-from jobflow.core.filesystem import Entries, Entry, Kind
 from jobflow.files.systems import syncing
 from jobflow.files.systems.failures import not_a_file
 from jobflow.files.systems.syscalls import NO_SUCH_CALL, PATH_MAX, WINDOWS, linux_call, reach, reach_both
+from jobflow.protocols.filesystem import Entries, Entry, Kind
 
 CHUNK = 1 << 20
 

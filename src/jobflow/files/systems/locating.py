@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from jobflow.core.errors import ConfigError, missing_extra
-from jobflow.core.filesystem import FileSystem
 from jobflow.files.systems.local import LocalFileSystem
 from jobflow.files.systems.options import check_names, split_url
 from jobflow.files.systems.place import Place
+from jobflow.protocols.filesystem import FileSystem
+from jobflow.values.errors import ConfigError, missing_extra
 
 _URL = re.compile(r"\s*([a-z][\w+.-]+)://(.*)", re.I | re.S)  # one letter would be a Windows drive
 _CHAINED_URL = re.compile(r"\s*(\w+::)+\w+://")

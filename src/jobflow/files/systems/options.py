@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from jobflow.core.errors import ConfigError, did_you_mean
-from jobflow.core.times import duration
+from jobflow.values.errors import ConfigError, did_you_mean
+from jobflow.values.times import duration
 
 DEFAULT_TIMEOUT = 30
 

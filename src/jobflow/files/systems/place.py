@@ -7,8 +7,8 @@ from threading import Thread
 
 import attrs
 
-from jobflow.core.errors import ConfigError
-from jobflow.core.filesystem import FileSystem
+from jobflow.protocols.filesystem import FileSystem
+from jobflow.values.errors import ConfigError
 
 _RESOLVE_PATIENCE = 1
 

@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Protocol, TypeVar
 
-from jobflow.core.filesystem import Entry
 from jobflow.files.systems.failures import Guard, changed, not_a_file, os_error, same_version
 from jobflow.files.systems.place import normalised
 from jobflow.files.systems.streams import Download, reader
+from jobflow.protocols.filesystem import Entry
 
 T = TypeVar("T")
 

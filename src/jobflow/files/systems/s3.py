@@ -16,12 +16,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from jobflow.core.errors import ConfigError
-from jobflow.core.filesystem import Entry, FileChangedError
 from jobflow.files.systems.failures import Guard, changed, os_error
 from jobflow.files.systems.options import Url, check_names, take_timeout
 from jobflow.files.systems.place import Place
 from jobflow.files.systems.streams import Download, reader
+from jobflow.protocols.filesystem import Entry, FileChangedError
+from jobflow.values.errors import ConfigError
 
 Answer = Mapping[str, Any]
 

@@ -13,13 +13,13 @@ from typing import Any
 import paramiko
 from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
 
-from jobflow.core.errors import ConfigError
 from jobflow.files.systems.failures import Guard
 from jobflow.files.systems.options import Url, check_login, check_names, server_origin, take_timeout
 from jobflow.files.systems.place import Place
 from jobflow.files.systems.pooled import PooledFileSystem
 from jobflow.files.systems.sftp_session import HOME, SftpSession
 from jobflow.files.systems.sftp_wire import Wire, deadline
+from jobflow.values.errors import ConfigError
 
 _PORT = 22
 _USUAL_KNOWN_HOSTS = ("~/.ssh/known_hosts", "/etc/ssh/ssh_known_hosts")

@@ -9,11 +9,11 @@ from typing import BinaryIO
 
 import paramiko
 
-from jobflow.core.filesystem import Entry
 from jobflow.files.systems.failures import os_error
 from jobflow.files.systems.local import kind_of
 from jobflow.files.systems.sftp_wire import Offset, Request, Wire
 from jobflow.files.systems.streams import Download
+from jobflow.protocols.filesystem import Entry
 
 #: Paths under this one start at the folder in which the account logs in.
 HOME = "/~"

@@ -11,10 +11,10 @@ from typing import Any
 
 import attrs
 
-from jobflow.core.filesystem import Entry
-from jobflow.core.threads import sorted_gently
 from jobflow.files.readiness import Objection
 from jobflow.pollers.folder.units import Unit
+from jobflow.protocols.filesystem import Entry
+from jobflow.runtime.threads import sorted_gently
 
 #: Each order's key, from a unit's name and its time of modification.
 ORDERS: Mapping[str, Callable[[str, float], Any]] = {

@@ -9,22 +9,22 @@ from itertools import islice
 
 import attrs
 
-from jobflow.core.context import Context
-from jobflow.core.data import describe_error
-from jobflow.core.filesystem import FileChangedError
-from jobflow.core.notes import SIGHTINGS
-from jobflow.core.reports import Intake, Wait
-from jobflow.core.store import Note
 from jobflow.files.handles import Candidate
 from jobflow.files.intake import OvertakenError
 from jobflow.files.names import join, leaf
 from jobflow.files.readiness import Objection, Readiness, ask
 from jobflow.files.verify import given_up
 from jobflow.files.view import FolderView, views_of
+from jobflow.model.context import Context
+from jobflow.model.notes import SIGHTINGS
+from jobflow.model.reports import Intake, Wait
 from jobflow.pollers.folder.backlog import Sighting
-from jobflow.pollers.folder.sightings import Sightings
+from jobflow.pollers.folder.scan_state import Sightings
 from jobflow.pollers.folder.takers import Group, Taker
 from jobflow.pollers.folder.units import Batch, Subfolders, Unit
+from jobflow.protocols.filesystem import FileChangedError
+from jobflow.protocols.store import Note
+from jobflow.values.data import describe_error
 
 logger = logging.getLogger(__name__)
 

@@ -9,26 +9,26 @@ from typing import Any
 
 import attrs
 
-from jobflow.core import checks
-from jobflow.core.clock import SystemClock
-from jobflow.core.context import Context
-from jobflow.core.data import Tag, check_priority, encode_tags
-from jobflow.core.errors import ConfigError, missing_extra
-from jobflow.core.poller import Found, Poller
-from jobflow.core.times import Duration, Forever, duration, retention
-from jobflow.files.custody import Custody
 from jobflow.files.destination import Destination, Location, resolve
 from jobflow.files.in_place import InPlaceFiles
 from jobflow.files.patterns import TEMPORARY, Patterns, PatternText, split_patterns
 from jobflow.files.readiness import Quiet, Readiness, readiness
+from jobflow.files.settings import Custody
 from jobflow.files.store import FileStore
 from jobflow.files.systems import Place
 from jobflow.files.view import FolderView
+from jobflow.model.context import Context
+from jobflow.model.poller import Found, Poller
 from jobflow.pollers.folder.backlog import ORDERS
 from jobflow.pollers.folder.inbox import Inbox, Policy
 from jobflow.pollers.folder.takers import InPlaceTaker, SpoolTaker, Taker
 from jobflow.pollers.folder.units import Batch, Companions, Subfolders
 from jobflow.pollers.folder.watching import Listener, listen
+from jobflow.protocols.clock import SystemClock
+from jobflow.values import checks
+from jobflow.values.data import Tag, check_priority, encode_tags
+from jobflow.values.errors import ConfigError, missing_extra
+from jobflow.values.times import Duration, Forever, duration, retention
 
 REMOTE_INTERVAL = 5
 #: The most subfolders of one job that give events. The system limits watches, and the host needs some too.

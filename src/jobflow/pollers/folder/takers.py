@@ -4,23 +4,23 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
-from jobflow.core.context import Context
-from jobflow.core.data import Tag, describe_error
-from jobflow.core.fileset import FileSet
-from jobflow.core.filesystem import Entry
-from jobflow.core.ids import new_ids
-from jobflow.core.poller import Found
-from jobflow.core.store import Note, Record
 from jobflow.files.in_place import InPlaceFiles
 from jobflow.files.intake import OvertakenError, Take
 from jobflow.files.names import folders_of
 from jobflow.files.readiness import Objection
 from jobflow.files.spool import Manifest, Move, ref_of
 from jobflow.files.store import FileStore
+from jobflow.model.context import Context
+from jobflow.model.fileset import FileSet
+from jobflow.model.poller import Found
 from jobflow.pollers.folder.backlog import Sighting
-from jobflow.pollers.folder.ledger import Ledger, Version, key_of
-from jobflow.pollers.folder.sightings import Sightings
+from jobflow.pollers.folder.scan_state import Sightings
+from jobflow.pollers.folder.seen_versions import Ledger, Version, key_of
 from jobflow.pollers.folder.units import Unit
+from jobflow.protocols.filesystem import Entry
+from jobflow.protocols.store import Note, Record
+from jobflow.runtime.ids import new_ids
+from jobflow.values.data import Tag, describe_error
 
 
 class Group(NamedTuple):

@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeAlias
 
 import attrs
 
-from jobflow.core.errors import ConfigError
-from jobflow.core.filesystem import Entry
 from jobflow.files.names import leaf
+from jobflow.protocols.filesystem import Entry
+from jobflow.values.errors import ConfigError
 
 
 class Unit(NamedTuple):

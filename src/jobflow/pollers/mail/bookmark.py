@@ -3,8 +3,8 @@
 import json
 from typing import NamedTuple, Self
 
-from jobflow.core.data import to_json
-from jobflow.core.store import Note
+from jobflow.protocols.store import Note
+from jobflow.values.data import to_json
 
 #: The scope of the notes that are named by a job and hold its `Bookmark`.
 BOOKMARKS = "mail_bookmark"

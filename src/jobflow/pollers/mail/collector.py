@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 
-from jobflow.core.context import Context
-from jobflow.core.data import describe_error, to_json
-from jobflow.core.errors import JobflowError
-from jobflow.core.reports import Intake, Wait
-from jobflow.core.store import Note
 from jobflow.files.intake import OvertakenError
 from jobflow.files.store import FileStore
+from jobflow.model.context import Context
+from jobflow.model.reports import Intake, Wait
 from jobflow.pollers.mail.bookmark import BOOKMARKS, Bookmark
 from jobflow.pollers.mail.letter import read_letter
 from jobflow.pollers.mail.link import Link
 from jobflow.pollers.mail.poller import Mailbox
 from jobflow.pollers.mail.receipts import receipt_for
 from jobflow.pollers.mail.session import Envelope, MailError, Numbering
+from jobflow.protocols.store import Note
+from jobflow.values.data import describe_error, to_json
+from jobflow.values.errors import JobflowError
 
 logger = logging.getLogger(__name__)
 

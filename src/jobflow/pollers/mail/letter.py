@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from email.message import Message
 from typing import Any, NamedTuple
 
-from jobflow.core.data import describe_error, encode_data
 from jobflow.files.patterns import Patterns
 from jobflow.pollers.mail.mime import Parser, Part, UnreadableError, decoded, parse_headers, text_of
 from jobflow.pollers.mail.names import Namer, safe_name
+from jobflow.values.data import describe_error, encode_data
 
 #: The characters of each body, and of each other text, that an item's data holds.
 MAX_BODY, MAX_FIELD = 20_000, 1000

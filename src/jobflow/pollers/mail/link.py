@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar, TypeVarTuple
 
-from jobflow.core import checks
-from jobflow.core.context import Context
+from jobflow.model.context import Context
 from jobflow.pollers.mail.poller import Mailbox
 from jobflow.pollers.mail.session import MailError, Numbering, Session
+from jobflow.values import checks
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

@@ -10,18 +10,18 @@ from typing import Literal
 
 import attrs
 
-from jobflow.core import checks
-from jobflow.core.context import Context
-from jobflow.core.data import Tag, check_priority, encode_tags
-from jobflow.core.errors import ConfigError, missing_extra
-from jobflow.core.poller import Found, Poller
-from jobflow.core.times import Duration, Forever, duration, retention
-from jobflow.files.custody import Custody
 from jobflow.files.destination import Destination, Location, resolve
 from jobflow.files.patterns import Patterns, split_patterns
 from jobflow.files.readiness import Immediately
+from jobflow.files.settings import Custody
 from jobflow.files.store import FileStore
+from jobflow.model.context import Context
+from jobflow.model.poller import Found, Poller
 from jobflow.pollers.mail.receipts import receipt_for
+from jobflow.values import checks
+from jobflow.values.data import Tag, check_priority, encode_tags
+from jobflow.values.errors import ConfigError, missing_extra
+from jobflow.values.times import Duration, Forever, duration, retention
 
 #: Each look logs in, and providers limit how often an account may.
 INTERVAL = 15

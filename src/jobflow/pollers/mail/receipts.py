@@ -6,7 +6,7 @@ hears of the message only after that, so one that is fetched again meets its rec
 
 from typing import Any
 
-from jobflow.files.custody import Receipt
+from jobflow.files.settings import Receipt
 
 #: The scope of the notes that are named by a message's digest and a job, and hold its item's id.
 RECEIPTS = "mail_receipt"

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 from imap_tools.utils import encode_folder
 
-from jobflow.core.data import describe_error, storable
-from jobflow.core.errors import JobflowError
 from jobflow.pollers.mail.poller import Mailbox
+from jobflow.values.data import describe_error, storable
+from jobflow.values.errors import JobflowError
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

@@ -9,7 +9,7 @@ import attrs
 from psycopg import ProgrammingError
 from psycopg.conninfo import conninfo_to_dict
 
-from jobflow.core.errors import ConfigError
+from jobflow.values.errors import ConfigError
 
 DEFAULT_SCHEMA = "jobflow"
 _MAX_IDENTIFIER_BYTES = 63

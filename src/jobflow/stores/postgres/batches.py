@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeGuard, TypeVar
 
-from jobflow.core.store import Record, Transition
+from jobflow.protocols.store import Record, Transition
 from jobflow.stores.phases import phase_of
 from jobflow.stores.session import FIRST_MUTABLE, SEQ
 

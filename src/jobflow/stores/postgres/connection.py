@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import psycopg
 from psycopg import errors, sql
 
-from jobflow.core.errors import ConfigError
 from jobflow.stores.postgres.address import Address
+from jobflow.values.errors import ConfigError
 
 T = TypeVar("T")
 

@@ -14,7 +14,6 @@ from typing import TypeVar
 import psycopg
 from psycopg import errors, sql
 
-from jobflow.core.errors import ConfigError, StoreUnavailableError
 from jobflow.stores.listeners import Listener
 from jobflow.stores.migrations import load_migrations, migrate, pending
 from jobflow.stores.postgres.address import Address, describe
@@ -22,6 +21,7 @@ from jobflow.stores.postgres.connection import OUTAGES, PATIENCE, connect
 from jobflow.stores.postgres.session import NOTIFY_INTERVAL, PostgresSession, Throttle
 from jobflow.stores.postgres.vacuum import Vacuum
 from jobflow.stores.session import Session
+from jobflow.values.errors import ConfigError, StoreUnavailableError
 
 T = TypeVar("T")
 

@@ -11,7 +11,16 @@ from typing import Any
 
 from psycopg import RawCursor
 
-from jobflow.core.store import SUSPECT_CRASHES, Claim, Exchange, Lease, Note, Record, Revision, Transition
+from jobflow.protocols.store import (
+    SUSPECT_CRASHES,
+    Claim,
+    Exchange,
+    Lease,
+    Note,
+    Record,
+    Revision,
+    Transition,
+)
 from jobflow.stores.phases import READY, SUSPECT
 from jobflow.stores.postgres.batches import (
     ADDED,

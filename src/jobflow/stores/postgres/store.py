@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jobflow.core.errors import ConfigError, missing_extra
+from jobflow.values.errors import ConfigError, missing_extra
 
 try:
     import psycopg
@@ -13,8 +13,8 @@ except ImportError:
 from psycopg.rows import tuple_row
 from psycopg.sql import Identifier
 
-from jobflow.core.store import Identity, Record
-from jobflow.core.threads import Threads
+from jobflow.protocols.store import Identity, Record
+from jobflow.runtime.threads import Threads
 from jobflow.stores.base import SqlStore
 from jobflow.stores.postgres.address import DEFAULT_SCHEMA, parse_address
 from jobflow.stores.postgres.batches import ADDED, batches, size_of, stored, to_insert

@@ -13,8 +13,8 @@ from time import monotonic
 
 import psycopg
 
-from jobflow.core.errors import ConfigError
 from jobflow.stores.postgres.session import PostgresSession
+from jobflow.values.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 

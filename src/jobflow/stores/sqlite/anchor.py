@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jobflow.core.errors import StoreUnavailableError
+from jobflow.values.errors import StoreUnavailableError
 
 
 class Anchor:

@@ -10,14 +10,14 @@ from threading import Lock
 from time import monotonic, sleep
 from typing import TypeVar
 
-from jobflow.core.data import storable
-from jobflow.core.errors import ConfigError, StateError, StoreUnavailableError
 from jobflow.stores.listeners import Listener
 from jobflow.stores.migrations import load_migrations, migrate, pending
 from jobflow.stores.session import Session
 from jobflow.stores.sqlite.anchor import Anchor
 from jobflow.stores.sqlite.lock import WriteLock
 from jobflow.stores.sqlite.session import SQLiteSession
+from jobflow.values.data import storable
+from jobflow.values.errors import ConfigError, StateError, StoreUnavailableError
 
 T = TypeVar("T")
 

@@ -7,7 +7,16 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any, TypeVar, cast
 
-from jobflow.core.store import SUSPECT_CRASHES, Claim, Exchange, Lease, Note, Record, Revision, Transition
+from jobflow.protocols.store import (
+    SUSPECT_CRASHES,
+    Claim,
+    Exchange,
+    Lease,
+    Note,
+    Record,
+    Revision,
+    Transition,
+)
 from jobflow.stores.phases import CANCELLED, DONE, READY, RUNNING, SUSPECT, phase_of
 from jobflow.stores.session import (
     COLUMNS,

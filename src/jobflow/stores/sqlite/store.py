@@ -9,13 +9,13 @@ from typing import TypeVar, TypeVarTuple
 
 import anyio.lowlevel
 
-from jobflow.core.checks import flag
-from jobflow.core.errors import ConfigError, StoreUnavailableError
-from jobflow.core.store import Record
-from jobflow.core.threads import Threads
+from jobflow.protocols.store import Record
+from jobflow.runtime.threads import Threads
 from jobflow.stores.base import SqlStore
 from jobflow.stores.sqlite.database import FileDatabase, MemoryDatabase, Outages
 from jobflow.stores.sqlite.session import SQLiteSession
+from jobflow.values.checks import flag
+from jobflow.values.errors import ConfigError, StoreUnavailableError
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

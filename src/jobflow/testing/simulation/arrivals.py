@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from jobflow.core.job import Job
-from jobflow.core.slots import next_slot
+from jobflow.model.job import Job
+from jobflow.model.slots import next_slot
 from jobflow.testing.simulation.plan import Plan
 
 

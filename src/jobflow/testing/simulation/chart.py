@@ -5,11 +5,11 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
-from jobflow.core import calendar
-from jobflow.core.calendar import Zone
-from jobflow.core.display.characters import fitted, width
-from jobflow.core.display.model import TONES, Block, Table, counted, rough_duration
-from jobflow.core.display.svg import CHARACTER, Canvas, Drawing, colours
+from jobflow.display.blocks import TONES, Block, Table, counted, rough_duration
+from jobflow.display.characters import fitted, width
+from jobflow.display.svg import CHARACTER, Canvas, Drawing, colours
+from jobflow.values import calendar
+from jobflow.values.calendar import Zone
 
 _MOST_JOBS, _LABEL_WIDTH = 30, 28
 _PANEL, _GAP = 54, 16

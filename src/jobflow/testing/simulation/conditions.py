@@ -7,13 +7,13 @@ from typing import Any, cast
 import attrs
 
 from jobflow.conditions import During, FileAvailable, ItemAvailable
-from jobflow.core import checks
-from jobflow.core.condition import AllOf, AnyOf, Condition, Not
-from jobflow.core.context import Context
-from jobflow.core.errors import ConfigError, did_you_mean
 from jobflow.files.names import leaf, parent
 from jobflow.files.view import views_of
+from jobflow.model.condition import AllOf, AnyOf, Condition, Not
+from jobflow.model.context import Context
 from jobflow.testing.simulation.plan import Plan
+from jobflow.values import checks
+from jobflow.values.errors import ConfigError, did_you_mean
 
 #: The tag that says which of a job's streams an item came in.
 STREAM_TAG = "jobflow.stream"

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from jobflow.core.clock import Bell, Pace
+from jobflow.protocols.clock import Bell, Pace
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import attrs
 
-from jobflow.core.display.timeline import Span
+from jobflow.display.timeline import Span
 from jobflow.testing.simulation.outcome import JobOutcome, Simulation, Starvation, StationOutcome, Waits
 from jobflow.testing.simulation.plan import Plan
 

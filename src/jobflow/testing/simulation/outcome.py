@@ -6,12 +6,12 @@ from typing import Any
 
 import attrs
 
-from jobflow.core.calendar import Zone
-from jobflow.core.display.model import Block, Marked, Picture, Table, counted, rough_duration
-from jobflow.core.display.printable import Printable
-from jobflow.core.display.timeline import Span, Timeline
-from jobflow.core.times import format_duration, format_instant
+from jobflow.display.blocks import Block, Marked, Picture, Table, counted, rough_duration
+from jobflow.display.printable import Printable
+from jobflow.display.timeline import Span, Timeline
 from jobflow.testing.simulation.chart import BacklogChart, Series
+from jobflow.values.calendar import Zone
+from jobflow.values.times import format_duration, format_instant
 
 
 @attrs.frozen(kw_only=True)

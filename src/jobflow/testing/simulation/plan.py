@@ -9,14 +9,14 @@ from typing import Any, TypeAlias, TypeVar
 import attrs
 
 from jobflow.client.check import check
-from jobflow.core import checks
-from jobflow.core.checks import job_name
-from jobflow.core.errors import ConfigError, did_you_mean
-from jobflow.core.job import Job, refusal_of_items
-from jobflow.core.lane import Lane
-from jobflow.core.outcomes import Retry
-from jobflow.core.times import duration
+from jobflow.model.job import Job, refusal_of_items
+from jobflow.model.lane import Lane
+from jobflow.model.outcomes import Retry
 from jobflow.testing.simulation.workload import MAX_STATIONS, Arrivals, HandlingTime, Station
+from jobflow.values import checks
+from jobflow.values.checks import job_name
+from jobflow.values.errors import ConfigError, did_you_mean
+from jobflow.values.times import duration
 
 T = TypeVar("T")
 

@@ -11,23 +11,23 @@ from typing import Any, TypeVar
 
 import attrs
 
-from jobflow.core import rules
-from jobflow.core.clock import Bell
-from jobflow.core.display.timeline import Span
-from jobflow.core.errors import ConfigError
-from jobflow.core.events import Event, ItemHeld
-from jobflow.core.ids import new_ids
-from jobflow.core.item import Item
-from jobflow.core.job import Job
-from jobflow.core.outcomes import Goto
-from jobflow.core.store import Record, Where
+from jobflow.display.timeline import Span
 from jobflow.engine import Engine
+from jobflow.model import rules
+from jobflow.model.events import Event, ItemHeld
+from jobflow.model.item import Item
+from jobflow.model.job import Job
+from jobflow.model.outcomes import Goto
+from jobflow.protocols.clock import Bell
+from jobflow.protocols.store import Record, Where
+from jobflow.runtime.ids import new_ids
 from jobflow.testing.simulation.arrivals import Arrival, all_arrivals
 from jobflow.testing.simulation.conditions import STREAM_TAG, Conditions
 from jobflow.testing.simulation.loop import LoopClock, VirtualLoop, run_virtually
 from jobflow.testing.simulation.measuring import Observations, Stay
 from jobflow.testing.simulation.plan import MAX_ITEMS, Plan
 from jobflow.testing.simulation.store import Audience, SimulatedStore, host_of
+from jobflow.values.errors import ConfigError
 
 T = TypeVar("T")
 

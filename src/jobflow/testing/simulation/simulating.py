@@ -4,12 +4,9 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from jobflow.core import calendar, checks, times
-from jobflow.core.condition import Condition
-from jobflow.core.errors import ConfigError
-from jobflow.core.job import Job
-from jobflow.core.lane import Lane, flatten
-from jobflow.core.times import Duration
+from jobflow.model.condition import Condition
+from jobflow.model.job import Job
+from jobflow.model.lane import Lane, flatten
 from jobflow.testing.simulation import plan as planning
 from jobflow.testing.simulation.conditions import Conditions
 from jobflow.testing.simulation.measuring import measure
@@ -17,6 +14,9 @@ from jobflow.testing.simulation.outcome import Simulation
 from jobflow.testing.simulation.plan import Failure, Plan, Streams, by_job
 from jobflow.testing.simulation.run import Run
 from jobflow.testing.simulation.workload import HandlingTime, Station
+from jobflow.values import calendar, checks, times
+from jobflow.values.errors import ConfigError
+from jobflow.values.times import Duration
 
 #: Beyond about twice this, asyncio's timers lose the precision that virtual time needs.
 LONGEST = timedelta(days=92)

@@ -9,8 +9,8 @@ from typing import Any, NoReturn, TypeVar, TypeVarTuple
 
 import anyio
 
-from jobflow.core.store import Changed, Claim, Exchange, Note, NoteChange, Record, Survey, Transition
-from jobflow.engine.dispatching import WATCHED_SCOPES
+from jobflow.engine.dispatch.dispatcher import WATCHED_SCOPES
+from jobflow.protocols.store import Changed, Claim, Exchange, Note, NoteChange, Record, Survey, Transition
 from jobflow.stores import SQLiteStore
 
 T = TypeVar("T")

@@ -10,12 +10,12 @@ from typing import TypeAlias
 
 import attrs
 
-from jobflow.core import checks
-from jobflow.core.data import MAX_TAGS, Tag, check_priority, encode_tags
-from jobflow.core.errors import ConfigError
-from jobflow.core.lane import Lane
-from jobflow.core.times import Duration, duration
-from jobflow.engine.settings import Selection, selection
+from jobflow.engine.shared.settings import Selection, selection
+from jobflow.model.lane import Lane
+from jobflow.values import checks
+from jobflow.values.data import MAX_TAGS, Tag, check_priority, encode_tags
+from jobflow.values.errors import ConfigError
+from jobflow.values.times import Duration, duration
 
 #: A fixed time, or a function that draws one with the generator that it is given.
 HandlingTime: TypeAlias = Duration | Callable[[Random], Duration]

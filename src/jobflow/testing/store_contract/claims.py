@@ -2,7 +2,7 @@
 
 import anyio
 
-from jobflow.core.store import SUSPECT_CRASHES, Claim, Store, Where
+from jobflow.protocols.store import SUSPECT_CRASHES, Claim, Store, Where
 from jobflow.testing.store_contract.support import NOW, STATION, add, claim, expect, fetch, ids, record
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from jobflow.core.data import MAX_TAG_LENGTH, Tag, encode_tags
-from jobflow.core.store import SUSPECT_CRASHES, Claim, Store, Tally, Where
+from jobflow.protocols.store import SUSPECT_CRASHES, Claim, Store, Tally, Where
 from jobflow.testing.store_contract.support import AWKWARD, NOW, add, claim, expect, ids, record
+from jobflow.values.data import MAX_TAG_LENGTH, Tag, encode_tags
 
 
 class QueryContract:

@@ -4,7 +4,7 @@ import re
 
 import anyio
 
-from jobflow.core.store import Claim, Record, Store, Where
+from jobflow.protocols.store import Claim, Record, Store, Where
 from jobflow.testing.store_contract.support import (
     AWKWARD,
     LONGEST_LIST,

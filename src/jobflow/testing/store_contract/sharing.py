@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 import anyio
 import anyio.to_thread
 
-from jobflow.core.store import Claim, Note, NoteChange, Record, Revision, Store, Transition, Where
+from jobflow.protocols.store import Claim, Note, NoteChange, Record, Revision, Store, Transition, Where
 from jobflow.testing.store_contract.support import AWKWARD, NOW, STATION, add, claim, expect, ids, record
 
 _SOON = 10

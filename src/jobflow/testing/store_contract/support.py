@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jobflow.core.store import Claim, Record, Store
+from jobflow.protocols.store import Claim, Record, Store
 
 NOW = 1_700_000_000.25
 STATION = "station-1"

@@ -2,7 +2,7 @@
 
 import anyio
 
-from jobflow.core.store import Claim, Note, Store, Transition, Where
+from jobflow.protocols.store import Claim, Note, Store, Transition, Where
 from jobflow.testing.store_contract.support import AWKWARD, NOW, STATION, add, expect, fetch, ids, record
 
 

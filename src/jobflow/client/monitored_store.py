@@ -1,0 +1,87 @@
+"""A store as clients and engines use it: watched for trouble, and waited for when it stalls."""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import anyio
+
+from jobflow.model.reports import Trouble
+from jobflow.protocols.clock import Clock
+from jobflow.protocols.store import Record, Store, Where
+from jobflow.values.data import describe_error
+from jobflow.values.errors import StoreUnavailableError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+PAGE = 1000
+#: A failure that has not recurred for this many seconds is over, once any call succeeds.
+_FAILURE_LIFE = 3
+
+
+class Link:
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self._store = store
+        self._clock = clock
+        self._failures: dict[str, tuple[Trouble, float]] = {}  # by method: reads work while writes do not
+        self.store = cast(Store, self)
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self._store, name)
+
+        async def watched(*args: Any, **kwargs: Any) -> Any:
+            try:
+                with self._clock.working(patience=10):
+                    result = await method(*args, **kwargs)
+            except StoreUnavailableError as error:
+                self._failed(name, error)
+                raise
+            if self._failures:
+                self._succeeded(name)
+            return result
+
+        setattr(self, name, method if name == "watch" else watched)
+        return getattr(self, name)
+
+    def _failed(self, method: str, error: StoreUnavailableError) -> None:
+        if (earlier := self.trouble) is None:
+            logger.warning("The store is unavailable, so work waits: %s", error)
+        message = f"The store is unavailable, so work waits. {describe_error(error)}"
+        since = earlier.since if earlier else self._clock.time()
+        self._failures[method] = Trouble(None, message, since), anyio.current_time()
+
+    def _succeeded(self, method: str) -> None:
+        recent = anyio.current_time() - _FAILURE_LIFE
+        self._failures = {
+            m: failure for m, failure in self._failures.items() if m != method and failure[1] > recent
+        }
+        if not self._failures:
+            logger.info("The store is available again")
+
+    @property
+    def trouble(self) -> Trouble | None:
+        return next((trouble for trouble, _ in self._failures.values()), None)
+
+
+async def patiently(call: Callable[[], Awaitable[T]], seconds: float) -> T:
+    """Repeat a call while the store is unavailable. The limit is in real time, as the outage is."""
+    deadline = anyio.current_time() + seconds
+    while True:
+        try:
+            return await call()
+        except StoreUnavailableError:
+            if anyio.current_time() >= deadline:
+                raise
+        await anyio.sleep(0.2)
+
+
+async def pages(store: Store, where: Where, limit: int | None = None) -> AsyncIterator[Sequence[Record]]:
+    """Matching records a page at a time, so that a large answer blocks neither the store nor the loop."""
+    while size := PAGE if limit is None else min(PAGE, limit):
+        page = await store.find(where, size)
+        yield page
+        if len(page) < size:
+            return
+        where, limit = where._replace(after_seq=page[-1].seq), limit and limit - size

@@ -1,1 +1,0 @@
-"""Values, protocols and pure rules. Nothing here touches a disk or a network."""

@@ -1,0 +1,1 @@
+"""Deciding which items start, and recording their outcomes."""

@@ -1,0 +1,1 @@
+"""Running attempts: calling handlers, and turning how they ended into outcomes."""

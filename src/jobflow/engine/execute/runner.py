@@ -1,0 +1,143 @@
+"""The attempts in progress: starting them, stopping them, and collecting their outcomes."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+
+from jobflow.engine.execute.attempt import Attempt, Cause
+from jobflow.engine.execute.invoker import Caller
+from jobflow.engine.execute.outcomes import after_error, after_return, after_stop
+from jobflow.engine.execute.tasks import AttemptTasks
+from jobflow.engine.execute.with_files import WithFiles
+from jobflow.engine.maintenance.mounts import Folders
+from jobflow.engine.shared.guard import StrayError, must_propagate
+from jobflow.engine.shared.runtime import Station
+from jobflow.model import rules
+from jobflow.model.item import Item
+from jobflow.model.outcomes import Fail
+from jobflow.protocols.clock import ROUNDING, Bell
+from jobflow.protocols.store import SUSPECT_CRASHES, Record
+from jobflow.values.data import describe_error
+from jobflow.values.errors import ConfigError
+
+logger = logging.getLogger("jobflow.engine")
+
+
+class Runner:
+    def __init__(self, station: Station, folders: Folders, concluded: Callable[[], None]) -> None:
+        self._station = station
+        self._with_files = WithFiles(station, folders, self._handle)
+        self._concluded = concluded
+        self.caller = Caller(station)
+        self._deadline_bell = Bell()
+        self._next_deadline: float | None = None
+        self._tasks = AttemptTasks(station.tasks, self._run)
+        self.attempts: set[Attempt] = set()
+        self.valid: defaultdict[str, set[Attempt]] = defaultdict(set)  # by job: those that were not revoked
+        self.suspects = 0
+        self.outcomes: list[tuple[Attempt, Record | None]] = []  # None if there is nothing to record
+
+    def start(self, attempt: Attempt) -> None:
+        self.attempts.add(attempt)
+        self.valid[attempt.record.job].add(attempt)
+        self.suspects += attempt.record.crashes >= SUSPECT_CRASHES
+        self._tasks.start(attempt)
+
+    async def _run(self, attempt: Attempt, scope: anyio.CancelScope) -> None:
+        outcome = None
+        try:
+            if self._station.leaving:
+                outcome = rules.returned(attempt.record)
+            elif attempt.job.is_manual:
+                outcome = rules.left_to_people(attempt.record)
+            elif attempt.record.files is None:
+                attempt.scope = scope
+                outcome = await self._handle(attempt, Item(attempt.record, (), attempt))
+            else:
+                outcome = await self._with_files.run(attempt)
+        except Exception as error:
+            # A fault of ours, or of a subclassed policy. It must not take the engine's other work with it.
+            logger.exception("Item %s could not be dealt with", attempt.record.id)
+            now, why = self._station.clock.time(), describe_error(error)
+            outcome = rules.failed(attempt.record, attempt.job, self._station.routes, now, why)
+        except BaseException:
+            if attempt.cause is None:  # its task was cancelled from outside, as by its own handler
+                outcome = after_error(self._station, attempt, attempt.record, StrayError("it was cancelled"))
+            elif not attempt.concluded:
+                outcome = after_stop(self._station, attempt, attempt.record)
+            raise
+        finally:
+            self._conclude(attempt, outcome)
+
+    def _conclude(self, attempt: Attempt, outcome: Record | None) -> None:
+        if attempt.concluded:
+            return
+        attempt.concluded, attempt.scope = True, None
+        self.attempts.remove(attempt)
+        self.valid[attempt.record.job].discard(attempt)
+        self.suspects -= attempt.record.crashes >= SUSPECT_CRASHES
+        if attempt.cause is not None:
+            self._station.resolve(attempt.record.job, attempt.record.id)
+        self.outcomes.append((attempt, None if attempt.cause == "revoked" else outcome))
+        self._concluded()
+
+    def abandon(self) -> None:
+        """Give up on the attempts that did not stop when told to."""
+        for attempt in list(self.attempts):
+            self._conclude(attempt, after_stop(self._station, attempt, attempt.record))
+
+    async def _handle(self, attempt: Attempt, item: Item) -> Record:
+        station, record = self._station, item.record
+        result: Any = None
+        error: BaseException | None = None
+        if attempt.job.timeout is not None:
+            self._set_deadline(attempt, attempt.job.timeout.total_seconds())
+        if attempt.cause is None:
+            attempt.reached_handler = True
+            try:
+                result = await self.caller.call(attempt, item)
+            except BaseException as raised:
+                if must_propagate(raised):
+                    raise
+                error = raised
+        attempt.deadline = None
+        if attempt.cause is not None:
+            return after_stop(station, attempt, record)
+        try:
+            if (tags := item.encoded_tags()) is not record.tags:
+                record = record._replace(tags=tags)
+            if error is None:
+                return after_return(station, attempt, record, result)
+        except ConfigError as refusal:
+            error = Fail(f"The handler's result cannot be stored: {refusal}")
+        return after_error(station, attempt, record, error)
+
+    def _set_deadline(self, attempt: Attempt, seconds: float) -> None:
+        attempt.deadline = self._station.clock.monotonic() + seconds
+        if self._next_deadline is None or attempt.deadline < self._next_deadline:
+            self._deadline_bell.ring()
+
+    async def enforce_timeouts(self) -> None:
+        clock = self._station.clock
+        for attempt in self.attempts:
+            if attempt.deadline is not None and attempt.deadline <= clock.monotonic() + ROUNDING:
+                attempt.deadline = None
+                self.stop(attempt, "timeout")
+        self._next_deadline = min((a.deadline for a in self.attempts if a.deadline is not None), default=None)
+        delay = None if self._next_deadline is None else self._next_deadline - clock.monotonic()
+        await clock.wait(delay, self._deadline_bell)
+
+    def stop(self, attempt: Attempt, cause: Cause) -> None:
+        if cause == "revoked":  # only valid attempts count towards a job's concurrency
+            self.valid[attempt.record.job].discard(attempt)
+        attempt.stop(cause)
+        if attempt.in_thread and cause != "leaving":
+            record, why = attempt.record, "passed its timeout" if cause == "timeout" else "is no longer valid"
+            message = (
+                f"The attempt at item {record.id} of {record.job!r} {why}, and its thread is still running. "
+                "It keeps its slot until it returns: a handler can watch item.should_stop."
+            )
+            self._station.complain(record.job, record.id, message)

@@ -1,0 +1,1 @@
+"""Where items come from: pollers and schedules."""

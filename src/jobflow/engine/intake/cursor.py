@@ -1,0 +1,127 @@
+"""What a job's poller owes: the slots of its schedule, signals, and other engines' drains."""
+
+import json
+import math
+from typing import NamedTuple
+
+from jobflow.engine.intake.positions import Owed, finish_if_idle, owed, read_positions
+from jobflow.engine.shared.context import JobContext
+from jobflow.engine.shared.runtime import Station
+from jobflow.model.context import Slot
+from jobflow.model.notes import EVENTS, JobEntry, Position, Signal
+from jobflow.model.slots import owed_signals
+from jobflow.protocols.clock import ROUNDING
+from jobflow.protocols.store import Note
+from jobflow.values.times import from_timestamp
+
+
+class Duty(NamedTuple):
+    """A slot, and how far the job's position moves once it is over."""
+
+    slot: Slot
+    through: float = 0
+    heard: int = 0
+
+
+class Duties:
+    """The position of a job that has a poller. Only the engine with its lock moves it."""
+
+    def __init__(self, station: Station, context: JobContext) -> None:
+        self._station = station
+        self._context = context
+        self._name = context.job.name
+        self.forget()
+
+    def forget(self) -> None:
+        self._note: Note | None = None
+        self._position = Position()
+        self._events_read = 0
+        self._plan: tuple[JobEntry, Owed] | None = None
+        self._signals: list[tuple[int, Signal]] = []
+        self.drain_request = 0  # the latest from another engine
+
+    @property
+    def loaded(self) -> bool:
+        return self._note is not None
+
+    @property
+    def has_signals(self) -> bool:
+        latest = self._station.survey.revisions.get(EVENTS, 0)
+        return self.loaded and (bool(self._signals) or latest > self._events_read)
+
+    @property
+    def next_slot(self) -> float:
+        return (self._plan and self._plan[1].position.next_slot) or math.inf
+
+    @property
+    def exhausted(self) -> bool:
+        return self._plan is not None and self._plan[1].exhausted
+
+    async def refresh(self) -> None:
+        station = self._station
+        if self._note is None:
+            self._note = (await read_positions(station, [self._name]))[self._name]
+            self._position = Position.decode(self._note)
+            self._events_read = min(self._position.heard, self._position.drained)
+        latest = station.survey.revisions.get(EVENTS, 0)
+        if latest > self._events_read:
+            notes = await station.store.notes(EVENTS, after=self._events_read)
+            schedule, entries = self._context.job.schedule, station.catalog.entries
+            for revision, signal in owed_signals(self._name, schedule, notes, self._events_read, entries):
+                if signal.drain and revision > self._position.drained:
+                    self.drain_request = revision
+                elif not signal.drain and revision > self._position.heard:
+                    self._signals.append((revision, signal))
+            self._events_read = max(latest, notes[-1].revision if notes else 0)
+
+    def next_signal(self) -> Duty | None:
+        if not self._signals:
+            return None
+        revision, signal = self._signals.pop(0)
+        at, now = from_timestamp(signal.at), self._station.clock.time()
+        return Duty(
+            Slot(at, now, requested=True, data=json.loads(signal.data), adopt=signal.adopt), heard=revision
+        )
+
+    async def scheduled(self) -> Duty | None:
+        """The slot that is due. One look finds all that several would have, so missed ones make one."""
+        station, job, now = self._station, self._context.job, self._station.clock.time()
+        entry = station.catalog.entries.get(self._name)
+        if job.schedule is None or entry is None:
+            return None
+        if (
+            self._plan is None
+            or self._plan[0] is not entry
+            or self.next_slot <= now + ROUNDING
+            or self._ending()
+        ):
+            plan = await self._context.run_sync(owed, job, entry, self._position, now, station.started_at)
+            # A period of continuous looking that is over leaves nothing to catch up on.
+            if plan.slots and not job.schedule.continuous_at(plan.slots[-1]):
+                self._plan = None
+                return Duty(Slot(plan.slots[-1], now), through=plan.position.through)
+            self._plan = entry, plan
+            await self._store(plan.position)
+        if self.exhausted:
+            await finish_if_idle(station, self._name)
+        return None
+
+    def _ending(self) -> bool:
+        """Whether only events are left, which a period may yet put an end to."""
+        return self.next_slot == math.inf and not self.exhausted
+
+    async def done(self, duty: Duty) -> None:
+        position = self._position
+        through, heard = max(position.through, duty.through), max(position.heard, duty.heard)
+        await self._store(position._replace(through=through, heard=heard))
+
+    async def answer_drain(self, revision: int) -> None:
+        await self._store(self._position._replace(drained=max(revision, self._position.drained)))
+
+    async def _store(self, position: Position) -> None:
+        if self._note is not None and position != self._position:
+            change = self._note.changed_to(position.encode())
+            [self._note] = await self._station.store.write_notes([change], self._station.clock.time())
+            self._position = position
+            if self._note is None:  # another engine has had the lock meanwhile
+                self.forget()

@@ -1,0 +1,257 @@
+"""Having one job's poller look for work. Each step is at most one look."""
+
+import math
+from typing import NamedTuple
+
+import anyio
+import attrs
+
+from jobflow.engine.intake.cursor import Duties, Duty
+from jobflow.engine.intake.idle_scanner import Lookout
+from jobflow.engine.intake.locks import Locks
+from jobflow.engine.intake.positions import read_positions
+from jobflow.engine.maintenance.mounts import Folders
+from jobflow.engine.shared.context import JobContext
+from jobflow.engine.shared.guard import contained
+from jobflow.engine.shared.runtime import Station
+from jobflow.model.context import Slot
+from jobflow.model.notes import Position, Signal
+from jobflow.protocols.clock import ROUNDING, Bell, Pace
+from jobflow.values.data import describe_error
+from jobflow.values.errors import FolderUnavailableError, JobflowError, StoreUnavailableError
+
+#: The longest pause, in seconds, after a look that raised.
+_LONGEST_BACKOFF = 30
+#: The seconds after which a look that has not returned shows as a problem.
+SLOW_LOOK = 60
+#: The seconds after which a poller looks by itself, though the lookout has seen no change.
+_LONGEST_REST = 60
+
+
+class _Drains(NamedTuple):
+    own: int  # how many this engine has asked for
+    forwarded: int  # the revision of the latest request from another engine
+
+
+class Polling:
+    def __init__(
+        self, station: Station, context: JobContext, locks: Locks, folders: Folders, lookout: Lookout
+    ) -> None:
+        assert context.job.poller is not None
+        self._station = station
+        self._context = context
+        self._poller = context.job.poller
+        self._locks = locks
+        self._folders = folders
+        self._lookout = lookout
+        self._name = context.job.name
+        self._duties = Duties(station, context)
+        self._duty: Duty | None = None  # the open slot
+        self._next_look = -math.inf
+        self._looking_since: float | None = None
+        self._lock_revision = 0  # as of the last slot that began
+        self._failures = 0
+        self._requests = 0
+        self._serving = self._answered = _Drains(0, 0)
+        self._forwarded: int | None = None  # our own request to the engine that has the lock
+        self.bell = Bell()
+        self.scope = anyio.CancelScope()
+
+    @property
+    def is_taking_files(self) -> bool:
+        return self._looking_since is not None and self._context.files is not None
+
+    @property
+    def is_owing(self) -> bool:
+        """Whether `drain` has to wait for a look: its own, or one that a signal asks for."""
+        signalled = self._duties.has_signals or (self._duty is not None and self._duty.heard > 0)
+        return self._requests > self._answered.own or (signalled and not self._failures)
+
+    def request(self) -> None:
+        self._requests, self._forwarded = self._requests + 1, None
+        self.bell.ring()
+
+    def _hint(self) -> None:
+        if self._duty is None:  # within a slot, the interval is a promise to the source
+            self._next_look = -math.inf
+            self.bell.ring()
+
+    def tick(self) -> None:
+        clock, duties = self._station.clock, self._duties
+        if self._looking_since is not None and clock.monotonic() - self._looking_since > SLOW_LOOK:
+            message = f"{self._name!r} hangs: its look for work has not returned."
+            self._station.complain(self._name, "look", message)
+        elif self._duty is None and (duties.exhausted or duties.next_slot <= clock.time()):
+            self.bell.ring()  # its last items may have ended, or the wall clock has jumped
+
+    async def run(self) -> None:
+        with self.scope:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._watch)
+                await self._station.keep_doing("polling", self._step, self._name)
+
+    async def _watch(self) -> None:
+        try:
+            with contained():
+                await self._poller.watch(self._context, self._hint)
+        except Exception as error:
+            message = f"{self._name!r} gets no hints of new work, and only polls: {describe_error(error)}"
+            self._station.complain(self._name, "watching", message, error)
+
+    async def _step(self) -> None:
+        station, clock = self._station, self._station.clock
+        self.bell.clear()
+        if station.leaving or not station.catalog.is_active(self._name):
+            self._stand_down()
+            self._count_drains_as_answered()
+            if not station.leaving:
+                await self._locks.release([self._name])
+            return await clock.wait(None, self.bell)
+        if self._failures and not self._locks.holds(self._name) and self._requests == self._answered.own:
+            # The others' chance to take it. Only a drain here cuts that short.
+            await clock.wait(self._next_look - clock.monotonic(), self.bell, pace="routine")
+            if clock.monotonic() < self._next_look - ROUNDING:
+                return None
+        if not await self._locks.acquire(self._name):
+            self._stand_down()
+            return await self._wait_for_holder()
+
+        try:
+            await self._take_up_duty()
+        except StoreUnavailableError:
+            raise
+        except Exception:  # from the job's schedule
+            self._count_drains_as_answered()
+            raise
+        if self._duty is not None and clock.monotonic() >= self._next_look - ROUNDING:
+            await self._look(self._duty)
+        station.progress()
+        return await self._rest()
+
+    def _stand_down(self) -> None:
+        self._duty, self._failures, self._serving = None, 0, self._answered
+        self._duties.forget()
+        self._station.intakes.pop(self._name, None)
+        self._station.resolve(self._name, "look")
+
+    def _count_drains_as_answered(self) -> None:
+        self._serving = self._answered = _Drains(self._requests, self._answered.forwarded)
+        self._station.progress()
+
+    def _continuous(self) -> bool:
+        schedule = self._context.job.schedule
+        return schedule is None or schedule.continuous_at(self._station.clock.now())
+
+    async def _take_up_duty(self) -> None:
+        station, duties, earlier = self._station, self._duties, self._duty
+        lock = self._locks.revision(self._name)
+        taking_over = not duties.loaded or lock != self._lock_revision
+        await duties.refresh()
+        drains = _Drains(self._requests, max(duties.drain_request, self._serving.forwarded))
+        duty = duties.next_signal() if earlier is None or not earlier.heard else None
+        continuous, now = self._continuous(), station.clock.time()
+        # Later slots do not prolong a drain.
+        may_begin = not station.draining or drains != self._serving
+        if duty is None and earlier is None and may_begin:
+            if not continuous:
+                duty = await duties.scheduled()
+            elif station.clock.monotonic() >= self._next_look - ROUNDING:
+                duty = Duty(Slot(station.clock.now(), now, continuous=True))
+        if drains != self._serving:
+            duty = duty or earlier or Duty(Slot(station.clock.now(), now))
+            slot = attrs.evolve(duty.slot, requested=True, draining=True, continuous=False, memory={})
+            duty, self._serving = duty._replace(slot=slot), drains
+        if duty is None and earlier is not None and taking_over:
+            duty = earlier._replace(slot=attrs.evolve(earlier.slot, memory={}))
+        if duty is None:
+            return
+        self._lock_revision = lock
+        if earlier is not None:
+            # The new slot takes the open one's place. What finished during that one is still not new.
+            duty.slot.began = earlier.slot.began
+            duty.slot.draining |= earlier.slot.draining
+            duty = duty._replace(through=max(duty.through, earlier.through))
+        duty.slot.requested |= taking_over
+        self._duty, self._context.slot, self._next_look = duty, duty.slot, -math.inf
+
+    async def _look(self, duty: Duty) -> None:
+        station, context = self._station, self._context
+        context.next_look = context.warning = context.unchanged = None
+        self._looking_since = station.clock.monotonic()
+        try:
+            with contained():
+                await context.record(await self._poller.poll(context) or ())
+        except StoreUnavailableError:
+            raise
+        except Exception as error:
+            await self._failed(error)
+            return await self._answer_drains()  # they must not wait on a broken source
+        finally:
+            self._looking_since = None
+        self._failures = 0
+        if context.warning is None:
+            station.resolve(self._name, "look")
+        else:
+            station.complain(self._name, "look", f"{self._name!r}: {context.warning}")
+        pause = context.interval if context.next_look is None else context.next_look
+        self._next_look = station.clock.monotonic() + pause
+        if context.next_look is None:
+            await self._duties.done(duty)
+            await self._answer_drains()
+            self._duty = None
+            if not duty.slot.continuous:
+                self.bell.ring()  # to see what is owed next
+        return None
+
+    async def _answer_drains(self) -> None:
+        await self._duties.answer_drain(self._serving.forwarded)
+        self._answered = self._serving
+
+    async def _failed(self, error: Exception) -> None:
+        station, interval = self._station, self._context.interval
+        ours = isinstance(error, JobflowError)
+        message = f"{self._name!r} cannot look for work. {error if ours else describe_error(error)}"
+        station.complain(self._name, "look", message, None if ours or isinstance(error, OSError) else error)
+        # A missing folder is cheap to look for, and should be picked up as soon as it is there.
+        self._failures = 1 if isinstance(error, FolderUnavailableError) else min(self._failures + 1, 16)
+        pause = min(interval * 2 ** (self._failures - 1), max(interval, _LONGEST_BACKOFF))
+        self._next_look = station.clock.monotonic() + pause
+        if self._context.files is not None and isinstance(error, OSError):
+            self._folders.doubt(self._name)
+            await self._locks.offer(self._name)  # another station may be able to reach it
+
+    async def _rest(self) -> None:
+        station, clock = self._station, self._station.clock
+        delay: float = self._next_look - clock.monotonic()
+        pace: Pace = "routine"
+        if self._duty is not None:
+            if not self._failures:
+                pace = "eager" if self._duty.slot.draining and station.draining else "exact"
+        elif station.draining:
+            delay = math.inf
+        elif not self._continuous():
+            delay, pace = self._duties.next_slot - clock.time(), "exact"
+        elif self._hand_to_lookout():
+            delay = _LONGEST_REST
+        try:
+            await clock.wait(None if delay == math.inf else delay, self.bell, pace=pace)
+        finally:
+            self._lookout.drop(self._hint)
+
+    def _hand_to_lookout(self) -> bool:
+        context, unchanged = self._context, self._context.unchanged
+        usual = context.job.schedule is None and context.interval == self._station.settings.poll_interval
+        return usual and unchanged is not None and self._lookout.take_over(self._hint, unchanged)
+
+    async def _wait_for_holder(self) -> None:
+        """Another engine polls this job, so a drain here asks that one to look."""
+        station, requests = self._station, self._requests
+        if requests == self._answered.own:
+            return await station.clock.wait(None, self.bell)
+        if self._forwarded is None:
+            signal = Signal(station.clock.time(), job=self._name, drain=True)
+            self._forwarded = await station.session.signal_sender(signal)()
+        position = Position.decode((await read_positions(station, [self._name]))[self._name])
+        if requests == self._requests and position.drained >= self._forwarded:
+            return self._count_drains_as_answered()
+        return await station.clock.wait(0.1, self.bell, pace="eager")

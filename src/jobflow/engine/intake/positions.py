@@ -1,0 +1,57 @@
+"""What a job with a schedule owes at a moment. Jobs with and without a poller share this."""
+
+from collections.abc import Collection
+from datetime import datetime
+from typing import NamedTuple
+
+from jobflow.engine.shared.runtime import Station
+from jobflow.model import slots
+from jobflow.model.item import UNFINISHED
+from jobflow.model.job import Job
+from jobflow.model.notes import POSITIONS, JobEntry, Position
+from jobflow.protocols.clock import ROUNDING
+from jobflow.protocols.store import Note, Where
+from jobflow.values.times import from_timestamp
+
+
+class Owed(NamedTuple):
+    slots: list[datetime]
+    position: Position  # once they have run
+    exhausted: bool  # nothing will follow them
+
+
+def owed(job: Job, entry: JobEntry, position: Position, now: float, engine_start: float) -> Owed:
+    """The slots to run now. A schedule can be slow to answer, so this is called in a thread."""
+    assert job.schedule is not None
+    schedule = job.schedule.anchored(from_timestamp(entry.since))
+    after, following = slots.resume_point(schedule, entry, position)
+    until, due, through = from_timestamp(now + ROUNDING), [], position.through
+    if following is not None and following <= until:
+        due = slots.latest_slots(schedule, after, until, job.catch_up or 1)
+        after, following, through = due[-1], slots.next_slot(schedule, due[-1]), due[-1].timestamp()
+    if not job.catch_up:
+        # A slot that came while this engine was up is only late, and is never skipped.
+        due = [slot for slot in due if slot.timestamp() >= engine_start]
+    next_slot = following.timestamp() if following else None
+    position = Position(through, position.heard, position.last_item, next_slot, position.drained)
+    return Owed(due, position, following is None and schedule.ended_by(max(after, until)))
+
+
+async def read_positions(station: Station, jobs: Collection[str]) -> dict[str, Note]:
+    notes = {note.name: note for note in await station.store.notes(POSITIONS, jobs)}
+    return {job: notes.get(job) or Note(POSITIONS, job, "") for job in jobs}
+
+
+async def finish_if_idle(station: Station, job: str) -> bool:
+    """A job whose schedule is exhausted is finished once its items have ended."""
+    since = station.catalog.require(job).since
+    for where in (Where(job=job, states=UNFINISHED), Where(origin=job, states=UNFINISHED)):
+        if await station.store.find(where, 1):
+            return False
+
+    def finished(_: str, entry: JobEntry | None) -> JobEntry:
+        entry = entry or station.catalog.removed[job]
+        return entry._replace(state="finished") if (entry.state, entry.since) == ("active", since) else entry
+
+    await station.catalog.edit([job], finished)
+    return True

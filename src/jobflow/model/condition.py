@@ -1,0 +1,133 @@
+"""Whether to work now: the base class and its combinators."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
+from typing import TYPE_CHECKING, ClassVar, NoReturn
+
+import attrs
+
+from jobflow.values.checks import instance
+from jobflow.values.errors import ConfigError
+
+if TYPE_CHECKING:
+    from jobflow.model.context import Context
+
+
+class Condition(ABC):
+    """A question about the world. Subclass it and write `holds`; combine with `&`, `|` and `~`."""
+
+    __slots__ = ()
+
+    @property
+    def shared(self) -> bool:
+        """Whether one answer serves all jobs. It must then be hashable, and ignore `context.job`."""
+        return False
+
+    @property
+    def follows_items(self) -> bool:
+        """Whether the answer depends on the store's items, so that it is asked again when they change."""
+        return False
+
+    @property
+    def reuse_for(self) -> float:
+        """The seconds for which an answer may be used again."""
+        return 0
+
+    @abstractmethod
+    async def holds(self, context: "Context") -> bool: ...
+
+    def changes_at(self, now: datetime) -> datetime | None:
+        """When the answer will next change, if that can be known."""
+        return None
+
+    def leaves(self) -> Iterator["Condition"]:
+        """The parts that are not combinations."""
+        yield self
+
+    def __and__(self, other: "Condition") -> "Condition":
+        return AllOf((*_parts(self, AllOf), *_parts(other, AllOf)))
+
+    def __or__(self, other: "Condition") -> "Condition":
+        return AnyOf((*_parts(self, AnyOf), *_parts(other, AnyOf)))
+
+    def __invert__(self) -> "Condition":
+        return self.part if isinstance(self, Not) else Not(self)
+
+    def __bool__(self) -> NoReturn:
+        # `a and b` would silently be `b`.
+        raise ConfigError(f"'{self}' has no truth value yet. Combine conditions with &, | and ~.")
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+
+def check_condition(value: Condition, name: str = "condition") -> Condition:
+    return instance(value, name, Condition, "When(function) or During('8:00', '18:00', tz=...)")
+
+
+def _conditions(parts: Iterable[Condition]) -> tuple[Condition, ...]:
+    return tuple(map(check_condition, parts))
+
+
+@attrs.frozen
+class _Several(Condition):
+    parts: tuple[Condition, ...] = attrs.field(converter=_conditions)
+    word: ClassVar[str]
+
+    async def holds(self, context: "Context") -> bool:
+        decisive = isinstance(self, AnyOf)
+        for part in self.parts:
+            if bool(await part.holds(context)) == decisive:
+                return decisive
+        return not decisive
+
+    def leaves(self) -> Iterator[Condition]:
+        for part in self.parts:
+            yield from part.leaves()
+
+    def __str__(self) -> str:
+        return f" {self.word} ".join(f"({p})" if isinstance(p, _Several) else str(p) for p in self.parts)
+
+
+@attrs.frozen
+class AllOf(_Several):
+    word: ClassVar[str] = "and"
+
+
+@attrs.frozen
+class AnyOf(_Several):
+    word: ClassVar[str] = "or"
+
+
+@attrs.frozen
+class Not(Condition):
+    part: Condition = attrs.field(converter=check_condition)
+
+    async def holds(self, context: "Context") -> bool:
+        return not await self.part.holds(context)
+
+    def leaves(self) -> Iterator[Condition]:
+        return self.part.leaves()
+
+    def __str__(self) -> str:
+        return f"not ({self.part})"
+
+
+def _parts(condition: Condition, kind: type[_Several]) -> tuple[Condition, ...]:
+    return condition.parts if isinstance(condition, kind) else (condition,)
+
+
+def judge(condition: Condition, ask: Callable[[Condition], bool]) -> tuple[bool, Condition]:
+    """The answer, and the smallest part that decides it. Asks about no more leaves than it must."""
+    if isinstance(condition, Not):
+        answer, deciding = judge(condition.part, ask)
+        return not answer, ~deciding
+    if not isinstance(condition, _Several):
+        return ask(condition), condition
+    decisive = isinstance(condition, AnyOf)
+    for part in condition.parts:
+        answer, deciding = judge(part, ask)
+        if answer == decisive:
+            return answer, deciding
+    return not decisive, condition

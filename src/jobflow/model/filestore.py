@@ -1,0 +1,63 @@
+"""The engine's view of the life of a file."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Literal, NamedTuple, Protocol, TypeAlias
+
+from jobflow.model.fileset import FileSet
+from jobflow.model.item import File
+from jobflow.protocols.store import Record
+
+
+class FileCheck(NamedTuple):
+    """What a look at an item's files showed."""
+
+    result: Literal[
+        "intact",
+        "changed",  # it must become ready again, and the item starts over
+        "unready",  # it is still becoming ready
+        "unusable",  # it is gone, or will never be ready
+        "superseded",  # a file left in place was replaced; the new version gets an item of its own
+    ]
+    files: FileSet
+    reason: str = ""
+    wait: float = 0
+
+
+class Lifetimes(NamedTuple):
+    """The seconds for which an ended item's files, and its record, are kept. None is for ever."""
+
+    files: float | None
+    record: float | None
+
+
+LifetimesOf: TypeAlias = Callable[[Record], Lifetimes]
+
+
+class ItemFiles(Protocol):
+    """The files of the items that arrived in one job. `before_step` and `before_commit` block."""
+
+    @property
+    def keep(self) -> float | None:
+        """The seconds for which this engine's settings keep files in `done`. None is for ever."""
+
+    async def connect(self, *, create: bool) -> None:
+        """Make sure that this is the job's real folder, or raise `FolderUnavailableError`."""
+
+    def handles(self, record: Record, attempt: ExitStack | None = None) -> Sequence[File]:
+        """Handles on an item's inputs. Their temporary copies are removed when `attempt` ends."""
+
+    def before_step(self, record: Record, now: float) -> FileCheck:
+        """Compare the files with what passed readiness."""
+
+    def before_commit(self, record: Record, handles: Sequence[File], now: float) -> FileCheck:
+        """Compare them again, and keep what the handler wrote beside the files that it was given."""
+
+    async def finalize(
+        self, records: Sequence[Record], lifetimes: LifetimesOf
+    ) -> Sequence[Record | Exception | None]:
+        """Take the next step for each record whose `finalize_at` has come, and commit it.
+
+        Gives for each the stored record, the error that stopped it, or None if it has to wait or had changed.
+        Any engine may do so at any time, even from a record that is out of date.
+        """

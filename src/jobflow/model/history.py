@@ -1,0 +1,87 @@
+"""What happened to an item, kept in its record as JSON lines."""
+
+import json
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from json.encoder import encode_basestring_ascii as quoted
+from typing import Any
+
+import attrs
+
+from jobflow.display.blocks import Block
+from jobflow.display.items import history_blocks
+from jobflow.display.printable import Printable
+from jobflow.protocols.store import Record
+from jobflow.values.data import to_json
+from jobflow.values.times import from_timestamp
+
+#: A record is rewritten at each change, so its history is bounded: tracebacks go first, then the middle.
+MAX_HISTORY_BYTES = 256 * 1024
+
+
+@attrs.frozen(kw_only=True)
+class Happening:
+    """One attempt, or one thing that a person or the engine did to an item."""
+
+    what: str
+    job: str
+    at: datetime
+    attempt: int | None = None
+    started_at: datetime | None = None
+    station: str | None = None
+    error: str | None = None
+    traceback: str | None = attrs.field(default=None, repr=False)
+    by: str | None = None
+    changes: Mapping[str, Any] | None = None  # {field: [before, after]}
+
+
+class History(Printable, tuple[Happening, ...]):
+    __slots__ = ()
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """A plain dict for each entry, as `pandas.DataFrame` takes them."""
+        return [attrs.asdict(entry) for entry in self]
+
+    def _blocks(self) -> Iterator[Block]:
+        yield from history_blocks(self) if self else ["Nothing has happened yet."]
+
+
+def with_attempt(record: Record, what: str, now: float, **details: object) -> str:
+    """The record's history, plus the attempt that is ending."""
+    if record.started is None or record.station is None or not record.attempt:
+        return with_entry(record, what, now, **details)
+    # Spelled out, since every item comes this way and the encoder would take three times as long.
+    entry = (
+        f'{{"what":"{what}","job":{quoted(record.job)},"at":{now!r},"attempt":{record.attempt},'
+        f'"started_at":{record.started!r},"station":{quoted(record.station)}'
+    )
+    return _extended(record.history, f"{entry},{to_json(details)[1:]}" if details else entry + "}")
+
+
+def with_entry(record: Record, what: str, now: float, **details: object) -> str:
+    return _extended(record.history, to_json({"what": what, "job": record.job, "at": now, **details}))
+
+
+def _extended(history: str, entry: str) -> str:
+    history = f"{history}{entry}\n"
+    return history if len(history) <= MAX_HISTORY_BYTES else _thinned(history)
+
+
+def _thinned(history: str) -> str:
+    entries = [json.loads(line) for line in history.splitlines()]
+    for entry in entries[1:-3]:
+        entry.pop("traceback", None)
+    lines = [to_json(entry) + "\n" for entry in entries]
+    excess = sum(map(len, lines)) - MAX_HISTORY_BYTES * 3 // 4
+    while excess > 0 and len(lines) > 2:
+        excess -= len(lines.pop(len(lines) // 2))
+    return "".join(lines)
+
+
+def read_history(history: str) -> History:
+    happenings = []
+    for line in history.splitlines():
+        entry = json.loads(line)
+        entry.update(at=from_timestamp(entry["at"]), started_at=from_timestamp(entry.get("started_at")))
+        happenings.append(Happening(**entry))
+    return History(happenings)

@@ -1,0 +1,277 @@
+"""One piece of work, as handlers and operators see it."""
+
+import json
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, Protocol
+
+import attrs
+
+from jobflow.display.blocks import Block
+from jobflow.display.items import item_blocks, item_record
+from jobflow.display.printable import Printable
+from jobflow.model.fileset import FileSet
+from jobflow.model.history import Happening, History, read_history
+from jobflow.protocols.store import Record
+from jobflow.values.data import NO_TAGS, Tag, encode_tags
+from jobflow.values.errors import JobflowError, StateError
+from jobflow.values.times import from_timestamp
+
+
+class State(StrEnum):
+    WAITING = "waiting"
+    RUNNING = "running"
+    HELD = "held"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+UNFINISHED = ("waiting", "running", "held")
+#: The due time of an item that waits for something other than a time: the year 3000.
+NOT_DUE = 32_503_680_000.0
+
+
+class File(Protocol):
+    @property
+    def name(self) -> str:
+        """The file's name as it arrived."""
+
+    @property
+    def relative_path(self) -> str:
+        """`name`, with the subfolders that it arrived in."""
+
+    @property
+    def size(self) -> int: ...
+
+    def open(self) -> BinaryIO: ...
+
+    def read_bytes(self) -> bytes: ...
+
+    def local_path(self) -> Path:
+        """A path on this machine. For a remote file it is a copy, removed when the attempt ends."""
+
+
+@attrs.frozen
+class DistantFile:
+    """A file seen through a `Client`, which knows its name but not where this host mounts its folder."""
+
+    relative_path: str
+    size: int
+
+    @property
+    def name(self) -> str:
+        return self.relative_path.rpartition("/")[2]
+
+    def open(self) -> NoReturn:
+        raise JobflowError(
+            f"{self.name!r} can only be read through an Engine that has the job which took it."
+        )
+
+    read_bytes = local_path = open
+
+
+class Run(Protocol):
+    """The attempt in progress, as far as its handler may see it."""
+
+    @property
+    def now(self) -> datetime: ...
+
+    @property
+    def should_stop(self) -> bool: ...
+
+    @property
+    def turn_ending(self) -> bool: ...
+
+    @property
+    def resource(self) -> Any: ...
+
+    @property
+    def config(self) -> Any: ...
+
+    def wait_for_stop(self, seconds: float | None) -> bool: ...
+
+
+class Scheduled(NamedTuple):
+    """An item's one time of interest. `at` is None if no time is set, as while it is held."""
+
+    at: datetime | None
+    meaning: Literal["due", "times out", "held", "confirmed", "failed", "cancelled"]
+
+
+_UNREAD: Any = object()
+
+
+class Item(Printable):
+    """A snapshot of an item. Fields are decoded on first use, since most handlers read few of them."""
+
+    __slots__ = ("_data", "_files", "_run", "_tags", "record")
+
+    def __init__(self, record: Record, files: Sequence[File] | None = None, run: Run | None = None) -> None:
+        self.record = record
+        self._files = files
+        self._run = run
+        self._data = _UNREAD
+        self._tags: dict[str, Tag] | None = None
+
+    @property
+    def id(self) -> str:
+        """The same through all attempts and steps, so a receiver can use it to ignore a repeat."""
+        return self.record.id
+
+    @property
+    def job(self) -> str:
+        return self.record.job
+
+    @property
+    def state(self) -> State:
+        return State(self.record.state)
+
+    @property
+    def data(self) -> Any:
+        if self._data is _UNREAD:
+            self._data = json.loads(self.record.data)
+        return self._data
+
+    @property
+    def tags(self) -> dict[str, Tag]:
+        """A handler may change these. They are saved when its attempt ends."""
+        if self._tags is None:
+            self._tags = {} if self.record.tags == NO_TAGS else json.loads(self.record.tags)
+        return self._tags
+
+    def encoded_tags(self) -> str:
+        return self.record.tags if self._tags is None else encode_tags(self._tags)
+
+    @property
+    def key(self) -> str | None:
+        return self.record.key
+
+    @property
+    def trace(self) -> str | None:
+        """The tracing context of whoever submitted it."""
+        return self.record.trace
+
+    @property
+    def priority(self) -> int:
+        return self.record.priority
+
+    @property
+    def attempt(self) -> int:
+        """The number, in this step, of the attempt that is running or ran last; 1 before the first."""
+        return self.record.attempt or 1
+
+    @property
+    def error(self) -> str | None:
+        return self.record.error
+
+    @property
+    def reason(self) -> str | None:
+        """Why it is held or delayed, or ended without running."""
+        return self.record.reason
+
+    @property
+    def created_at(self) -> datetime:
+        return from_timestamp(self.record.created)
+
+    @property
+    def due_at(self) -> datetime:
+        return from_timestamp(self.record.due)
+
+    @property
+    def ended_at(self) -> datetime | None:
+        return from_timestamp(self.record.ended)
+
+    @property
+    def slot(self) -> datetime | None:
+        """The time of the schedule's slot, or of the event, that made it."""
+        return from_timestamp(self.record.slot)
+
+    @property
+    def scheduled(self) -> Scheduled:
+        match self.state:
+            case State.WAITING:
+                return Scheduled(None if self.record.due == NOT_DUE else self.due_at, "due")
+            case State.RUNNING:
+                return Scheduled(from_timestamp(self.record.deadline), "times out")
+            case State.HELD:
+                return Scheduled(None, "held")
+            case State.DONE:
+                return Scheduled(self.ended_at, "confirmed")
+            case State.FAILED:
+                return Scheduled(self.ended_at, "failed")
+            case State.CANCELLED:
+                return Scheduled(self.ended_at, "cancelled")
+
+    @property
+    def history(self) -> History:
+        return read_history(self.record.history)
+
+    @property
+    def attempts(self) -> Sequence[Happening]:
+        """The attempts that have ended, over all steps."""
+        return History(entry for entry in self.history if entry.attempt is not None)
+
+    @property
+    def files(self) -> Sequence[File]:
+        if self._files is None:
+            refs = FileSet.of(self.record).inputs if self.record.files else ()
+            self._files = tuple(DistantFile(ref.name, ref.size) for ref in refs)
+        return self._files
+
+    @property
+    def file(self) -> File:
+        """The first of `files`. Raises `StateError` for an item that has none."""
+        if not self.files:
+            raise StateError(f"Item {self.id} of {self.job!r} has no file. Check item.files first.")
+        return self.files[0]
+
+    @property
+    def now(self) -> datetime:
+        """In a handler, the time by the engine's clock."""
+        if self._run is None:
+            raise StateError(f"Item {self.id} is a snapshot. Only the item that a handler gets has a clock.")
+        return self._run.now
+
+    @property
+    def should_stop(self) -> bool:
+        """True once the attempt has timed out, been cancelled or lost its lease, or the engine is leaving."""
+        return self._run is not None and self._run.should_stop
+
+    def wait_for_stop(self, seconds: float | None = None) -> bool:
+        """In a plain handler, sleep until `should_stop` or for `seconds`, and return `should_stop`."""
+        return self._run is not None and self._run.wait_for_stop(seconds)
+
+    @property
+    def turn_ending(self) -> bool:
+        """True when a stop condition holds, or a higher job of the lane is waiting for this slot."""
+        return self._run is not None and self._run.turn_ending
+
+    @property
+    def resource(self) -> Any:
+        """What the job's `turn` context manager gave."""
+        return self._run and self._run.resource
+
+    @property
+    def config(self) -> Any:
+        """The job's configuration."""
+        return self._run and self._run.config
+
+    def to_record(self) -> dict[str, Any]:
+        """Its fields as a plain dict."""
+        return item_record(self)
+
+    def _blocks(self) -> Iterator[Block]:
+        return item_blocks(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Item) and self.record == other.record
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        files = f" {self.file.relative_path!r}" if self.files else ""
+        return f"<Item {self.id} of {self.job!r}{files}: {self.state}>"

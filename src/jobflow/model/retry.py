@@ -1,0 +1,112 @@
+"""What to do when an attempt fails."""
+
+import math
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Any, TypeAlias
+
+import attrs
+
+from jobflow.model.outcomes import Retry
+from jobflow.values.checks import count, is_error_class
+from jobflow.values.errors import ConfigError
+from jobflow.values.times import Duration, duration
+
+Cause: TypeAlias = int | str | type[BaseException]
+
+
+def _first(value: Duration) -> timedelta:
+    return duration(value, "first", positive=True)
+
+
+def _cap(value: Duration) -> timedelta:
+    return duration(value, "cap", positive=True)
+
+
+@attrs.frozen
+class Exponential:
+    """A delay that grows by `factor` up to `cap`. `jitter` takes a random part off, to spread retries."""
+
+    first: timedelta = attrs.field(default=timedelta(seconds=1), converter=_first)
+    factor: float = attrs.field(default=2.0, kw_only=True)
+    cap: timedelta = attrs.field(default=timedelta(hours=1), converter=_cap, kw_only=True)
+    jitter: float = attrs.field(default=0.2, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.factor, int | float) or not 1 <= self.factor < math.inf:
+            raise ConfigError(f"factor={self.factor!r} is not allowed. Use a number of 1 or more.")
+        if not isinstance(self.jitter, int | float) or not 0 <= self.jitter <= 1:
+            raise ConfigError(f"jitter={self.jitter!r} is not allowed. Use a fraction from 0 to 1.")
+        if self.cap < self.first:
+            raise ConfigError(f"cap={self.cap} is below first={self.first}. Raise the cap.")
+
+    def after(self, failures: int, chance: float) -> timedelta:
+        # In logarithms, so that no number of failures overflows.
+        capped = (failures - 1) * math.log(self.factor) >= math.log(self.cap / self.first)
+        full = self.cap if capped else self.first * self.factor ** (failures - 1)
+        return full * (1 - self.jitter * chance)
+
+
+Delay: TypeAlias = timedelta | Exponential
+
+
+def _delay(value: Duration | Exponential, name: str = "delay") -> Delay:
+    return value if isinstance(value, Exponential) else duration(value, name)
+
+
+def _delays(delays: Mapping[Any, Duration | Exponential]) -> Mapping[Cause, Delay]:
+    if not isinstance(delays, Mapping):
+        raise ConfigError(f"delays={delays!r} is not a dict. Use one such as {{429: '1m', OSError: '5s'}}.")
+    for cause in delays:
+        if not (isinstance(cause, int | str) or is_error_class(cause)):
+            raise ConfigError(f"delays has the key {cause!r}. Use an error code or an exception class.")
+    return {cause: _delay(delay, f"delays[{cause!r}]") for cause, delay in delays.items()}
+
+
+def _error_classes(
+    on: type[BaseException] | Iterable[type[BaseException]],
+) -> tuple[type[BaseException], ...]:
+    classes: tuple[Any, ...] = tuple(on) if isinstance(on, Iterable) else (on,)
+    if not all(map(is_error_class, classes)):
+        raise ConfigError(f"on={on!r} is not allowed. Use an exception class, or a tuple of them.")
+    return classes
+
+
+@attrs.frozen(kw_only=True)
+class RetryPolicy:
+    """How often and how soon a failed item is tried again. `retries=5` is six attempts.
+
+    `delays` overrides `delay`: first by the error's `code`, then by its nearest class. Only errors in `on`
+    are retried, and `Retry`. For a rule of your own, subclass this and override `delay_after`.
+    """
+
+    retries: int = 5
+    delay: Delay = attrs.field(default=Exponential(), converter=_delay)
+    delays: Mapping[Cause, Delay] = attrs.field(factory=dict, converter=_delays, hash=False)
+    on: tuple[type[BaseException], ...] = attrs.field(default=Exception, converter=_error_classes)
+
+    def __attrs_post_init__(self) -> None:
+        count(self.retries, "retries", least=0)
+
+    @classmethod
+    def break_codes(
+        cls,
+        *,
+        retries: int = 10,
+        delay: Duration | Exponential = 3600,
+        delays: Mapping[Any, Duration | Exponential] | None = None,
+    ) -> "RetryPolicy":
+        """Code 1 is retried at once, 2 after 60 s, 3 after 240 s, 4 after 900 s, any other after `delay`."""
+        return cls(
+            retries=retries, delay=delay, delays={1: 0, 2: 60, 3: 240, 4: 900, **_delays(delays or {})}
+        )
+
+    def delay_after(self, error: BaseException, failures: int, chance: float = 0) -> timedelta | None:
+        """The wait after a step's `failures`-th failure, or None to give up. `chance` is random, 0 to 1."""
+        if failures > self.retries or not isinstance(error, (Retry, *self.on)):
+            return None
+        code = getattr(error, "code", None)
+        causes: list[Cause] = [code] if isinstance(code, int | str) else []
+        causes += type(error).__mro__
+        delay = next((self.delays[cause] for cause in causes if cause in self.delays), self.delay)
+        return delay.after(failures, chance) if isinstance(delay, Exponential) else delay

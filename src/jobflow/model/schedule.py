@@ -1,0 +1,354 @@
+"""When a job looks for work: the base class and its combinators."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterable, MappingView
+from datetime import UTC, date, datetime, tzinfo
+from typing import Any, TypeAlias
+
+import attrs
+
+from jobflow.display.runs import Runs
+from jobflow.values import calendar, checks, times
+from jobflow.values.calendar import DAY, TICK, Zone
+from jobflow.values.errors import ConfigError
+
+Dates: TypeAlias = Container[date] | Iterable[date | str]
+
+# `skipping` gives up after this many skipped days with no slot between them: ten years of a daily schedule.
+MOST_SKIPPED_DAYS = 3_660
+
+# The span in which every zone's clock can be read without overflow.
+EARLIEST = datetime(1, 1, 5, tzinfo=UTC)
+LATEST = datetime(9999, 12, 27, tzinfo=UTC)
+
+
+class Schedule(ABC):
+    """A pure value that says when a job looks for work. Subclass it and write `next_after`.
+
+    If a subclass has a `tz` attribute, `between` and `skipping` judge dates in that zone.
+    """
+
+    __slots__ = ()
+
+    @abstractmethod
+    def next_after(self, instant: datetime) -> datetime | None:
+        """The first slot strictly later than `instant`, or None if none follows."""
+
+    @property
+    def events(self) -> frozenset[str]:
+        """The names of the events that also make a slot."""
+        return frozenset()
+
+    def hears(self, event: str, instant: datetime) -> bool:
+        """Whether an event signalled at `instant` makes a slot."""
+        return event in self.events
+
+    def continuous_at(self, instant: datetime) -> bool:
+        """Whether the job's poller looks as often as it may at `instant`, as under `Always`."""
+        return False
+
+    @property
+    def needs_poller(self) -> bool:
+        """Whether any part of this schedule is continuous."""
+        return False
+
+    def ended_by(self, instant: datetime) -> bool:
+        """Whether nothing can make a slot after `instant`: no time, no event, no continuous looking."""
+        return not self.events and not self.needs_poller and self.next_after(instant) is None
+
+    def anchored(self, origin: datetime) -> "Schedule":
+        """This schedule for a job that was first seen at `origin`. Intervals count from there."""
+        return self
+
+    def next_runs(self, after: datetime, count: int) -> Runs:
+        """The next `count` slots, or as many as remain, for a job that was first seen at `after`."""
+        checks.count(count, "count", least=0)
+        after = times.instant(after, "after")
+        schedule = self.anchored(after)
+        slots: list[datetime] = []
+        while len(slots) < count and (slot := schedule.next_after(after)):
+            slots.append(after := slot)
+        return Runs(slots, self, self._zone_for_dates())
+
+    def between(
+        self, first: date | str | None = None, last: date | str | None = None, *, tz: Zone | None = None
+    ) -> "Schedule":
+        """This schedule from `first` to `last`, both included. Each is an instant, a whole date, or open."""
+        return self._limited(lambda entry, zone: Between(entry, first, last, tz=zone), tz)
+
+    def skipping(self, dates: Dates, tz: Zone | None = None) -> "Schedule":
+        """This schedule without the slots on `dates`, judged in `tz` or else in each entry's own zone."""
+        dates = _read_dates(dates)  # once, or the first entry would use up an iterator
+        return self._limited(lambda entry, zone: Skipping(entry, dates, tz=zone), tz)
+
+    def __or__(self, other: "Schedule") -> "Schedule":
+        return AnyOf((self, other)) if isinstance(other, Schedule) else NotImplemented
+
+    def _limited(self, limit: "Callable[[Schedule, Zone | None], Schedule]", tz: Zone | None) -> "Schedule":
+        return limit(self, tz)
+
+    def _zone_for_dates(self) -> Zone | None:
+        return calendar.optional_zone(getattr(self, "tz", None))
+
+    def _with_first_slot(self, first: datetime) -> "Schedule":
+        """This schedule with any interval that has no start yet starting at `first`."""
+        return self
+
+    def __str__(self) -> str:
+        # The engine compares this text over restarts, so it must not hold a memory address.
+        return type(self).__name__
+
+
+class CheckedSchedule(Schedule):
+    """The base of the built-in kinds, which take only aware instants and end where `datetime` does."""
+
+    __slots__ = ()
+
+    def next_after(self, instant: datetime) -> datetime | None:
+        try:
+            return self._next(max(times.instant(instant), EARLIEST))
+        except OverflowError:
+            return None
+
+    @abstractmethod
+    def _next(self, after: datetime) -> datetime | None:
+        """`next_after`, from UTC to UTC."""
+
+
+def _read_schedule(value: Schedule) -> Schedule:
+    return checks.instance(value, "schedule", Schedule, "Every('5m')")
+
+
+def _read_entries(values: Iterable[Schedule]) -> tuple[Schedule, ...]:
+    entries: list[Schedule] = []
+    for value in values:
+        entries += value.entries if isinstance(value, AnyOf) else [_read_schedule(value)]
+    if not entries:
+        raise ConfigError("A schedule with no entries can never fire. Give one, such as Every('5m').")
+    return tuple(entries)
+
+
+@attrs.frozen
+class AnyOf(CheckedSchedule):
+    """`a | b`: the slots of all its entries. Slots that coincide are one slot."""
+
+    entries: tuple[Schedule, ...] = attrs.field(converter=_read_entries)
+
+    def _next(self, after: datetime) -> datetime | None:
+        slots = (entry.next_after(after) for entry in self.entries)
+        return min((times.instant(slot, "slot") for slot in slots if slot), default=None)
+
+    @property
+    def events(self) -> frozenset[str]:
+        return frozenset(event for entry in self.entries for event in entry.events)
+
+    def hears(self, event: str, instant: datetime) -> bool:
+        return any(entry.hears(event, instant) for entry in self.entries)
+
+    def continuous_at(self, instant: datetime) -> bool:
+        return any(entry.continuous_at(instant) for entry in self.entries)
+
+    @property
+    def needs_poller(self) -> bool:
+        return any(entry.needs_poller for entry in self.entries)
+
+    def ended_by(self, instant: datetime) -> bool:
+        return all(entry.ended_by(instant) for entry in self.entries)
+
+    def anchored(self, origin: datetime) -> Schedule:
+        return AnyOf(entry.anchored(origin) for entry in self.entries)
+
+    def _limited(self, limit: Callable[[Schedule, Zone | None], Schedule], tz: Zone | None) -> Schedule:
+        # Each entry is limited by itself, since they may be in different zones. One with none borrows theirs.
+        shared = self._zone_for_dates()
+        return AnyOf(limit(entry, shared if tz is None else tz) for entry in self.entries)
+
+    def _zone_for_dates(self) -> Zone | None:
+        zones = list(filter(None, (entry._zone_for_dates() for entry in self.entries)))
+        return zones[0] if zones and all(zone == zones[0] for zone in zones) else None
+
+    def _with_first_slot(self, first: datetime) -> Schedule:
+        return AnyOf(entry._with_first_slot(first) for entry in self.entries)
+
+    def __str__(self) -> str:
+        return "; or ".join(map(str, self.entries))
+
+
+@attrs.frozen
+class _Limited(CheckedSchedule):
+    """A schedule whose slots, events and continuous looking count only at the instants that it allows."""
+
+    schedule: Schedule = attrs.field(converter=_read_schedule)
+    tz: Zone | None = attrs.field(default=None, kw_only=True, converter=calendar.optional_zone)
+
+    @abstractmethod
+    def _allows(self, instant: datetime) -> bool: ...
+
+    @property
+    def events(self) -> frozenset[str]:
+        return self.schedule.events
+
+    def hears(self, event: str, instant: datetime) -> bool:
+        return self.schedule.hears(event, instant) and self._allows(times.instant(instant))
+
+    def continuous_at(self, instant: datetime) -> bool:
+        return self.schedule.continuous_at(instant) and self._allows(times.instant(instant))
+
+    @property
+    def needs_poller(self) -> bool:
+        return self.schedule.needs_poller
+
+    def ended_by(self, instant: datetime) -> bool:
+        return self.schedule.ended_by(instant) or super().ended_by(instant)
+
+    def anchored(self, origin: datetime) -> Schedule:
+        return attrs.evolve(self, schedule=self.schedule.anchored(origin))
+
+    def _zone_for_dates(self) -> Zone | None:
+        return self.schedule._zone_for_dates() or self.tz
+
+    def _with_first_slot(self, first: datetime) -> Schedule:
+        return attrs.evolve(self, schedule=self.schedule._with_first_slot(first))
+
+    def _require_zone(self) -> tzinfo:
+        zone = self.tz or self.schedule._zone_for_dates()
+        if zone is None:
+            raise ConfigError(
+                f"'{self.schedule}' has no time zone to tell when a date begins. "
+                "Give one with the dates, such as tz='Europe/Berlin'."
+            )
+        return calendar.zone(zone)
+
+    def _describe(self, limit: str, zone: tzinfo | None) -> str:
+        text = f"({self.schedule})" if isinstance(self.schedule, AnyOf) else str(self.schedule)
+        if zone is None or calendar.plain_zone(zone) == self.schedule._zone_for_dates():
+            return f"{text}, {limit}"
+        return f"{text}, {limit} ({calendar.format_zone(zone)})"
+
+
+def _read_first(value: date | str | None) -> date | None:
+    return None if value is None else calendar.date_or_instant(value, "first")
+
+
+def _read_last(value: date | str | None) -> date | None:
+    return None if value is None else calendar.date_or_instant(value, "last")
+
+
+@attrs.frozen
+class Between(_Limited):
+    """`schedule.between(first, last)`."""
+
+    first: date | None = attrs.field(default=None, converter=_read_first)
+    last: date | None = attrs.field(default=None, converter=_read_last)
+    _opens: datetime = attrs.field(init=False, eq=False, repr=False)
+    _closes: datetime = attrs.field(init=False, eq=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        opens = self._instant_of(self.first or EARLIEST)
+        closes = self._instant_of(self.last or datetime.max.replace(tzinfo=UTC), end=True)
+        if opens > closes:
+            raise ConfigError(f"first={self.first} is later than last={self.last}, so nothing can fire.")
+        object.__setattr__(self, "_opens", opens)
+        object.__setattr__(self, "_closes", closes)
+        if self.first:
+            object.__setattr__(self, "schedule", self.schedule._with_first_slot(opens))
+
+    def _instant_of(self, bound: date, *, end: bool = False) -> datetime:
+        if isinstance(bound, datetime):
+            return max(bound, EARLIEST)
+        day, zone = min(max(bound, EARLIEST.date()), LATEST.date()), self._require_zone()
+        return calendar.start_of_day(day + DAY, zone) - TICK if end else calendar.start_of_day(day, zone)
+
+    def _allows(self, instant: datetime) -> bool:
+        return self._opens <= instant <= self._closes
+
+    def _next(self, after: datetime) -> datetime | None:
+        if after >= self._closes:
+            return None
+        if after < self._opens and self.schedule.continuous_at(self._opens):
+            return self._opens
+        slot = self.schedule.next_after(max(after, self._opens - TICK))
+        return slot.astimezone(UTC) if slot and times.instant(slot, "slot") <= self._closes else None
+
+    def ended_by(self, instant: datetime) -> bool:
+        instant = max(times.instant(instant), self._opens - TICK)
+        return instant >= self._closes or super().ended_by(instant)
+
+    def __str__(self) -> str:
+        ends = {word: end for word, end in (("from", self.first), ("through", self.last)) if end}
+        if not ends:
+            return str(self.schedule)
+        has_date = any(not isinstance(end, datetime) for end in ends.values())
+        limit = " ".join(f"{word} {calendar.format_exactly(end)}" for word, end in ends.items())
+        return self._describe(limit, self._require_zone() if has_date else None)
+
+
+def _read_dates(dates: Dates) -> Container[date]:
+    """Check and copy a plain collection. Any other container may work its dates out when asked: keep it."""
+    if isinstance(dates, str | date):
+        dates = [dates]
+    is_plain = type(dates) in (dict, frozenset, list, set, tuple) or isinstance(dates, MappingView)
+    if isinstance(dates, Container) and not is_plain:
+        return dates
+    if not isinstance(dates, Iterable):
+        raise ConfigError(f"dates={dates!r} holds no dates. Use a set of dates or a holidays calendar.")
+    return tuple(sorted(set(map(_read_date, dates))))
+
+
+def _read_date(value: Any) -> date:
+    day = calendar.date_or_instant(value, "dates") if isinstance(value, str) else value
+    if isinstance(day, datetime) or not isinstance(day, date):
+        raise ConfigError(f"dates holds {value!r}, which is not a whole date. Use date(2027, 12, 24).")
+    return day
+
+
+def _name_of(dates: Container[date]) -> str:
+    """Text that is the same in every process, however much of a lazy calendar has been filled in."""
+    if type(dates) is tuple:
+        return calendar.format_dates(dates)
+    if parts := getattr(dates, "holidays", None) if isinstance(dates, dict) else None:
+        return " and ".join(map(_name_of, parts))  # a sum of holidays calendars
+    if hasattr(dates, "subdiv"):  # a holidays calendar, whose own text lists the years asked for so far
+        place = "-".join(filter(None, [type(dates).__name__, dates.subdiv]))
+        kinds = calendar.format_list(sorted(getattr(dates, "categories", ())))
+        moved = "" if getattr(dates, "observed", True) else " without observed days"
+        return f"{place} {kinds} holidays{moved}"
+    if type(dates).__str__ is not object.__str__:
+        return str(dates)
+    return f"the dates in {type(dates).__name__}"
+
+
+@attrs.frozen
+class Skipping(_Limited):
+    """`schedule.skipping(dates)`."""
+
+    dates: Container[date] = attrs.field(converter=_read_dates, hash=False)
+    _zone: tzinfo = attrs.field(init=False, eq=False, repr=False)
+    _lookup: Container[date] = attrs.field(init=False, eq=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        object.__setattr__(self, "_zone", self._require_zone())
+        object.__setattr__(
+            self, "_lookup", frozenset(self.dates) if type(self.dates) is tuple else self.dates
+        )
+
+    def _allows(self, instant: datetime) -> bool:
+        return instant.astimezone(self._zone).date() not in self._lookup
+
+    def _next(self, after: datetime) -> datetime | None:
+        schedule = self.schedule
+        for skipped in range(MOST_SKIPPED_DAYS + 1):
+            slot = schedule.next_after(after)
+            if slot is None:
+                return None
+            slot = times.instant(slot, "slot")
+            if self._allows(slot):
+                return slot
+            if not skipped:
+                schedule = schedule._with_first_slot(slot)  # so that an interval keeps its phase
+            next_day = slot.astimezone(self._zone).date() + DAY
+            after = max(slot, calendar.start_of_day(next_day, self._zone) - TICK)
+        return None
+
+    def __str__(self) -> str:
+        return self._describe(f"except on {_name_of(self.dates)}", self._zone)

@@ -1,0 +1,1 @@
+"""The seams that backends implement, and every type that they name."""

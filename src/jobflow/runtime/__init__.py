@@ -1,0 +1,1 @@
+"""Threads, wake-ups, and the one source of ids."""

@@ -1,0 +1,1 @@
+"""Plain values that every layer uses: errors, checks, times and JSON data."""
