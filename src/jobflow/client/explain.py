@@ -122,8 +122,8 @@ def job_wait(overview: Overview, job: str) -> Wait:
     if job in overview.lookers and position.last_item and (position.next_slot or math.inf) < overview.now:
         detail = f"is late for a slot, because item {position.last_item} of the last one has not ended"
         return Wait("last_slot", detail, blocker=position.last_item)
-    if trouble := _trouble(overview, job):
-        return Wait("problem", f"has a problem: {trouble}")
+    if problem := _problem(overview, job):
+        return Wait("problem", f"has a problem: {problem}")
     if overview.count(job, "waiting"):
         detail = f"has {overview.count(job, 'waiting')} item(s) delayed or between retries"
         return Wait("delayed", detail, overview.oldest_due(job))
@@ -139,9 +139,9 @@ def job_wait(overview: Overview, job: str) -> Wait:
     return Wait("idle", f"has nothing to do{looking}")
 
 
-def _trouble(overview: Overview, job: str) -> str | None:
+def _problem(overview: Overview, job: str) -> str | None:
     return next(
-        (t.message for report in overview.reports.values() for t in report.troubles if t.job == job), None
+        (t.message for report in overview.reports.values() for t in report.problems if t.job == job), None
     )
 
 
@@ -238,7 +238,7 @@ def _explain_unseen(overview: Overview, path: str) -> Explanation:
     entry = overview.entries[job]
     if Patterns(TEMPORARY, ignore_case=True).matches(name):
         wait = Wait("ignored", "is not taken, because its name marks it as hidden or temporary")
-    elif entry.state != "active" or job not in overview.lookers or entry.schedule or _trouble(overview, job):
+    elif entry.state != "active" or job not in overview.lookers or entry.schedule or _problem(overview, job):
         wait = job_wait(overview, job)
         wait = wait._replace(detail=f"is for {job!r}, which {wait.detail}")
     else:

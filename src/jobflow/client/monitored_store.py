@@ -1,4 +1,4 @@
-"""A store as clients and engines use it: watched for trouble, and waited for when it stalls."""
+"""A store as clients and engines use it: watched for problem, and waited for when it stalls."""
 
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import anyio
 
-from jobflow.model.reports import Trouble
+from jobflow.model.reports import ReportedProblem
 from jobflow.protocols.clock import Clock
 from jobflow.protocols.store import Record, Store, Where
 from jobflow.values.data import describe_error
@@ -21,11 +21,13 @@ PAGE = 1000
 _FAILURE_LIFE = 3
 
 
-class Link:
+class MonitoredStore:
     def __init__(self, store: Store, clock: Clock) -> None:
         self._store = store
         self._clock = clock
-        self._failures: dict[str, tuple[Trouble, float]] = {}  # by method: reads work while writes do not
+        self._failures: dict[
+            str, tuple[ReportedProblem, float]
+        ] = {}  # by method: reads work while writes do not
         self.store = cast(Store, self)
 
     def __getattr__(self, name: str) -> Any:
@@ -46,11 +48,11 @@ class Link:
         return getattr(self, name)
 
     def _failed(self, method: str, error: StoreUnavailableError) -> None:
-        if (earlier := self.trouble) is None:
+        if (earlier := self.problem) is None:
             logger.warning("The store is unavailable, so work waits: %s", error)
         message = f"The store is unavailable, so work waits. {describe_error(error)}"
         since = earlier.since if earlier else self._clock.time()
-        self._failures[method] = Trouble(None, message, since), anyio.current_time()
+        self._failures[method] = ReportedProblem(None, message, since), anyio.current_time()
 
     def _succeeded(self, method: str) -> None:
         recent = anyio.current_time() - _FAILURE_LIFE
@@ -61,11 +63,11 @@ class Link:
             logger.info("The store is available again")
 
     @property
-    def trouble(self) -> Trouble | None:
-        return next((trouble for trouble, _ in self._failures.values()), None)
+    def problem(self) -> ReportedProblem | None:
+        return next((problem for problem, _ in self._failures.values()), None)
 
 
-async def patiently(call: Callable[[], Awaitable[T]], seconds: float) -> T:
+async def retry_while_unavailable(call: Callable[[], Awaitable[T]], seconds: float) -> T:
     """Repeat a call while the store is unavailable. The limit is in real time, as the outage is."""
     deadline = anyio.current_time() + seconds
     while True:

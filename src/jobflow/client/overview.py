@@ -7,7 +7,7 @@ import attrs
 
 from jobflow.client.session import Session
 from jobflow.model.notes import LOCKS, POSITIONS, PROFILES, REPORTS, JobEntry, Position
-from jobflow.model.reports import Intake, Profile, Report
+from jobflow.model.reports import PollReport, Profile, Report
 from jobflow.protocols.store import Lease, Note, Record, Tally, Where
 
 
@@ -44,9 +44,9 @@ class Overview:
         lease = self.leases.get(station or "")
         return self.now + (lease.remaining if lease else 0)
 
-    def intake(self, job: str) -> Intake:
+    def intake(self, job: str) -> PollReport:
         report = self.reports.get(self.pollers.get(job, ""))
-        return report.intakes.get(job, Intake()) if report else Intake()
+        return report.intakes.get(job, PollReport()) if report else PollReport()
 
 
 async def read_overview(session: Session, *, idle_jobs: bool = True) -> Overview:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
 from jobflow.client.catalog import Catalog
-from jobflow.client.monitored_store import Link, patiently
+from jobflow.client.monitored_store import MonitoredStore, retry_while_unavailable
 from jobflow.config import Registry
 from jobflow.model.item import File, Item
 from jobflow.model.notes import EVENTS, JOBS, Signal
@@ -23,7 +23,7 @@ class Session:
     """A store, a clock and the known jobs. An engine extends it with what only a running engine knows."""
 
     def __init__(self, store: Store, clock: Clock, registry: Registry, patience: float) -> None:
-        self.link = Link(store, clock)
+        self.link = MonitoredStore(store, clock)
         self.store = self.link.store
         self.clock = clock
         self.registry = registry
@@ -53,7 +53,7 @@ class Session:
             await self.prepare(job)
             return await operation()
 
-        return await patiently(prepared, self._patience)
+        return await retry_while_unavailable(prepared, self._patience)
 
     async def add(self, job: str, admitted: Callable[[], Sequence[Record]]) -> Sequence[Record]:
         """Add what a job admits by the latest catalog. That is one call while the catalog stays the same."""
@@ -68,7 +68,7 @@ class Session:
             await self._catch_up()
             return await add()
 
-        return await patiently(quickly_if_possible, self._patience)
+        return await retry_while_unavailable(quickly_if_possible, self._patience)
 
     def operated(self) -> None:
         """Called after an operator changed an item."""

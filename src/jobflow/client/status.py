@@ -16,7 +16,7 @@ from jobflow.display.blocks import Block
 from jobflow.display.printable import Printable
 from jobflow.model.item import State
 from jobflow.model.notes import JobState
-from jobflow.model.reports import Intake, Trouble
+from jobflow.model.reports import PollReport, ReportedProblem
 from jobflow.values.errors import StoreUnavailableError
 from jobflow.values.times import from_timestamp
 
@@ -52,7 +52,7 @@ class JobStatus:
     oldest_wait: timedelta | None = None
     per_minute: float = 0  # items that left this step lately
     locks: Sequence[Lock] = ()
-    intake: Intake = attrs.Factory(Intake)
+    intake: PollReport = attrs.Factory(PollReport)
 
 
 @attrs.frozen(kw_only=True)
@@ -93,10 +93,8 @@ async def gather_status(session: Session) -> Status:
         await session.prepare()
         overview = await read_overview(session)
     except StoreUnavailableError as error:
-        troubles = [trouble for report in session.own_reports().values() for trouble in report.troubles]
-        problems = [_problem(trouble, None) for trouble in troubles] or [
-            Problem(str(error), None, None, None)
-        ]
+        reported = [problem for report in session.own_reports().values() for problem in report.problems]
+        problems = [_problem(each, None) for each in reported] or [Problem(str(error), None, None, None)]
         return Status(at=session.clock.now(), jobs={}, stations=(), problems=problems)
     return await session.threads.run_if_large(len(overview.entries), _status, overview)
 
@@ -157,13 +155,13 @@ def _stations(overview: Overview) -> Iterator[StationStatus]:
         )
 
 
-def _problem(trouble: Trouble, station: str | None) -> Problem:
-    return Problem(trouble.message, trouble.job, station, from_timestamp(trouble.since))
+def _problem(problem: ReportedProblem, station: str | None) -> Problem:
+    return Problem(problem.message, problem.job, station, from_timestamp(problem.since))
 
 
 def problems_in(overview: Overview) -> Iterator[Problem]:
     for station, report in overview.reports.items():
-        yield from (_problem(trouble, station) for trouble in report.troubles)
+        yield from (_problem(problem, station) for problem in report.problems)
     for job in overview.tallies:
         entry = overview.entries.get(job)
         if overview.due(job) and job not in overview.runners and (entry is None or entry.state == "active"):

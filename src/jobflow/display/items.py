@@ -9,7 +9,7 @@ from jobflow.display.characters import fitted
 from jobflow.values.data import storable
 
 if TYPE_CHECKING:
-    from jobflow.model.history import Happening
+    from jobflow.model.history import HistoryEntry
     from jobflow.model.item import Item
 
 _TONES: Mapping[str, Tone] = {
@@ -81,7 +81,7 @@ def item_blocks(item: "Item") -> Iterator[Block]:
     yield from history_blocks(item.history, "History")
 
 
-def _detail(entry: "Happening") -> str:
+def _detail(entry: "HistoryEntry") -> str:
     changes = [
         f"{field}: {_json(before) or 'null'} -> {_json(after) or 'null'}"
         for field, (before, after) in (entry.changes or {}).items()
@@ -89,7 +89,7 @@ def _detail(entry: "Happening") -> str:
     return "; ".join(filter(None, [entry.error, *changes]))
 
 
-def history_blocks(history: Sequence["Happening"], title: str = "") -> Iterator[Block]:
+def history_blocks(history: Sequence["HistoryEntry"], title: str = "") -> Iterator[Block]:
     yield Table(
         history,
         {

@@ -14,7 +14,7 @@ from jobflow.client.status import Problem, problems_in
 from jobflow.display.blocks import Block, Marked, Table
 from jobflow.display.printable import Printable
 from jobflow.engine.progress import show_progress
-from jobflow.engine.supervisor import Crew
+from jobflow.engine.supervisor import Supervisor
 from jobflow.model.fileset import FileSet, FileState
 from jobflow.model.item import NOT_DUE, UNFINISHED
 from jobflow.protocols.clock import Bell
@@ -58,31 +58,31 @@ class Summary(Printable):
 
 
 class Drain:
-    def __init__(self, crew: Crew, *, retries: bool, timeout: float | None) -> None:
-        self._crew = crew
-        self._station = crew.station
+    def __init__(self, supervisor: Supervisor, *, retries: bool, timeout: float | None) -> None:
+        self._supervisor = supervisor
+        self._station = supervisor.station
         self._retries = retries
-        self._ends = None if timeout is None else crew.station.clock.monotonic() + timeout
+        self._ends = None if timeout is None else supervisor.station.clock.monotonic() + timeout
         self._bell = Bell()
         self._settling: dict[str, set[float]] = {}
-        self._before = Counter(crew.station.ended)
+        self._before = Counter(supervisor.station.ended)
 
     async def run(self, *, progress: bool) -> Summary:
-        crew, station = self._crew, self._station
+        supervisor, station = self._supervisor, self._station
         station.onlookers.add(self._bell)
         station.draining += 1
-        if crew.scheduler.horizon is None:
-            crew.scheduler.horizon = station.clock.time()
-        crew.finalizer.retry_now()
-        crew.folders.recheck()
-        for polling in crew.pollings.values():
+        if supervisor.scheduler.horizon is None:
+            supervisor.scheduler.horizon = station.clock.time()
+        supervisor.finalizer.retry_now()
+        supervisor.folders.recheck()
+        for polling in supervisor.pollings.values():
             polling.request()
         overview = None
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._time_out, tasks.cancel_scope)
                 if progress:
-                    tasks.start_soon(show_progress, crew)
+                    tasks.start_soon(show_progress, supervisor)
                 overview = await self._until_idle()
                 tasks.cancel_scope.cancel()
         except* Exception as group:
@@ -91,9 +91,9 @@ class Drain:
             station.onlookers.remove(self._bell)
             station.draining -= 1
             if not station.draining:
-                crew.scheduler.horizon = None
-                crew.scheduler.review(())
-                crew.wake_pollers()
+                supervisor.scheduler.horizon = None
+                supervisor.scheduler.review(())
+                supervisor.wake_pollers()
         if station.leaving:
             raise StateError("The engine was left while drain() was waiting.")
         return await self._summary(overview)
@@ -113,8 +113,8 @@ class Drain:
                     continue
                 delay = await self._time_to_more_work()
                 if delay is None:
-                    await self._crew.housekeeper.tidy()
-                    await self._crew.reporter.publish()
+                    await self._supervisor.pruner.tidy()
+                    await self._supervisor.reporter.publish()
                     overview = await read_overview(station.session, idle_jobs=False)
                     if self._is_idle(overview):
                         return overview
@@ -132,29 +132,29 @@ class Drain:
         )
 
     def _busy(self) -> bool:
-        crew = self._crew
+        supervisor = self._supervisor
         return bool(
-            crew.runner.attempts
-            or crew.runner.outcomes
-            or crew.dispatcher.exchanging
-            or crew.finalizer.busy
-            or crew.scheduler.busy
-            or crew.folders.checking
-            or any(polling.is_owing for polling in crew.pollings.values())
+            supervisor.runner.attempts
+            or supervisor.runner.outcomes
+            or supervisor.dispatcher.exchanging
+            or supervisor.finalizer.busy
+            or supervisor.scheduler.busy
+            or supervisor.folders.checking
+            or any(polling.is_owing for polling in supervisor.pollings.values())
         )
 
     async def _time_to_more_work(self) -> float | None:
         """The seconds until there may be more to do, or None if there seems to be nothing to wait for."""
-        crew, station = self._crew, self._station
-        mark = (crew.dispatcher.claimed, crew.finalizer.done)
+        supervisor, station = self._supervisor, self._station
+        mark = (supervisor.dispatcher.claimed, supervisor.finalizer.done)
         running = await station.store.find(Where(states=["running"]))
-        if await crew.finalizer.sweep() or any(self._station.may_run(record.job) for record in running):
+        if await supervisor.finalizer.sweep() or any(self._station.may_run(record.job) for record in running):
             return _RECHECK
         later = [due for record in await self._delayed() if (due := self._waited_for(record)) is not None]
-        if crew.scheduler.review_stalled():
-            await self._wait_for(lambda: not crew.scheduler.busy)
-        await self._wait_for(crew.dispatcher.sync().is_set)
-        if self._busy() or mark != (crew.dispatcher.claimed, crew.finalizer.done):
+        if supervisor.scheduler.review_stalled():
+            await self._wait_for(lambda: not supervisor.scheduler.busy)
+        await self._wait_for(supervisor.dispatcher.sync().is_set)
+        if self._busy() or mark != (supervisor.dispatcher.claimed, supervisor.finalizer.done):
             return 0
         return max(0, min(later) - station.clock.time()) if later else None
 
@@ -165,7 +165,7 @@ class Drain:
     async def _delayed(self) -> list[Record]:
         """The delayed items that may be worth waiting for."""
         station = self._station
-        if not (self._retries or self._crew.roster.files_contexts()):
+        if not (self._retries or self._supervisor.loader.files_contexts()):
             return []
         where = Where(
             states=["waiting"],
@@ -188,7 +188,7 @@ class Drain:
         return record.due if self._retries and record.started is not None else None
 
     async def _summary(self, overview: Overview | None) -> Summary:
-        ended = self._crew.station.ended - self._before
+        ended = self._supervisor.station.ended - self._before
         summary = Summary(
             done=ended["done"],
             failed=ended["failed"],

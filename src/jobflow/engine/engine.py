@@ -18,7 +18,7 @@ from jobflow.engine.progress import require_tqdm
 from jobflow.engine.session import EngineSession
 from jobflow.engine.shared.hooks import BUFFER, EventStream, Hooks, Middleware, Subscriber
 from jobflow.engine.shared.settings import Selection, Settings, host_name, selection
-from jobflow.engine.supervisor import Crew
+from jobflow.engine.supervisor import Supervisor
 from jobflow.model.job import ContextFactory, Job
 from jobflow.model.lane import Lane, flatten
 from jobflow.protocols.clock import Clock
@@ -105,8 +105,8 @@ class Engine(Client):
     def subscribe(self, subscriber: Subscriber) -> None:
         """Call a plain or async function with each event. If it is slow or raises, no job notices."""
         self._hooks.subscribers.append(checks.function(subscriber, "subscriber"))
-        if self._session.crew and self._session.running:
-            self._session.crew.feed(subscriber)
+        if self._session.supervisor and self._session.running:
+            self._session.supervisor.feed(subscriber)
 
     def events(self, buffer: int = BUFFER) -> EventStream:
         """This engine's events from now on, for `async for`."""
@@ -149,31 +149,31 @@ class Engine(Client):
             try:
                 async with anyio.create_task_group() as tasks:
                     try:
-                        crew = await session.do(partial(self._join, tasks))
+                        supervisor = await session.do(partial(self._join, tasks))
                     except Exception as error:
                         failure.append(error)
                         tasks.cancel_scope.cancel()
                         return
-                    session.crew, session.running = crew, True
-                    crew.start()
+                    session.supervisor, session.running = supervisor, True
+                    supervisor.start()
                     started.set()
                     await leave.wait()
-                    await crew.stop()
+                    await supervisor.stop()
                     tasks.cancel_scope.cancel()
                 if not leave.is_set():
                     logger.error("The engine was cancelled from within, and has stopped working")
-                    crew.station.leaving = True
-                    crew.station.progress()
-                await crew.sign_off()
+                    supervisor.station.leaving = True
+                    supervisor.station.progress()
+                await supervisor.sign_off()
             finally:
                 session.running = False
                 await self.aclose()
                 started.set()
 
-    async def _join(self, tasks: TaskGroup) -> Crew:
-        crew = Crew(self._session, self._session.settings, self._hooks, tasks)
-        await crew.join()
-        return crew
+    async def _join(self, tasks: TaskGroup) -> Supervisor:
+        supervisor = Supervisor(self._session, self._session.settings, self._hooks, tasks)
+        await supervisor.join()
+        return supervisor
 
     def _admit(self, job: str, records: Sequence[Record]) -> Sequence[Record]:
         known = self._session.catalog.entries
@@ -204,5 +204,5 @@ class Engine(Client):
         if self._owner is None:
             async with self:
                 return await self.drain(retries=retries, timeout=timeout, progress=progress)
-        assert self._session.crew is not None
-        return await Drain(self._session.crew, retries=retries, timeout=seconds).run(progress=progress)
+        assert self._session.supervisor is not None
+        return await Drain(self._session.supervisor, retries=retries, timeout=seconds).run(progress=progress)

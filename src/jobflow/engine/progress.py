@@ -7,7 +7,7 @@ from typing import TextIO
 
 import anyio
 
-from jobflow.engine.supervisor import Crew
+from jobflow.engine.supervisor import Supervisor
 from jobflow.values.errors import StoreUnavailableError, missing_extra
 
 #: Real seconds, since the bar is for people to watch: between drawings, and between counts of what is left.
@@ -24,12 +24,12 @@ def _stream() -> TextIO:
     return sys.stdout if type(sys.stdout).__module__.startswith("ipykernel") else sys.stderr
 
 
-async def show_progress(crew: Crew) -> None:
+async def show_progress(supervisor: Supervisor) -> None:
     """Count the items that end or are held here against those that are left, until cancelled."""
     # The text bar, in notebooks too. The widget needs ipywidgets, and cannot follow a total that changes.
     from tqdm import tqdm
 
-    station, before = crew.station, crew.station.ended.copy()
+    station, before = supervisor.station, supervisor.station.ended.copy()
     total = delayed = 0
 
     def dealt_with() -> int:

@@ -1,16 +1,16 @@
-"""What an engine adds to a client's session: its jobs and, while it runs, its crew."""
+"""What an engine adds to a client's session: its jobs and, while it runs, its supervisor."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 from jobflow.client.catalog import entry_for
-from jobflow.client.monitored_store import patiently
+from jobflow.client.monitored_store import retry_while_unavailable
 from jobflow.client.session import Session
 from jobflow.engine.audit import Audit, audit, tally_arrivals
 from jobflow.engine.execute.invoker import refusal
 from jobflow.engine.shared.settings import Settings
-from jobflow.engine.supervisor import Crew
+from jobflow.engine.supervisor import Supervisor
 from jobflow.model.item import File
 from jobflow.model.reports import Report
 from jobflow.protocols.store import Record
@@ -21,7 +21,7 @@ logger = logging.getLogger("jobflow.engine")
 
 class EngineSession(Session):
     settings: Settings
-    crew: Crew | None = None  # the latest run's
+    supervisor: Supervisor | None = None  # the latest run's
     running = False
 
     async def prepare(self, job: str | None = None) -> None:
@@ -44,15 +44,19 @@ class EngineSession(Session):
     async def audit(self, arrived: Iterable[str | bytes] | None) -> Audit:
         """Not through `do`, which would register this engine's jobs."""
         tally = None if arrived is None else await self.threads.run(tally_arrivals, arrived)
-        return await patiently(partial(audit, self, self.settings.jobs, tally), self._patience)
+        return await retry_while_unavailable(partial(audit, self, self.settings.jobs, tally), self._patience)
 
     def operated(self) -> None:
-        if self.crew and self.running:
-            self.crew.operated()
+        if self.supervisor and self.running:
+            self.supervisor.operated()
 
     def files_of(self, record: Record) -> Sequence[File] | None:
-        context = self.crew and self.crew.roster.files_context(record.origin)
+        context = self.supervisor and self.supervisor.loader.files_context(record.origin)
         return context.files.handles(record) if context and context.files else None
 
     def own_reports(self) -> Mapping[str, Report]:
-        return {self.crew.station.name: self.crew.station.report()} if self.crew and self.running else {}
+        return (
+            {self.supervisor.station.name: self.supervisor.station.report()}
+            if self.supervisor and self.running
+            else {}
+        )

@@ -7,22 +7,22 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
-from jobflow.client.monitored_store import patiently
+from jobflow.client.monitored_store import retry_while_unavailable
 from jobflow.client.session import Session
 from jobflow.engine.dispatch.dispatcher import Dispatcher
 from jobflow.engine.dispatch.lanes import Lanes
 from jobflow.engine.execute.runner import Runner
-from jobflow.engine.intake.idle_scanner import Lookout
+from jobflow.engine.intake.idle_scanner import IdleScanner
 from jobflow.engine.intake.locks import Locks
-from jobflow.engine.intake.poll_loop import Polling
+from jobflow.engine.intake.poll_loop import PollLoop
 from jobflow.engine.intake.scheduler import Scheduler
 from jobflow.engine.maintenance.finalizer import Finalizer
-from jobflow.engine.maintenance.heartbeat import Leases
-from jobflow.engine.maintenance.mounts import Folders
-from jobflow.engine.maintenance.pruner import Housekeeper, Reporter
+from jobflow.engine.maintenance.heartbeat import Heartbeat
+from jobflow.engine.maintenance.mounts import Mounts
+from jobflow.engine.maintenance.pruner import Pruner, Reporter
 from jobflow.engine.maintenance.retention import Retention
 from jobflow.engine.shared.hooks import BUFFER, EventStream, Hooks, Subscriber
-from jobflow.engine.shared.loader import Roster
+from jobflow.engine.shared.loader import JobLoader
 from jobflow.engine.shared.runtime import Station
 from jobflow.engine.shared.settings import Settings
 from jobflow.model.notes import EVENTS, LOCKS, SEATS
@@ -36,24 +36,24 @@ logger = logging.getLogger("jobflow.engine")
 _STOP_WAIT, _FLUSH_WAIT = 1, 10
 
 
-class Crew:
+class Supervisor:
     def __init__(self, session: Session, settings: Settings, hooks: Hooks, tasks: TaskGroup) -> None:
         station = self.station = Station(session, settings, hooks, tasks)
         bell = Bell()
-        self.roster = Roster(station)
-        self.leases = Leases(station)
+        self.loader = JobLoader(station)
+        self.leases = Heartbeat(station)
         self.locks = Locks(station, self.leases)
-        self.folders = Folders(station, self.roster, self._folders_changed)
-        self.lanes = Lanes(station, self.roster, bell.ring)
+        self.folders = Mounts(station, self.loader, self._folders_changed)
+        self.lanes = Lanes(station, self.loader, bell.ring)
         self.runner = Runner(station, self.folders, bell.ring)
         self.dispatcher = Dispatcher(station, self.runner, self.lanes, bell)
-        self.lookout = Lookout(station)
+        self.idle_scanner = IdleScanner(station)
         self.scheduler = Scheduler(station)
-        self.retention = Retention(station, self.roster, self.leases)
-        self.finalizer = Finalizer(station, self.roster, self.folders, self.leases, self.retention)
-        self.housekeeper = Housekeeper(station, self.leases, self.retention)
-        self.reporter = Reporter(station, self.roster)
-        self.pollings: dict[str, Polling] = {}
+        self.retention = Retention(station, self.loader, self.leases)
+        self.finalizer = Finalizer(station, self.loader, self.folders, self.leases, self.retention)
+        self.pruner = Pruner(station, self.leases, self.retention)
+        self.reporter = Reporter(station, self.loader)
+        self.pollings: dict[str, PollLoop] = {}
         self._feeds: list[anyio.Event] = []
 
         self.dispatcher.on_recorded = self._recorded
@@ -62,7 +62,7 @@ class Crew:
 
     async def join(self) -> None:
         """Register with the store. Nothing runs yet."""
-        self.roster.update([*self.station.catalog.entries, *self.station.catalog.removed])
+        self.loader.update([*self.station.catalog.entries, *self.station.catalog.removed])
         await self.leases.beat()
         await self.retention.declare()
         await self.reporter.publish()
@@ -78,11 +78,11 @@ class Crew:
             "dispatching": self.dispatcher.step,
             "heartbeat": self.leases.step,
             "timeouts": self.runner.enforce_timeouts,
-            "conditions": self.lanes.verdicts.follow_the_clock,
-            "lookout": self.lookout.step,
+            "conditions": self.lanes.conditions.follow_the_clock,
+            "idle_scanner": self.idle_scanner.step,
             "scheduling": self.scheduler.step,
             "filing": self.finalizer.step,
-            "pruning": self.housekeeper.step,
+            "pruning": self.pruner.step,
             "reporting": self.reporter.step,
             "ticking": self._tick,
         }
@@ -111,7 +111,7 @@ class Crew:
             polling.tick()
 
     def _jobs_changed(self, names: Collection[str]) -> None:
-        redefined = self.roster.update(names)
+        redefined = self.loader.update(names)
         for name in redefined & self.pollings.keys():
             self.pollings.pop(name).scope.cancel()
             if name not in self.station.jobs:  # another engine may be able to build it
@@ -135,7 +135,9 @@ class Crew:
             job = station.jobs[name]
             self.lanes.admit(job)
             if job.poller is not None and station.polls(name):
-                polling = Polling(station, self.roster.context(name), self.locks, self.folders, self.lookout)
+                polling = PollLoop(
+                    station, self.loader.context(name), self.locks, self.folders, self.idle_scanner
+                )
                 self.pollings[name] = polling
                 station.tasks.start_soon(polling.run, name=f"jobflow polling {name}")
         self.folders.review()
@@ -207,7 +209,7 @@ class Crew:
             turn.leave()
         with anyio.move_on_after(_FLUSH_WAIT):
             await self._wait_until(lambda: not any(turn.phase in ("entering", "leaving") for turn in turns))
-        await runner.caller.aclose()
+        await runner.invoker.aclose()
         for stream in list(station.hooks.streams):
             stream.close()
         with anyio.move_on_after(_STOP_WAIT):
@@ -236,6 +238,6 @@ class Crew:
             await self.reporter.leave()
 
         try:
-            await patiently(leave, 1)
+            await retry_while_unavailable(leave, 1)
         except StoreUnavailableError:
             logger.warning("Could not sign off from the store. This engine's lease will lapse instead")

@@ -3,7 +3,7 @@
     inbox/a.pdf --ready--> inbox/.jobflow/<job>/<unique>/a.pdf --last step done--> inbox/done/a.pdf
                            (the spool)                         --out of retries--> inbox/failed/a.pdf
 
-`core/fileset.py` has the states and the table of transitions. An engine can be killed between any two calls,
+`model/fileset.py` has the states and the table of transitions. An engine can be killed between any two calls,
 or be paused there and go on days later. So every step is safe to repeat, and harmless when it comes late.
 
 The rules, each with what would go wrong without it, and the module that keeps it:

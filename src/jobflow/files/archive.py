@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from jobflow.files.listing import content_hash, make_folder_and_parents, walk
 from jobflow.files.names import OURS, digest, join
-from jobflow.files.sentinel import Sentinel
+from jobflow.files.sentinel import MountSentinel
 from jobflow.files.spool import Spool, is_gone, is_same_store
 from jobflow.files.systems import Place
 from jobflow.files.transfer import PARTIAL, put_back
@@ -75,12 +75,12 @@ class Archive:
         self._spool = spool
         self._context = context
         self._below = spool.root.path_to(place)
-        self._own_sentinel = Sentinel(place)
+        self._own_sentinel = MountSentinel(place)
         self._is_probed = False
         #: Whether files get here by a copy, since no rename reaches it from the spool.
         self.copies = place.filesystem is not spool.filesystem
         #: Vouches for the mount: the archive's own marker, or the spool's if the two are on one mount.
-        self.sentinel: Sentinel = spool.sentinel
+        self.sentinel: MountSentinel = spool.sentinel
         #: The same on every host, however each spells the archive's address.
         self.id = f"{name} {context.job.name}"
         self.needs_sweep = False
@@ -136,7 +136,7 @@ class Archive:
         return None
 
     def _probe(self) -> None:
-        """Linux refuses a rename between mounts before it looks for the file. Elsewhere, filing finds out."""
+        """Linux refuses a rename between mounts before it looks for the file. OutOfProcessRunner, filing finds out."""
         if not self.copies and self.filesystem.stat(self.place.path) is not None:
             try:
                 self.filesystem.move(self.path_of(f"{OURS}-nothing"), f"{self._spool.path}.nothing")

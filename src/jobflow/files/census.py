@@ -13,7 +13,7 @@ from jobflow.files.locations import locations
 from jobflow.files.names import OURS, job_folder, join, leaf
 from jobflow.files.reasons import is_reason
 from jobflow.files.sentinel import MARKER
-from jobflow.files.settings import Custody
+from jobflow.files.settings import FileSettings
 from jobflow.files.spool import Unique, is_same_store
 from jobflow.files.systems import Place
 from jobflow.files.transfer import PARTIAL
@@ -60,8 +60,14 @@ def site_of(job: Job) -> Site | None:
     if (view := view_of(job)) and view.outputs:
         suffix = getattr(getattr(job.poller, "ready", None), "marker_suffix", None)
         return Site(job.name, view.root, {"done": view.outputs[0], "failed": view.outputs[1]}, view, suffix)
-    if isinstance(custody := getattr(job.poller, "custody", None), Custody):
-        return Site(job.name, custody.root, {"done": custody.done, "failed": custody.failed}, None, None)
+    if isinstance(file_settings := getattr(job.poller, "file_settings", None), FileSettings):
+        return Site(
+            job.name,
+            file_settings.root,
+            {"done": file_settings.done, "failed": file_settings.failed},
+            None,
+            None,
+        )
     return None
 
 

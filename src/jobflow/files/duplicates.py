@@ -118,4 +118,4 @@ def _holds(record: Record) -> bool:
     """Whether an item has dealt with the content that it arrived with, or still may."""
     if record.state in ("failed", "cancelled") or record.failed_in is not None:
         return False
-    return all(happening.what != "started over" for happening in read_history(record.history))
+    return all(entry.what != "started over" for entry in read_history(record.history))

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from jobflow.files import recovery
 from jobflow.files.duplicates import Duplicates
 from jobflow.files.recovery import Adoption, Orphan
-from jobflow.files.settings import Custody
+from jobflow.files.settings import FileSettings
 from jobflow.files.spool import COPIED, WRITTEN, Manifest, Move, Spool, Unique, ref_of
 from jobflow.files.steps import commit, for_each
 from jobflow.model import rules
@@ -55,9 +55,11 @@ class _Arrival(NamedTuple):
 class Intake:
     """The poller's side of a `FileStore`."""
 
-    def __init__(self, spool: Spool, custody: Custody, duplicates: Duplicates, context: Context) -> None:
+    def __init__(
+        self, spool: Spool, file_settings: FileSettings, duplicates: Duplicates, context: Context
+    ) -> None:
         self._spool = spool
-        self._custody = custody
+        self._file_settings = file_settings
         self._duplicates = duplicates
         self._context = context
         self._token = Note(INTAKE, context.job.name, context.station)
@@ -210,7 +212,7 @@ class Intake:
             return
         context = self._context
         records, notes = await self._without_repeats(arrivals)
-        if self._custody.deduplicate:
+        if self._file_settings.deduplicate:
             records, claims = await self._duplicates.mark(records)
             notes += claims
         [written] = await commit(context, [Transition(added=records, notes=[self._token, *notes])])
@@ -226,7 +228,7 @@ class Intake:
 
     async def _without_repeats(self, arrivals: Sequence[_Arrival]) -> tuple[list[Record], list[Note]]:
         """The records to add, and their receipts. Files that an item has already are dropped."""
-        context, receipt_for = self._context, self._custody.receipt_for
+        context, receipt_for = self._context, self._file_settings.receipt_for
         keys = [key for each in arrivals if (key := _key_of(each.files))]
         holders = await context.store.find(Where(origin=context.job.name, keys=keys)) if keys else ()
         seen: set[object] = {holder.key for holder in holders}
@@ -250,7 +252,7 @@ class Intake:
 
     def _record_of(self, arrival: _Arrival, key: str | None) -> Record:
         context, (files, data, failure) = self._context, arrival
-        found = Found(data, key=key, priority=self._custody.priority, tags=self._custody.tags)
+        found = Found(data, key=key, priority=self._file_settings.priority, tags=self._file_settings.tags)
         if not files.refs:
             return context.record_of(found, failure=failure)
         record = context.record_of(found, Unique.parse(files.unique).item, files, failure)

@@ -18,7 +18,7 @@ from jobflow.values.times import Duration, duration
 DOUBT_SECONDS = 30
 
 
-class Objection(NamedTuple):
+class NotReady(NamedTuple):
     reason: str
     stands_until: float = 0  # ask again once the file has been unchanged for this many seconds
     is_error: bool = False  # it says nothing about the file
@@ -37,17 +37,17 @@ class Readiness:
     def marker_suffix(self) -> str | None:
         return None
 
-    def objection(self, file: Candidate) -> Objection | None:
+    def objection(self, file: Candidate) -> NotReady | None:
         return None
 
 
-def ask(rule: Readiness, file: Candidate, unchanged_for: float) -> Objection | None:
+def ask(rule: Readiness, file: Candidate, unchanged_for: float) -> NotReady | None:
     """The rule's objection. A file that cannot be judged is not ready, and stops no other."""
     file.unchanged_for = timedelta(seconds=unchanged_for)
     try:
         return rule.objection(file)
     except Exception as error:
-        return Objection(f"it could not be checked ({describe_error(error)})", is_error=True)
+        return NotReady(f"it could not be checked ({describe_error(error)})", is_error=True)
 
 
 def _quiet(value: Duration) -> timedelta:
@@ -65,20 +65,18 @@ class Quiet(Readiness):
     def quiet_seconds(self) -> float:
         return self.time.total_seconds()
 
-    def objection(self, file: Candidate) -> Objection | None:
+    def objection(self, file: Candidate) -> NotReady | None:
         if not file.size:
-            return Objection("it is empty", math.inf)
+            return NotReady("it is empty", math.inf)
         if not self.check_content:
             return None
         with file.open() as stream:
             end, kind = ending(stream, file.name)
         if end is Ending.CUT:
-            return Objection(f"it starts like {kind} but is cut short", math.inf)
+            return NotReady(f"it starts like {kind} but is cut short", math.inf)
         longer = max(DOUBT_SECONDS, 5 * self.quiet_seconds)
         if end is Ending.DOUBTFUL and file.unchanged_for.total_seconds() < longer:
-            return Objection(
-                f"it has bytes after its {kind} end mark, so it must be quiet for longer", longer
-            )
+            return NotReady(f"it has bytes after its {kind} end mark, so it must be quiet for longer", longer)
         return None
 
 
@@ -108,8 +106,8 @@ class Ask(Readiness):
 
     function: Callable[[Candidate], object]
 
-    def objection(self, file: Candidate) -> Objection | None:
-        return None if self.function(file) else Objection(f"{checks.function_name(self.function)} says no")
+    def objection(self, file: Candidate) -> NotReady | None:
+        return None if self.function(file) else NotReady(f"{checks.function_name(self.function)} says no")
 
 
 def readiness(value: Readiness | Callable[..., object]) -> Readiness:

@@ -25,7 +25,7 @@ T = TypeVar("T")
 MARKER = f"{OURS}/folder-id"
 
 
-class Sentinel:
+class MountSentinel:
     """One folder's marker file. Its methods block."""
 
     def __init__(self, place: Place) -> None:
@@ -96,7 +96,7 @@ class Sentinel:
         )
 
 
-class RootSentinel(Sentinel):
+class RootSentinel(MountSentinel):
     """The marker of the folder that holds a job's spool, and what the store knows of that folder."""
 
     def __init__(self, root: Place, context: Context, *, makes_root: bool) -> None:

@@ -21,7 +21,7 @@ class Receipt(NamedTuple):
 
 
 @attrs.frozen(kw_only=True)
-class Custody:
+class FileSettings:
     """Where a poller's files go, and on what terms."""
 
     root: Place  # holds the spool

@@ -16,7 +16,7 @@ from jobflow.files.intake import Intake
 from jobflow.files.locations import locations
 from jobflow.files.names import join, parent
 from jobflow.files.sentinel import RootSentinel
-from jobflow.files.settings import Custody
+from jobflow.files.settings import FileSettings
 from jobflow.files.spool import Spool, owner_of
 from jobflow.files.steps import Step, commit_steps, for_each
 from jobflow.files.verify import Verifier
@@ -37,25 +37,31 @@ SWEEP_INTERVAL = 600
 class FileStore:
     """The `ItemFiles` of a job that takes its files into a spool. Pollers hand them over to `intake`."""
 
-    def __init__(self, custody: Custody, context: Context) -> None:
-        self._custody = custody
+    def __init__(self, file_settings: FileSettings, context: Context) -> None:
+        self._file_settings = file_settings
         self._context = context
-        self.sentinel = RootSentinel(custody.root, context, makes_root=custody.receipt_for is not None)
+        self.sentinel = RootSentinel(
+            file_settings.root, context, makes_root=file_settings.receipt_for is not None
+        )
         spool = self.spool = Spool(self.sentinel, context.job.name)
         self._archives: dict[ArchiveName, Archive] = {
-            "done": Archive("done", custody.done, spool, context),
-            "failed": Archive("failed", custody.failed, spool, context),
+            "done": Archive("done", file_settings.done, spool, context),
+            "failed": Archive("failed", file_settings.failed, spool, context),
         }
-        self._verifier = Verifier(spool, custody)
+        self._verifier = Verifier(spool, file_settings)
         self._duplicates = Duplicates(
             context, spool.filesystem, lambda f, ref: spool.path_of(f.unique, ref.name)
         )
-        self.intake = Intake(spool, custody, self._duplicates, context)
+        self.intake = Intake(spool, file_settings, self._duplicates, context)
         self._next_sweep = 0.0
 
     @property
     def keep(self) -> float | None:
-        return self._custody.keep.total_seconds() if isinstance(self._custody.keep, timedelta) else None
+        return (
+            self._file_settings.keep.total_seconds()
+            if isinstance(self._file_settings.keep, timedelta)
+            else None
+        )
 
     async def connect(self, *, create: bool) -> None:
         if not self.spool.owner:
@@ -81,7 +87,7 @@ class FileStore:
         if not self._full_sweep_is_due():
             return
         await context.run_sync(self.sentinel.remove_drafts)
-        if self._custody.receipt_for is not None:
+        if self._file_settings.receipt_for is not None:
             await context.run_sync(upgrade.remove_mail_drafts, self.spool)
         for archive in self._archives.values():
             # Connecting also marks an archive before its mount can drop. Filing reports what goes wrong.

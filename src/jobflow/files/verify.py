@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from jobflow.files.handles import Candidate
 from jobflow.files.readiness import ask
-from jobflow.files.settings import Custody
+from jobflow.files.settings import FileSettings
 from jobflow.files.spool import Spool, ref_of
 from jobflow.model.fileset import FileSet
 from jobflow.model.filestore import FileCheck
@@ -21,10 +21,10 @@ LEAST_SETTLING = 1
 class Verifier:
     """The checks around each step of one job's items."""
 
-    def __init__(self, spool: Spool, custody: Custody) -> None:
+    def __init__(self, spool: Spool, file_settings: FileSettings) -> None:
         self._spool = spool
-        self._custody = custody
-        self._settling = max(custody.ready.quiet_seconds, LEAST_SETTLING)
+        self._file_settings = file_settings
+        self._settling = max(file_settings.ready.quiet_seconds, LEAST_SETTLING)
 
     def before_step(self, record: Record, now: float) -> FileCheck:
         files = FileSet.of(record)
@@ -77,14 +77,14 @@ class Verifier:
 
     def _settle(self, files: FileSet, now: float) -> FileCheck:
         assert files.unsettled_since is not None
-        spool, limit = self._spool, self._custody.give_up_after.total_seconds()
+        spool, limit = self._spool, self._file_settings.give_up_after.total_seconds()
         unchanged_for = now - files.unsettled_since
         if unchanged_for < self._settling - 0.001:  # a due time, less its delay, is not exact in floats
             wait = min(self._settling - unchanged_for, self._settling)
             return FileCheck("unready", files, "its file has not been quiet for long enough", wait)
         for ref in files.inputs:
             file = Candidate(spool.filesystem, spool.path_of(files.unique, ref.name), ref.name, ref.size)
-            if objection := ask(self._custody.ready, file, unchanged_for):
+            if objection := ask(self._file_settings.ready, file, unchanged_for):
                 if objection.is_error:
                     spool.sentinel.require()  # an outage is not held against the file
                 if unchanged_for >= limit:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple
 import attrs
 
 from jobflow.model.fileset import FileSet
-from jobflow.model.reports import Intake
+from jobflow.model.reports import PollReport
 from jobflow.protocols.clock import Clock
 from jobflow.protocols.store import Record, Store
 from jobflow.values.data import Tag
@@ -106,5 +106,5 @@ class Context(Protocol):
     def warn(self, message: str) -> None:
         """Show a problem that does not fail the look, until a later look has none."""
 
-    def report(self, intake: Intake) -> None:
+    def report(self, intake: PollReport) -> None:
         """Say what was seen and left, for `status` and `explain`."""

@@ -20,7 +20,7 @@ MAX_HISTORY_BYTES = 256 * 1024
 
 
 @attrs.frozen(kw_only=True)
-class Happening:
+class HistoryEntry:
     """One attempt, or one thing that a person or the engine did to an item."""
 
     what: str
@@ -35,7 +35,7 @@ class Happening:
     changes: Mapping[str, Any] | None = None  # {field: [before, after]}
 
 
-class History(Printable, tuple[Happening, ...]):
+class History(Printable, tuple[HistoryEntry, ...]):
     __slots__ = ()
 
     def to_records(self) -> list[dict[str, Any]]:
@@ -79,9 +79,9 @@ def _thinned(history: str) -> str:
 
 
 def read_history(history: str) -> History:
-    happenings = []
+    entries = []
     for line in history.splitlines():
         entry = json.loads(line)
         entry.update(at=from_timestamp(entry["at"]), started_at=from_timestamp(entry.get("started_at")))
-        happenings.append(Happening(**entry))
-    return History(happenings)
+        entries.append(HistoryEntry(**entry))
+    return History(entries)

@@ -13,7 +13,7 @@ from jobflow.display.blocks import Block
 from jobflow.display.items import item_blocks, item_record
 from jobflow.display.printable import Printable
 from jobflow.model.fileset import FileSet
-from jobflow.model.history import Happening, History, read_history
+from jobflow.model.history import History, HistoryEntry, read_history
 from jobflow.protocols.store import Record
 from jobflow.values.data import NO_TAGS, Tag, encode_tags
 from jobflow.values.errors import JobflowError, StateError
@@ -210,7 +210,7 @@ class Item(Printable):
         return read_history(self.record.history)
 
     @property
-    def attempts(self) -> Sequence[Happening]:
+    def attempts(self) -> Sequence[HistoryEntry]:
         """The attempts that have ended, over all steps."""
         return History(entry for entry in self.history if entry.attempt is not None)
 

@@ -19,13 +19,13 @@ class Wait(NamedTuple):
     blocker: str | None = None  # the part of a condition, or the job, that is in the way
 
 
-class Trouble(NamedTuple):
+class ReportedProblem(NamedTuple):
     job: str | None
     message: str
     since: float
 
 
-class Intake(NamedTuple):
+class PollReport(NamedTuple):
     """What a poller saw and did not take."""
 
     unready: int = 0
@@ -52,9 +52,9 @@ class Profile(NamedTuple):
 
 
 class Report(NamedTuple):
-    troubles: list[Trouble]
+    problems: list[ReportedProblem]
     waits: dict[str, Wait]  # by job
-    intakes: dict[str, Intake]  # by job
+    intakes: dict[str, PollReport]  # by job
     recent: dict[str, float]  # items a minute that left each job
     seated: bool
 
@@ -63,11 +63,14 @@ class Report(NamedTuple):
 
     @classmethod
     def decode(cls, text: str) -> "Report":
-        troubles, waits, intakes, recent, seated = json.loads(text)
+        problems, waits, intakes, recent, seated = json.loads(text)
         return cls(
-            [Trouble(*trouble) for trouble in troubles],
+            [ReportedProblem(*trouble) for trouble in problems],
             _waits(waits),
-            {job: Intake(*counts)._replace(left=_waits(left)) for job, (*counts, left) in intakes.items()},
+            {
+                job: PollReport(*counts)._replace(left=_waits(left))
+                for job, (*counts, left) in intakes.items()
+            },
             recent,
             seated,
         )

@@ -25,7 +25,7 @@ from jobflow.protocols.store import (
 )
 from jobflow.runtime.threads import Threads
 from jobflow.stores.listeners import Listener, Listeners
-from jobflow.stores.session import Session
+from jobflow.stores.session import SqlSession
 from jobflow.values.data import Tag
 
 T = TypeVar("T")
@@ -47,10 +47,10 @@ class Database(Protocol):
     @property
     def place(self) -> str | None: ...
 
-    def read(self, work: Callable[[Session], T], asked: float) -> T:
+    def read(self, work: Callable[[SqlSession], T], asked: float) -> T:
         """Run queries. Time limits count from `asked`, so that callers in a queue do not wait in turn."""
 
-    def write(self, work: Callable[[Session], T], asked: float) -> T:
+    def write(self, work: Callable[[SqlSession], T], asked: float) -> T:
         """Run one transaction."""
 
     def watch(self, listener: Listener) -> None:
@@ -70,7 +70,7 @@ class SqlStore(ABC):
         self._listeners = Listeners()
 
     async def open(self) -> Identity:
-        return Identity(await self.read(Session.store_id), self._database.place)
+        return Identity(await self.read(SqlSession.store_id), self._database.place)
 
     async def close(self) -> None:
         await self._writers.run(self._database.close)
@@ -165,19 +165,19 @@ class SqlStore(ABC):
             while True:
                 await anyio.sleep_forever()
 
-    async def read(self, work: Callable[[Session], T]) -> T:
+    async def read(self, work: Callable[[SqlSession], T]) -> T:
         """Internal to `jobflow.stores`: run queries on a connection that does not wait for writers."""
         return await self._readers.run(self._database.read, work, monotonic())
 
-    def write_blocking(self, work: Callable[[Session], T]) -> T:
+    def write_blocking(self, work: Callable[[SqlSession], T]) -> T:
         """Internal to `jobflow.stores`: run a transaction on the calling thread."""
         return self._database.write(work, monotonic())
 
-    async def write(self, work: Callable[[Session], T], station: str | None = None) -> T:
+    async def write(self, work: Callable[[SqlSession], T], station: str | None = None) -> T:
         """Internal to `jobflow.stores`: run a transaction, and tell all but `station` of any change."""
         changed = caller_left = False
 
-        def tracked(session: Session) -> T:
+        def tracked(session: SqlSession) -> T:
             nonlocal changed
             session.changed = False
             result = work(session)

@@ -5,7 +5,7 @@ from threading import Event
 
 from jobflow.protocols.store import Store
 from jobflow.stores.base import SqlStore
-from jobflow.stores.session import COLUMNS, Session
+from jobflow.stores.session import COLUMNS, SqlSession
 from jobflow.values.errors import ConfigError, StateError
 
 _PAGE = 500
@@ -27,7 +27,7 @@ async def copy_store(source: Store, target: Store) -> None:
 
     cancelled = Event()
 
-    def copy(old: Session, new: Session) -> None:
+    def copy(old: SqlSession, new: SqlSession) -> None:
         # The source is locked too: an item submitted to it during the copy would be left behind.
         with old.exclusively(), new.exclusively():
             for store, session in ((source, old), (target, new)):
@@ -47,7 +47,7 @@ async def copy_store(source: Store, target: Store) -> None:
     await target.open()
 
 
-def _copy_tables(old: Session, new: Session, cancelled: Event) -> None:
+def _copy_tables(old: SqlSession, new: SqlSession, cancelled: Event) -> None:
     def copy_table(table: str, columns: str, order: str) -> None:
         """Page through a table by its unique, leading columns."""
         key_length = order.count(",") + 1

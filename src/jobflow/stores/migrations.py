@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from math import ceil
 
 from jobflow.stores import version2
-from jobflow.stores.session import Session
+from jobflow.stores.session import SqlSession
 from jobflow.values.errors import ConfigError, StoreUnavailableError
 
 #: What SQL alone cannot do, by the version whose script it follows.
@@ -22,7 +22,7 @@ def load_migrations(package: str) -> list[str]:
     return [script.read_text("utf-8") for script in sorted(scripts, key=lambda script: script.name)]
 
 
-def pending(session: Session, scripts: Sequence[str], place: str) -> Sequence[str]:
+def pending(session: SqlSession, scripts: Sequence[str], place: str) -> Sequence[str]:
     """The scripts that a database still needs. Only reads, and refuses a foreign or newer database."""
     tables = session.tables()
     if not tables:
@@ -41,7 +41,7 @@ def pending(session: Session, scripts: Sequence[str], place: str) -> Sequence[st
     return scripts[version:]
 
 
-def migrate(session: Session, scripts: Sequence[str], place: str) -> None:
+def migrate(session: SqlSession, scripts: Sequence[str], place: str) -> None:
     """Bring a schema up to date. The caller holds a transaction that keeps other migrators out."""
     needed = pending(session, scripts, place)
     version = len(scripts) - len(needed)
@@ -56,7 +56,7 @@ def migrate(session: Session, scripts: Sequence[str], place: str) -> None:
         session.execute("UPDATE jobflow_meta SET version = version + 1")
 
 
-def _require_no_engines(session: Session, place: str) -> None:
+def _require_no_engines(session: SqlSession, place: str) -> None:
     leases = session.leases(time.time())
     if live := [lease for lease in leases if lease.remaining > 0 and lease.silent_for >= -_CLOCK_SLACK]:
         raise StoreUnavailableError(

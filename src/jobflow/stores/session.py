@@ -46,7 +46,7 @@ compact_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check
 
 
 def as_list(values: Iterable[object]) -> str:
-    """Any number of values as one parameter, for `Session.LIST`."""
+    """Any number of values as one parameter, for `SqlSession.LIST`."""
     return compact_json(list(values))
 
 
@@ -68,7 +68,7 @@ def refused_ids(updates: Sequence[Record | Transition], results: Sequence[object
     return [record.id for record in records if record]
 
 
-class Session(ABC):
+class SqlSession(ABC):
     """One connection. Each database supplies the writes, and the pieces of SQL in which it differs."""
 
     #: A table whose column `value` holds the members of a JSON array, which is its one parameter.

@@ -9,7 +9,7 @@ from hashlib import sha256
 from itertools import chain
 from typing import Any
 
-from jobflow.stores.session import Session
+from jobflow.stores.session import SqlSession
 from jobflow.values.data import to_json
 
 _PAGE = 500
@@ -63,7 +63,7 @@ def convert(
     )
 
 
-def rewrite(session: Session, now: float) -> None:
+def rewrite(session: SqlSession, now: float) -> None:
     """Convert every record that has files, in the caller's transaction."""
     _list_filings(session)
     for page in _pages(session, "files, ended, finalize_at"):
@@ -83,7 +83,7 @@ def rewrite(session: Session, now: float) -> None:
     session.execute("DROP TABLE jobflow_filings")
 
 
-def _list_filings(session: Session) -> None:
+def _list_filings(session: SqlSession) -> None:
     """Note where each file was filed, in a table, since there may be too many for memory."""
     session.execute(
         "CREATE TABLE jobflow_filings (seq BIGINT, piece INTEGER, filing TEXT, ended DOUBLE PRECISION)"
@@ -106,7 +106,7 @@ def _list_filings(session: Session) -> None:
     )
 
 
-def _pages(session: Session, columns: str) -> Iterator[list[Any]]:
+def _pages(session: SqlSession, columns: str) -> Iterator[list[Any]]:
     sql = (
         f"SELECT seq, {columns} FROM jobflow_records WHERE seq > ? AND files IS NOT NULL ORDER BY seq LIMIT ?"
     )

@@ -15,7 +15,7 @@ from jobflow.protocols.clock import ROUNDING, Bell
 from jobflow.values.data import describe_error
 
 #: The seconds for which a lane waits for an answer before it goes on to its other jobs.
-PATIENCE = 3
+ANSWER_TIMEOUT = 3
 #: A condition that takes longer than this many seconds is not waited for while it has a recent answer.
 SLOW = 0.05
 #: The seconds after which a condition that has not answered is abandoned and asked anew.
@@ -42,7 +42,7 @@ class _NoAnswer(NamedTuple):
     why: str
 
 
-_HANGS = _NoAnswer(f"hangs: it has not answered in {PATIENCE}s")
+_HANGS = _NoAnswer(f"hangs: it has not answered in {ANSWER_TIMEOUT}s")
 
 
 class _Question:
@@ -67,7 +67,7 @@ class _Question:
             watcher.reconsider()
 
 
-class Verdicts:
+class ConditionCache:
     def __init__(self, station: Station) -> None:
         self._station = station
         self._questions: dict[Hashable, _Question] = {}
@@ -167,7 +167,7 @@ class Verdicts:
             if waited > ABANDON_AFTER:
                 question.scope.cancel()
             elif (
-                waited >= PATIENCE - ROUNDING
+                waited >= ANSWER_TIMEOUT - ROUNDING
                 and not question.hangs
                 and (question.waiters or now >= question.recent_until)
             ):

@@ -65,7 +65,7 @@ class Dispatcher:
         clock = self._station.clock
         self._bell.clear()
         self._resting = False
-        self._lanes.verdicts.round += 1
+        self._lanes.conditions.round += 1
         if self._in_doubt:
             await self._reconcile()
         delay_is_over = self.next_due is not None and self.next_due <= clock.time() + ROUNDING
@@ -111,7 +111,7 @@ class Dispatcher:
         self._planner.suspects = set(survey.suspects)
         for job in news:
             lanes.refresh(job)
-        lanes.verdicts.recheck(items_only=True)
+        lanes.conditions.recheck(items_only=True)
         self._synced += self._syncs[:syncs]
         del self._syncs[:syncs]
         if news or survey.next_due != earlier.next_due:

@@ -7,9 +7,9 @@ and the lane decides again when that arrives.
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from jobflow.engine.dispatch.conditions import PendingError, UnansweredError, Verdicts
+from jobflow.engine.dispatch.conditions import ConditionCache, PendingError, UnansweredError
 from jobflow.engine.dispatch.turns import Turn
-from jobflow.engine.shared.loader import Roster
+from jobflow.engine.shared.loader import JobLoader
 from jobflow.engine.shared.runtime import Station
 from jobflow.model.condition import Condition, judge
 from jobflow.model.job import Job
@@ -19,7 +19,7 @@ _PENDING = Wait("queued", "its conditions are being asked")
 _ENTERING = Wait("queued", "its turn is beginning")
 
 
-class LaneKeeper:
+class LaneScheduler:
     def __init__(
         self,
         lanes: "Lanes",
@@ -145,18 +145,18 @@ class LaneKeeper:
         if job.turn is None or turn.phase == "inside":
             return None
         if turn.phase == "outside":
-            turn.enter(self._lanes.roster.context(job.name))
+            turn.enter(self._lanes.loader.context(job.name))
         if turn.in_transit:
             return _ENTERING
         return Wait("problem", f"it hangs {turn.phase} the context of its turn")
 
     def _objection(self, job: Job, turn: Turn, *, starting: bool) -> Wait | None:
-        verdicts = self._lanes.verdicts
-        since = turn.asking_since = verdicts.round if turn.asking_since is None else turn.asking_since
+        conditions = self._lanes.conditions
+        since = turn.asking_since = conditions.round if turn.asking_since is None else turn.asking_since
 
         def answer(leaf: Condition) -> bool:
-            context = self._lanes.roster.context(job.name).for_conditions
-            return verdicts.answer(leaf, context, self, since, fresh=starting)
+            context = self._lanes.loader.context(job.name).for_conditions
+            return conditions.answer(leaf, context, self, since, fresh=starting)
 
         try:
             if starting and job.start is not None:
@@ -173,12 +173,12 @@ class LaneKeeper:
             turn.awaits_answer = True
             return _PENDING
         except UnansweredError as error:
-            self._station.complain(job.name, "condition", f"{job.name!r} cannot work: {error}")
+            self._station.report_problem(job.name, "condition", f"{job.name!r} cannot work: {error}")
             return Wait("condition_error", str(error), blocker=str(error.leaf))
         return None
 
     def _blocked(self, reason: str, detail: str, part: Condition) -> Wait:
-        times = [self._lanes.verdicts.changes_at(leaf) for leaf in part.leaves()]
+        times = [self._lanes.conditions.changes_at(leaf) for leaf in part.leaves()]
         return Wait(reason, detail, times[0] if len(times) == 1 else None, str(part))
 
     def _wait_for_slot(self, job: Job, turn: Turn, holders: Sequence[Turn]) -> Wait:
@@ -197,47 +197,47 @@ class LaneKeeper:
 class Lanes:
     """All of an engine's lanes. One that has no news costs nothing."""
 
-    def __init__(self, station: Station, roster: Roster, wake: Callable[[], None]) -> None:
+    def __init__(self, station: Station, loader: JobLoader, wake: Callable[[], None]) -> None:
         self.station = station
-        self.roster = roster
-        self.verdicts = Verdicts(station)
+        self.loader = loader
+        self.conditions = ConditionCache(station)
         self.dry: set[str] = set()  # jobs whose last claim came back short
-        self.by_job: dict[str, LaneKeeper] = {}
-        self._permitting: dict[LaneKeeper, None] = {}
-        self._unsettled: set[LaneKeeper] = set()
-        self._stale: dict[LaneKeeper, None] = {}
+        self.by_job: dict[str, LaneScheduler] = {}
+        self._permitting: dict[LaneScheduler, None] = {}
+        self._unsettled: set[LaneScheduler] = set()
+        self._stale: dict[LaneScheduler, None] = {}
         self._wake = wake
         for lane in station.settings.lanes:
-            keeper = LaneKeeper(self, lane.names, lane.slots, lane.order, lane.share)
-            self.by_job.update(dict.fromkeys(lane.names, keeper))
+            lane_scheduler = LaneScheduler(self, lane.names, lane.slots, lane.order, lane.share)
+            self.by_job.update(dict.fromkeys(lane.names, lane_scheduler))
 
     def admit(self, job: Job) -> None:
         takes_turns = job.start is not None or job.stop is not None or job.turn is not None
         if takes_turns and job.name not in self.by_job:
-            self.by_job[job.name] = LaneKeeper(self, [job.name])
+            self.by_job[job.name] = LaneScheduler(self, [job.name])
 
     def refresh(self, job: str) -> None:
         if job in self.by_job:
             self.by_job[job].refresh()
 
-    def reconsider(self, lane: LaneKeeper) -> None:
+    def reconsider(self, lane: LaneScheduler) -> None:
         self._permitting.pop(lane, None)
         self._stale[lane] = None
         self._wake()
 
     def tick(self) -> None:
-        self.verdicts.tick()
+        self.conditions.tick()
         for lane in self._unsettled:
             self.reconsider(lane)
 
-    def pending(self) -> set[LaneKeeper]:
+    def pending(self) -> set[LaneScheduler]:
         """The lanes whose decision is still to come."""
         return self._unsettled.union(self._stale)
 
     def decide(self) -> None:
         stale, self._stale = self._stale, {}
         for lane in sorted(stale, key=lambda lane: next(iter(lane.turns))):  # so that simulations repeat
-            self.verdicts.forget(lane)
+            self.conditions.forget(lane)
             lane.decide()
             (self._unsettled.add if lane.unsettled else self._unsettled.discard)(lane)
             if lane.permits and lane not in self._stale:

@@ -16,7 +16,7 @@ from jobflow.values.data import describe_error
 #: The seconds before a turn whose context manager raised is tried again.
 RETRY_AFTER = 5
 #: The seconds for which a lane waits for a context manager to be entered or left.
-PATIENCE = 60
+TRANSIT_TIMEOUT = 60
 
 
 class Turn:
@@ -46,9 +46,9 @@ class Turn:
         """Whether the lane should wait for the context manager. One that hangs is shown, and passed over."""
         if self.phase not in ("entering", "leaving"):
             return False
-        if self._station.clock.monotonic() - self._phase_began < PATIENCE:
+        if self._station.clock.monotonic() - self._phase_began < TRANSIT_TIMEOUT:
             return True
-        self._station.complain(
+        self._station.report_problem(
             self.name, "turn", f"{self.name!r} hangs {self.phase} the context of its turn."
         )
         return False
@@ -79,7 +79,7 @@ class Turn:
             station.resolve(self.name, "turn")
         except Exception as error:
             detail = f"{self.phase} the context of its turn raised {describe_error(error)}"
-            station.complain(self.name, "turn", f"{self.name!r} has a problem: {detail}", error)
+            station.report_problem(self.name, "turn", f"{self.name!r} has a problem: {detail}", error)
             if self.phase != "leaving":
                 self.failure = Wait("problem", detail, station.clock.time() + RETRY_AFTER)
         self.resource = None

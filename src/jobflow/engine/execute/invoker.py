@@ -17,19 +17,19 @@ from jobflow.model.item import Item
 from jobflow.model.job import Job
 
 if TYPE_CHECKING:
-    from jobflow.engine.execute.processes.runner import Elsewhere
+    from jobflow.engine.execute.processes.runner import OutOfProcessRunner
 
 _NO_ROLE = nullcontext()
 
 
-class Caller:
+class Invoker:
     def __init__(self, station: Station) -> None:
         self._middleware = station.hooks.middleware
         self._roles = station.settings.roles
         # The engine's slots are the limit: each thread keeps its slot until it returns.
         self._threads = station.threads(math.inf, patience=0.5, for_handlers=True)
         self._clock = station.clock
-        self._elsewhere: Elsewhere | None = None
+        self._out_of_process: OutOfProcessRunner | None = None
 
     async def call(self, attempt: Attempt, item: Item) -> Any:
         if not self._middleware:
@@ -58,7 +58,7 @@ class Caller:
     async def _call(self, attempt: Attempt, item: Item, role: AbstractContextManager[Any]) -> Any:
         job = attempt.job
         if job.run_in != "thread" and not isinstance(job.run_in, ThreadPoolExecutor):
-            return await self._call_elsewhere(attempt, item)
+            return await self._call_out_of_process(attempt, item)
         arguments = (item,) if job.takes_item else ()
         if job.is_async:
             with role:
@@ -90,17 +90,17 @@ class Caller:
         finally:
             attempt.in_thread = False
 
-    async def _call_elsewhere(self, attempt: Attempt, item: Item) -> Any:
-        if self._elsewhere is None:
-            from jobflow.engine.execute.processes.runner import Elsewhere
+    async def _call_out_of_process(self, attempt: Attempt, item: Item) -> Any:
+        if self._out_of_process is None:
+            from jobflow.engine.execute.processes.runner import OutOfProcessRunner
 
-            self._elsewhere = Elsewhere(self._threads, self._clock)
-        return await self._elsewhere.call(attempt, item)
+            self._out_of_process = OutOfProcessRunner(self._threads, self._clock)
+        return await self._out_of_process.call(attempt, item)
 
     async def aclose(self) -> None:
         """Called once, when the engine is left."""
-        if self._elsewhere is not None:
-            await self._elsewhere.aclose()
+        if self._out_of_process is not None:
+            await self._out_of_process.aclose()
 
 
 def _through(middleware: Middleware, call_next: CallNext, item: Item) -> Awaitable[Any]:

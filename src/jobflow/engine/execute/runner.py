@@ -8,11 +8,11 @@ from typing import Any
 import anyio
 
 from jobflow.engine.execute.attempt import Attempt, Cause
-from jobflow.engine.execute.invoker import Caller
+from jobflow.engine.execute.invoker import Invoker
 from jobflow.engine.execute.outcomes import after_error, after_return, after_stop
 from jobflow.engine.execute.tasks import AttemptTasks
 from jobflow.engine.execute.with_files import WithFiles
-from jobflow.engine.maintenance.mounts import Folders
+from jobflow.engine.maintenance.mounts import Mounts
 from jobflow.engine.shared.guard import StrayError, must_propagate
 from jobflow.engine.shared.runtime import Station
 from jobflow.model import rules
@@ -27,11 +27,11 @@ logger = logging.getLogger("jobflow.engine")
 
 
 class Runner:
-    def __init__(self, station: Station, folders: Folders, concluded: Callable[[], None]) -> None:
+    def __init__(self, station: Station, mounts: Mounts, concluded: Callable[[], None]) -> None:
         self._station = station
-        self._with_files = WithFiles(station, folders, self._handle)
+        self._with_files = WithFiles(station, mounts, self._handle)
         self._concluded = concluded
-        self.caller = Caller(station)
+        self.invoker = Invoker(station)
         self._deadline_bell = Bell()
         self._next_deadline: float | None = None
         self._tasks = AttemptTasks(station.tasks, self._run)
@@ -98,7 +98,7 @@ class Runner:
         if attempt.cause is None:
             attempt.reached_handler = True
             try:
-                result = await self.caller.call(attempt, item)
+                result = await self.invoker.call(attempt, item)
             except BaseException as raised:
                 if must_propagate(raised):
                     raise
@@ -140,4 +140,4 @@ class Runner:
                 f"The attempt at item {record.id} of {record.job!r} {why}, and its thread is still running. "
                 "It keeps its slot until it returns: a handler can watch item.should_stop."
             )
-            self._station.complain(record.job, record.id, message)
+            self._station.report_problem(record.job, record.id, message)

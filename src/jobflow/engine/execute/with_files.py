@@ -10,7 +10,7 @@ import anyio
 
 from jobflow.engine.execute.attempt import Attempt
 from jobflow.engine.execute.outcomes import after_stop
-from jobflow.engine.maintenance.mounts import Folders
+from jobflow.engine.maintenance.mounts import Mounts
 from jobflow.engine.shared.context import JobContext
 from jobflow.engine.shared.runtime import Station
 from jobflow.model import rules
@@ -30,9 +30,9 @@ UNREACHABLE_DELAY = 5
 
 
 class WithFiles:
-    def __init__(self, station: Station, folders: Folders, handle: Handle) -> None:
+    def __init__(self, station: Station, mounts: Mounts, handle: Handle) -> None:
         self._station = station
-        self._folders = folders
+        self._mounts = mounts
         self._handle = handle
 
     async def run(self, attempt: Attempt) -> Record:
@@ -41,7 +41,7 @@ class WithFiles:
         if record.file_state not in RUNNABLE:
             return rules.awaiting_files(rules.returned(record))
         try:
-            context = self._folders.context_for(record)
+            context = self._mounts.context_for(record)
             assert context.files is not None
             check = await _check(context, partial(context.files.before_step, record))
         except (OSError, StoreUnavailableError) as error:
@@ -76,8 +76,8 @@ class WithFiles:
                 message = (
                     f"Item {record.id} has run, and its files cannot be checked. {describe_error(error)}"
                 )
-                station.complain(record.job, f"files of {record.id}", message)
-                self._folders.doubt(record.origin)
+                station.report_problem(record.job, f"files of {record.id}", message)
+                self._mounts.doubt(record.origin)
                 await station.clock.wait(1, pace="routine")
             else:
                 if check.result == "intact":
@@ -86,7 +86,7 @@ class WithFiles:
         return after_stop(station, attempt, record)  # its files could not be checked in time
 
     def _unreachable(self, record: Record, error: Exception) -> Record:
-        self._folders.doubt(record.origin, record.job)
+        self._mounts.doubt(record.origin, record.job)
         reason = f"{self._station.name} could not reach its files ({describe_error(error)})"
         logger.warning("Item %s waits: %r", record.id, reason)
         return rules.returned(record, self._station.clock.time() + UNREACHABLE_DELAY, reason)

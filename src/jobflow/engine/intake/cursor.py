@@ -15,7 +15,7 @@ from jobflow.protocols.store import Note
 from jobflow.values.times import from_timestamp
 
 
-class Duty(NamedTuple):
+class OpenSlot(NamedTuple):
     """A slot, and how far the job's position moves once it is over."""
 
     slot: Slot
@@ -23,7 +23,7 @@ class Duty(NamedTuple):
     heard: int = 0
 
 
-class Duties:
+class PollCursor:
     """The position of a job that has a poller. Only the engine with its lock moves it."""
 
     def __init__(self, station: Station, context: JobContext) -> None:
@@ -74,16 +74,16 @@ class Duties:
                     self._signals.append((revision, signal))
             self._events_read = max(latest, notes[-1].revision if notes else 0)
 
-    def next_signal(self) -> Duty | None:
+    def next_signal(self) -> OpenSlot | None:
         if not self._signals:
             return None
         revision, signal = self._signals.pop(0)
         at, now = from_timestamp(signal.at), self._station.clock.time()
-        return Duty(
+        return OpenSlot(
             Slot(at, now, requested=True, data=json.loads(signal.data), adopt=signal.adopt), heard=revision
         )
 
-    async def scheduled(self) -> Duty | None:
+    async def scheduled(self) -> OpenSlot | None:
         """The slot that is due. One look finds all that several would have, so missed ones make one."""
         station, job, now = self._station, self._context.job, self._station.clock.time()
         entry = station.catalog.entries.get(self._name)
@@ -99,7 +99,7 @@ class Duties:
             # A period of continuous looking that is over leaves nothing to catch up on.
             if plan.slots and not job.schedule.continuous_at(plan.slots[-1]):
                 self._plan = None
-                return Duty(Slot(plan.slots[-1], now), through=plan.position.through)
+                return OpenSlot(Slot(plan.slots[-1], now), through=plan.position.through)
             self._plan = entry, plan
             await self._store(plan.position)
         if self.exhausted:
@@ -110,9 +110,9 @@ class Duties:
         """Whether only events are left, which a period may yet put an end to."""
         return self.next_slot == math.inf and not self.exhausted
 
-    async def done(self, duty: Duty) -> None:
+    async def done(self, open_slot: OpenSlot) -> None:
         position = self._position
-        through, heard = max(position.through, duty.through), max(position.heard, duty.heard)
+        through, heard = max(position.through, open_slot.through), max(position.heard, open_slot.heard)
         await self._store(position._replace(through=through, heard=heard))
 
     async def answer_drain(self, revision: int) -> None:

@@ -10,7 +10,7 @@ from jobflow.protocols.clock import Bell
 Wake = Callable[[], None]
 
 
-class Lookout:
+class IdleScanner:
     def __init__(self, station: Station) -> None:
         self._station = station
         self._threads = station.threads(1, patience=2)

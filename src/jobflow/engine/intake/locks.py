@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from jobflow.engine.maintenance.heartbeat import Leases
+from jobflow.engine.maintenance.heartbeat import Heartbeat
 from jobflow.engine.shared.runtime import Station
 from jobflow.model.notes import LOCKS
 from jobflow.protocols.store import STORE_RETRY, Note
@@ -10,9 +10,9 @@ from jobflow.values.errors import StoreUnavailableError
 
 
 class Locks:
-    def __init__(self, station: Station, leases: Leases) -> None:
+    def __init__(self, station: Station, heartbeat: Heartbeat) -> None:
         self._station = station
-        self._leases = leases
+        self._heartbeat = heartbeat
         self._notes: dict[str, Note] = {}
         self._read_to = -1
 
@@ -47,11 +47,13 @@ class Locks:
 
     async def _may_take_from(self, holder: str) -> bool:
         """Not without a lease of our own, or two engines that are both late would take it back and forth."""
-        return not await self._leases.is_alive(holder) and await self._leases.is_alive(self._station.name)
+        return not await self._heartbeat.is_alive(holder) and await self._heartbeat.is_alive(
+            self._station.name
+        )
 
     async def offer(self, job: str) -> None:
         """Let go of a lock if there is anyone to take it."""
-        if self._leases.live:
+        if self._heartbeat.live:
             await self.release([job])
 
     async def abandon(self, job: str) -> None:

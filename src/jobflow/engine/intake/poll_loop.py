@@ -6,11 +6,11 @@ from typing import NamedTuple
 import anyio
 import attrs
 
-from jobflow.engine.intake.cursor import Duties, Duty
-from jobflow.engine.intake.idle_scanner import Lookout
+from jobflow.engine.intake.cursor import OpenSlot, PollCursor
+from jobflow.engine.intake.idle_scanner import IdleScanner
 from jobflow.engine.intake.locks import Locks
 from jobflow.engine.intake.positions import read_positions
-from jobflow.engine.maintenance.mounts import Folders
+from jobflow.engine.maintenance.mounts import Mounts
 from jobflow.engine.shared.context import JobContext
 from jobflow.engine.shared.guard import contained
 from jobflow.engine.shared.runtime import Station
@@ -24,7 +24,7 @@ from jobflow.values.errors import FolderUnavailableError, JobflowError, StoreUna
 _LONGEST_BACKOFF = 30
 #: The seconds after which a look that has not returned shows as a problem.
 SLOW_LOOK = 60
-#: The seconds after which a poller looks by itself, though the lookout has seen no change.
+#: The seconds after which a poller looks by itself, though the idle_scanner has seen no change.
 _LONGEST_REST = 60
 
 
@@ -33,20 +33,20 @@ class _Drains(NamedTuple):
     forwarded: int  # the revision of the latest request from another engine
 
 
-class Polling:
+class PollLoop:
     def __init__(
-        self, station: Station, context: JobContext, locks: Locks, folders: Folders, lookout: Lookout
+        self, station: Station, context: JobContext, locks: Locks, mounts: Mounts, idle_scanner: IdleScanner
     ) -> None:
         assert context.job.poller is not None
         self._station = station
         self._context = context
         self._poller = context.job.poller
         self._locks = locks
-        self._folders = folders
-        self._lookout = lookout
+        self._mounts = mounts
+        self._idle_scanner = idle_scanner
         self._name = context.job.name
-        self._duties = Duties(station, context)
-        self._duty: Duty | None = None  # the open slot
+        self._cursor = PollCursor(station, context)
+        self._open_slot: OpenSlot | None = None
         self._next_look = -math.inf
         self._looking_since: float | None = None
         self._lock_revision = 0  # as of the last slot that began
@@ -64,7 +64,7 @@ class Polling:
     @property
     def is_owing(self) -> bool:
         """Whether `drain` has to wait for a look: its own, or one that a signal asks for."""
-        signalled = self._duties.has_signals or (self._duty is not None and self._duty.heard > 0)
+        signalled = self._cursor.has_signals or (self._open_slot is not None and self._open_slot.heard > 0)
         return self._requests > self._answered.own or (signalled and not self._failures)
 
     def request(self) -> None:
@@ -72,16 +72,16 @@ class Polling:
         self.bell.ring()
 
     def _hint(self) -> None:
-        if self._duty is None:  # within a slot, the interval is a promise to the source
+        if self._open_slot is None:  # within a slot, the interval is a promise to the source
             self._next_look = -math.inf
             self.bell.ring()
 
     def tick(self) -> None:
-        clock, duties = self._station.clock, self._duties
+        clock, cursor = self._station.clock, self._cursor
         if self._looking_since is not None and clock.monotonic() - self._looking_since > SLOW_LOOK:
             message = f"{self._name!r} hangs: its look for work has not returned."
-            self._station.complain(self._name, "look", message)
-        elif self._duty is None and (duties.exhausted or duties.next_slot <= clock.time()):
+            self._station.report_problem(self._name, "look", message)
+        elif self._open_slot is None and (cursor.exhausted or cursor.next_slot <= clock.time()):
             self.bell.ring()  # its last items may have ended, or the wall clock has jumped
 
     async def run(self) -> None:
@@ -96,7 +96,7 @@ class Polling:
                 await self._poller.watch(self._context, self._hint)
         except Exception as error:
             message = f"{self._name!r} gets no hints of new work, and only polls: {describe_error(error)}"
-            self._station.complain(self._name, "watching", message, error)
+            self._station.report_problem(self._name, "watching", message, error)
 
     async def _step(self) -> None:
         station, clock = self._station, self._station.clock
@@ -117,20 +117,20 @@ class Polling:
             return await self._wait_for_holder()
 
         try:
-            await self._take_up_duty()
+            await self._take_up_open_slot()
         except StoreUnavailableError:
             raise
         except Exception:  # from the job's schedule
             self._count_drains_as_answered()
             raise
-        if self._duty is not None and clock.monotonic() >= self._next_look - ROUNDING:
-            await self._look(self._duty)
+        if self._open_slot is not None and clock.monotonic() >= self._next_look - ROUNDING:
+            await self._look(self._open_slot)
         station.progress()
         return await self._rest()
 
     def _stand_down(self) -> None:
-        self._duty, self._failures, self._serving = None, 0, self._answered
-        self._duties.forget()
+        self._open_slot, self._failures, self._serving = None, 0, self._answered
+        self._cursor.forget()
         self._station.intakes.pop(self._name, None)
         self._station.resolve(self._name, "look")
 
@@ -142,39 +142,39 @@ class Polling:
         schedule = self._context.job.schedule
         return schedule is None or schedule.continuous_at(self._station.clock.now())
 
-    async def _take_up_duty(self) -> None:
-        station, duties, earlier = self._station, self._duties, self._duty
+    async def _take_up_open_slot(self) -> None:
+        station, cursor, earlier = self._station, self._cursor, self._open_slot
         lock = self._locks.revision(self._name)
-        taking_over = not duties.loaded or lock != self._lock_revision
-        await duties.refresh()
-        drains = _Drains(self._requests, max(duties.drain_request, self._serving.forwarded))
-        duty = duties.next_signal() if earlier is None or not earlier.heard else None
+        taking_over = not cursor.loaded or lock != self._lock_revision
+        await cursor.refresh()
+        drains = _Drains(self._requests, max(cursor.drain_request, self._serving.forwarded))
+        open_slot = cursor.next_signal() if earlier is None or not earlier.heard else None
         continuous, now = self._continuous(), station.clock.time()
         # Later slots do not prolong a drain.
         may_begin = not station.draining or drains != self._serving
-        if duty is None and earlier is None and may_begin:
+        if open_slot is None and earlier is None and may_begin:
             if not continuous:
-                duty = await duties.scheduled()
+                open_slot = await cursor.scheduled()
             elif station.clock.monotonic() >= self._next_look - ROUNDING:
-                duty = Duty(Slot(station.clock.now(), now, continuous=True))
+                open_slot = OpenSlot(Slot(station.clock.now(), now, continuous=True))
         if drains != self._serving:
-            duty = duty or earlier or Duty(Slot(station.clock.now(), now))
-            slot = attrs.evolve(duty.slot, requested=True, draining=True, continuous=False, memory={})
-            duty, self._serving = duty._replace(slot=slot), drains
-        if duty is None and earlier is not None and taking_over:
-            duty = earlier._replace(slot=attrs.evolve(earlier.slot, memory={}))
-        if duty is None:
+            open_slot = open_slot or earlier or OpenSlot(Slot(station.clock.now(), now))
+            slot = attrs.evolve(open_slot.slot, requested=True, draining=True, continuous=False, memory={})
+            open_slot, self._serving = open_slot._replace(slot=slot), drains
+        if open_slot is None and earlier is not None and taking_over:
+            open_slot = earlier._replace(slot=attrs.evolve(earlier.slot, memory={}))
+        if open_slot is None:
             return
         self._lock_revision = lock
         if earlier is not None:
             # The new slot takes the open one's place. What finished during that one is still not new.
-            duty.slot.began = earlier.slot.began
-            duty.slot.draining |= earlier.slot.draining
-            duty = duty._replace(through=max(duty.through, earlier.through))
-        duty.slot.requested |= taking_over
-        self._duty, self._context.slot, self._next_look = duty, duty.slot, -math.inf
+            open_slot.slot.began = earlier.slot.began
+            open_slot.slot.draining |= earlier.slot.draining
+            open_slot = open_slot._replace(through=max(open_slot.through, earlier.through))
+        open_slot.slot.requested |= taking_over
+        self._open_slot, self._context.slot, self._next_look = open_slot, open_slot.slot, -math.inf
 
-    async def _look(self, duty: Duty) -> None:
+    async def _look(self, open_slot: OpenSlot) -> None:
         station, context = self._station, self._context
         context.next_look = context.warning = context.unchanged = None
         self._looking_since = station.clock.monotonic()
@@ -192,56 +192,58 @@ class Polling:
         if context.warning is None:
             station.resolve(self._name, "look")
         else:
-            station.complain(self._name, "look", f"{self._name!r}: {context.warning}")
+            station.report_problem(self._name, "look", f"{self._name!r}: {context.warning}")
         pause = context.interval if context.next_look is None else context.next_look
         self._next_look = station.clock.monotonic() + pause
         if context.next_look is None:
-            await self._duties.done(duty)
+            await self._cursor.done(open_slot)
             await self._answer_drains()
-            self._duty = None
-            if not duty.slot.continuous:
+            self._open_slot = None
+            if not open_slot.slot.continuous:
                 self.bell.ring()  # to see what is owed next
         return None
 
     async def _answer_drains(self) -> None:
-        await self._duties.answer_drain(self._serving.forwarded)
+        await self._cursor.answer_drain(self._serving.forwarded)
         self._answered = self._serving
 
     async def _failed(self, error: Exception) -> None:
         station, interval = self._station, self._context.interval
         ours = isinstance(error, JobflowError)
         message = f"{self._name!r} cannot look for work. {error if ours else describe_error(error)}"
-        station.complain(self._name, "look", message, None if ours or isinstance(error, OSError) else error)
+        station.report_problem(
+            self._name, "look", message, None if ours or isinstance(error, OSError) else error
+        )
         # A missing folder is cheap to look for, and should be picked up as soon as it is there.
         self._failures = 1 if isinstance(error, FolderUnavailableError) else min(self._failures + 1, 16)
         pause = min(interval * 2 ** (self._failures - 1), max(interval, _LONGEST_BACKOFF))
         self._next_look = station.clock.monotonic() + pause
         if self._context.files is not None and isinstance(error, OSError):
-            self._folders.doubt(self._name)
+            self._mounts.doubt(self._name)
             await self._locks.offer(self._name)  # another station may be able to reach it
 
     async def _rest(self) -> None:
         station, clock = self._station, self._station.clock
         delay: float = self._next_look - clock.monotonic()
         pace: Pace = "routine"
-        if self._duty is not None:
+        if self._open_slot is not None:
             if not self._failures:
-                pace = "eager" if self._duty.slot.draining and station.draining else "exact"
+                pace = "eager" if self._open_slot.slot.draining and station.draining else "exact"
         elif station.draining:
             delay = math.inf
         elif not self._continuous():
-            delay, pace = self._duties.next_slot - clock.time(), "exact"
-        elif self._hand_to_lookout():
+            delay, pace = self._cursor.next_slot - clock.time(), "exact"
+        elif self._hand_to_idle_scanner():
             delay = _LONGEST_REST
         try:
             await clock.wait(None if delay == math.inf else delay, self.bell, pace=pace)
         finally:
-            self._lookout.drop(self._hint)
+            self._idle_scanner.drop(self._hint)
 
-    def _hand_to_lookout(self) -> bool:
+    def _hand_to_idle_scanner(self) -> bool:
         context, unchanged = self._context, self._context.unchanged
         usual = context.job.schedule is None and context.interval == self._station.settings.poll_interval
-        return usual and unchanged is not None and self._lookout.take_over(self._hint, unchanged)
+        return usual and unchanged is not None and self._idle_scanner.take_over(self._hint, unchanged)
 
     async def _wait_for_holder(self) -> None:
         """Another engine polls this job, so a drain here asks that one to look."""

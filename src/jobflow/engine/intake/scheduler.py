@@ -125,7 +125,7 @@ class Scheduler:
         for name, plan in plans.items():
             if isinstance(plan, Exception):
                 message = f"The schedule of {name!r} raised {describe_error(plan)}"
-                station.complain(name, "schedule", message, plan)
+                station.report_problem(name, "schedule", message, plan)
                 self._wake_at(name, now + _ERROR_RETRY)
                 continue
             position, records = positions[name], []
@@ -161,7 +161,7 @@ class Scheduler:
         """A slot waits for the item of the last one."""
         if unended is not None and unended.state == "held":
             message = f"{name!r} is missing slots, because item {unended.id} is held in {unended.job!r}."
-            self._station.complain(name, "schedule", message)
+            self._station.report_problem(name, "schedule", message)
         else:
             self._station.resolve(name, "schedule")
         if unended is not None:

@@ -6,11 +6,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from jobflow.client.monitored_store import pages
-from jobflow.engine.maintenance.heartbeat import Leases
-from jobflow.engine.maintenance.mounts import Folders
+from jobflow.engine.maintenance.heartbeat import Heartbeat
+from jobflow.engine.maintenance.mounts import Mounts
 from jobflow.engine.maintenance.retention import Retention
 from jobflow.engine.shared.context import JobContext
-from jobflow.engine.shared.loader import Roster
+from jobflow.engine.shared.loader import JobLoader
 from jobflow.engine.shared.runtime import Station
 from jobflow.model.fileset import RUNNABLE
 from jobflow.protocols.clock import ROUNDING, Bell
@@ -38,12 +38,12 @@ class Finalizer:
     """Works on the records whose `finalize_at` has come, with a task for each job that has some."""
 
     def __init__(
-        self, station: Station, roster: Roster, folders: Folders, leases: Leases, retention: Retention
+        self, station: Station, loader: JobLoader, mounts: Mounts, heartbeat: Heartbeat, retention: Retention
     ) -> None:
         self._station = station
-        self._roster = roster
-        self._folders = folders
-        self._leases = leases
+        self._loader = loader
+        self._mounts = mounts
+        self._heartbeat = heartbeat
         self._retention = retention
         self._queues: dict[str, dict[str, Record]] = {}  # by origin, while a task is working on them
         self._failing: dict[str, dict[str, _Failure]] = {}  # by origin and id
@@ -62,7 +62,7 @@ class Finalizer:
             if record.finalize_at is None or record.finalize_at > now or record.state == "running":
                 continue
             if record.origin not in self._queues:
-                if (context := self._roster.files_context(record.origin)) is None:
+                if (context := self._loader.files_context(record.origin)) is None:
                     continue
                 self._queues[record.origin] = {}
                 self._station.tasks.start_soon(self._work, context)
@@ -89,8 +89,8 @@ class Finalizer:
         """Queue the work that nobody is doing. Returns whether another engine is busy with some."""
         station, elsewhere = self._station, False
         now, monotonic = station.clock.time() + ROUNDING, station.clock.monotonic()
-        origins = {context.job.name for context in self._roster.files_contexts()}
-        origins = {o for o in origins if o in self._folders.served or o not in station.jobs}
+        origins = {context.job.name for context in self._loader.files_contexts()}
+        origins = {o for o in origins if o in self._mounts.served or o not in station.jobs}
         busy, pending = set(self._queues), set()
         if not (ours := origins - busy):
             return False
@@ -98,12 +98,12 @@ class Finalizer:
         async for page in pages(station.store, Where(finalize_by=now)):
             for record in page:
                 pending.add(record.id)
-                if record.origin not in ours or self._folders.is_doubted(record.origin):
+                if record.origin not in ours or self._mounts.is_doubted(record.origin):
                     continue
                 failure = self._failing.get(record.origin, {}).get(record.id)
                 backs_off = failure and failure.version == record.version and failure.retry_at > monotonic
                 is_recent = (record.finalize_at or 0) > now - station.settings.lease
-                if is_recent and record.station in self._leases.live:
+                if is_recent and record.station in self._heartbeat.live:
                     elsewhere = True  # its own engine is at it, and a large file need not be copied twice
                 elif not backs_off and record.id not in self._resting:
                     self.add([record])
@@ -171,9 +171,9 @@ class Finalizer:
             times = failing[record.id].times + 1 if record.id in failing else 1
             failing[record.id] = _Failure(times, now + min(times, _LONGEST_BACKOFF), record.version)
         if isinstance(error, FolderUnavailableError):
-            self._folders.doubt(origin)
+            self._mounts.doubt(origin)
         if next(iter(failing)) in (record.id for record in records):
             cause = str(error) if isinstance(error, JobflowError) else describe_error(error)
             message = f"Files of {origin!r} cannot be filed or fetched back, and wait where they are. {cause}"
             is_expected = isinstance(error, OSError | JobflowError)
-            self._station.complain(origin, "filing", message, None if is_expected else error)
+            self._station.report_problem(origin, "filing", message, None if is_expected else error)

@@ -15,7 +15,7 @@ from jobflow.values.data import to_json
 logger = logging.getLogger("jobflow.engine")
 
 
-class Leases:
+class Heartbeat:
     def __init__(self, station: Station) -> None:
         self._station = station
         self.bell = Bell()
@@ -113,7 +113,7 @@ class Leases:
             station.resolve(None, "seat")
             return True
         message = f"{station.settings.host} waits for a seat: all {limit} are taken, by {', '.join(hosts)}."
-        station.complain(None, "seat", message)
+        station.report_problem(None, "seat", message)
         return False
 
     async def _edit_seats(

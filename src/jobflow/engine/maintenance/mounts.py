@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from jobflow.engine.shared.context import JobContext
-from jobflow.engine.shared.loader import Roster
+from jobflow.engine.shared.loader import JobLoader
 from jobflow.engine.shared.runtime import Station
 from jobflow.model.reports import Wait
 from jobflow.protocols.clock import Bell
@@ -15,10 +15,10 @@ from jobflow.values.errors import FolderUnavailableError, StoreUnavailableError
 _REASON = "unreachable"
 
 
-class Folders:
-    def __init__(self, station: Station, roster: Roster, changed: Callable[[], None]) -> None:
+class Mounts:
+    def __init__(self, station: Station, loader: JobLoader, changed: Callable[[], None]) -> None:
         self._station = station
-        self._roster = roster
+        self._loader = loader
         self._changed = changed
         self._sources: dict[str, set[str]] = defaultdict(set)  # for each job, whose files its items have
         self._doubted: dict[str, str] = {}  # origins that are not known to be reachable, and why
@@ -30,7 +30,7 @@ class Folders:
         """Follow each folder's items along `then`, and check the folders that lead to a job run here."""
         station = self._station
         for origin in [job.name for job in station.jobs.values() if job.poller]:
-            if self._roster.files_context(origin) is None:
+            if self._loader.files_context(origin) is None:
                 continue
             step: str | None = origin
             while step in station.jobs and origin not in self._sources[step]:
@@ -42,13 +42,13 @@ class Folders:
                 self.served.add(origin)
 
     def context_for(self, record: Record) -> JobContext:
-        context = self._roster.files_context(record.origin)
+        context = self._loader.files_context(record.origin)
         if context is None:
             message = (
                 f"An item of {record.job!r} has files in the folder of {record.origin!r}, a job that this "
                 "engine lacks. List that job too; run= and poll= keep the engine from working on it."
             )
-            self._station.complain(record.job, f"folder of {record.origin}", message)
+            self._station.report_problem(record.job, f"folder of {record.origin}", message)
             raise FolderUnavailableError(message)
         self.served.add(record.origin)
         return context
@@ -58,9 +58,9 @@ class Folders:
 
     def doubt(self, origin: str, job: str | None = None) -> None:
         """Claim no items that need this folder until it has been seen again."""
-        if job is not None and self._roster.files_context(origin) is not None:
+        if job is not None and self._loader.files_context(origin) is not None:
             self._sources[job].add(origin)
-        if origin not in self._doubted and (context := self._roster.files_context(origin)):
+        if origin not in self._doubted and (context := self._loader.files_context(origin)):
             self.served.add(origin)
             self._doubted[origin], self._bells[origin] = "its folder is being checked", Bell()
             self.checking.add(origin)
@@ -75,7 +75,7 @@ class Folders:
     async def _await_folder(self, context: JobContext) -> None:
         station, origin = self._station, context.job.name
         assert context.files is not None
-        while self._roster.files_context(origin) is context:
+        while self._loader.files_context(origin) is context:
             try:
                 await context.files.connect(create=False)
                 break
@@ -86,7 +86,7 @@ class Folders:
                 self._doubted[origin] = (
                     f"{station.settings.host} cannot reach the folder of {origin!r}. {cause}"
                 )
-                station.complain(origin, "folder", self._doubted[origin])
+                station.report_problem(origin, "folder", self._doubted[origin])
                 self.checking.discard(origin)
                 self._pause_jobs()
                 station.progress()

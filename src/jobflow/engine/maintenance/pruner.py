@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from jobflow.engine.intake.positions import read_positions
-from jobflow.engine.maintenance.heartbeat import Leases
+from jobflow.engine.maintenance.heartbeat import Heartbeat
 from jobflow.engine.maintenance.retention import Retention
-from jobflow.engine.shared.loader import Roster
+from jobflow.engine.shared.loader import JobLoader
 from jobflow.engine.shared.runtime import Station
 from jobflow.model.notes import EVENTS, FINAL_STATES, PROFILES, REPORTS, Position, Signal
 from jobflow.protocols.clock import Bell
@@ -22,10 +22,10 @@ DEAD_LISTED = 3600
 EVENT_LIFE = 30 * 86_400
 
 
-class Housekeeper:
-    def __init__(self, station: Station, leases: Leases, retention: Retention) -> None:
+class Pruner:
+    def __init__(self, station: Station, heartbeat: Heartbeat, retention: Retention) -> None:
         self._station = station
-        self._leases = leases
+        self._heartbeat = heartbeat
         self._retention = retention
 
     async def step(self) -> None:
@@ -76,7 +76,7 @@ class Housekeeper:
 
     async def _forget_stations(self) -> None:
         store = self._station.store
-        for name, lease in list(self._leases.dead.items()):
+        for name, lease in list(self._heartbeat.dead.items()):
             if lease.silent_for > DEAD_LISTED:
                 await store.delete_notes(
                     [*await store.notes(PROFILES, [name]), *await store.notes(REPORTS, [name])]
@@ -87,9 +87,9 @@ class Housekeeper:
 class Reporter:
     """Keeps the engine's profile and report in the store, for clients in other processes."""
 
-    def __init__(self, station: Station, roster: Roster) -> None:
+    def __init__(self, station: Station, loader: JobLoader) -> None:
         self._station = station
-        self._roster = roster
+        self._loader = loader
         self._notes = {scope: Note(scope, station.name, "") for scope in (PROFILES, REPORTS)}
         self._threads = station.threads(1)
         self._report: object = None
@@ -105,7 +105,7 @@ class Reporter:
         values = {} if report == self._report else {REPORTS: report.encode()}
         if self.profile_changed:
             kinds = await self._threads.run(station.session.registry.names, "handlers")
-            values[PROFILES] = to_json(self._roster.profile(os.getpid(), list(kinds)))
+            values[PROFILES] = to_json(self._loader.profile(os.getpid(), list(kinds)))
         if not values:
             return
         profile_changed, self.profile_changed = self.profile_changed, False

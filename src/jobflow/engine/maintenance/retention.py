@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable, Mapping
 from datetime import timedelta
 from typing import NamedTuple
 
-from jobflow.engine.maintenance.heartbeat import Leases
-from jobflow.engine.shared.loader import Roster
+from jobflow.engine.maintenance.heartbeat import Heartbeat
+from jobflow.engine.shared.loader import JobLoader
 from jobflow.engine.shared.runtime import Station
 from jobflow.model.filestore import Lifetimes
 from jobflow.model.notes import RETENTION
@@ -37,10 +37,10 @@ class Declaration(NamedTuple):
 class Retention:
     """This engine's declaration, and the others'."""
 
-    def __init__(self, station: Station, roster: Roster, leases: Leases) -> None:
+    def __init__(self, station: Station, loader: JobLoader, heartbeat: Heartbeat) -> None:
         self._station = station
-        self._roster = roster
-        self._leases = leases
+        self._loader = loader
+        self._heartbeat = heartbeat
         self._own = Declaration("", [], None, {}, {})
         self._others: dict[str, tuple[Declaration, frozenset[str]]] = {}
         self._read_to = 0
@@ -55,7 +55,7 @@ class Retention:
         if station.settings.run is None:  # nobody else will prune after a job that was removed
             jobs += station.catalog.removed
         keeps = ((job.name, job.keep_failed) for job in station.jobs.values())
-        contexts = map(self._roster.files_context, [*station.jobs, *station.catalog.removed])
+        contexts = map(self._loader.files_context, [*station.jobs, *station.catalog.removed])
         return Declaration(
             host=station.settings.host,
             jobs=jobs,
@@ -78,7 +78,9 @@ class Retention:
         self._learn(notes.values())
         for name, (other, _) in list(self._others.items()):
             is_replaced = (other.host, other.jobs) == (own.host, own.jobs) and other.at <= station.started_at
-            if (is_replaced or now - other.at > DECLARATION_LIFE) and not await self._leases.is_alive(name):
+            if (is_replaced or now - other.at > DECLARATION_LIFE) and not await self._heartbeat.is_alive(
+                name
+            ):
                 spent.append(notes[name])
                 del self._others[name]
         if spent:

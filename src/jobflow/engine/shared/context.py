@@ -11,7 +11,7 @@ from jobflow.model.context import Context, Slot
 from jobflow.model.fileset import FileSet
 from jobflow.model.job import Job
 from jobflow.model.poller import Found
-from jobflow.model.reports import Intake
+from jobflow.model.reports import PollReport
 from jobflow.protocols.store import STORE_RETRY, Record, Where
 from jobflow.runtime.ids import new_ids
 from jobflow.values.data import Tag, storable
@@ -109,7 +109,7 @@ class JobContext:
     def warn(self, message: str) -> None:
         self.warning = message
 
-    def report(self, intake: Intake) -> None:
+    def report(self, intake: PollReport) -> None:
         self._station.intakes[self.job.name] = intake
 
     async def unseen(self, keys: Collection[str]) -> set[str]:

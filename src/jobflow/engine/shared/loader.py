@@ -15,7 +15,7 @@ from jobflow.values.data import describe_error
 from jobflow.values.errors import ConfigError
 
 
-class Roster:
+class JobLoader:
     def __init__(self, station: Station) -> None:
         self._station = station
         self._definitions: dict[str, dict[str, Any]] = {}
@@ -65,13 +65,13 @@ class Roster:
             job = self._build(name, definition)
         except Exception as error:
             if any(names is None or name in names for names in (station.settings.run, station.settings.poll)):
-                station.complain(
+                station.report_problem(
                     name, "definition", f"This engine cannot run {name!r}. {describe_error(error)}"
                 )
             return
         station.jobs[name] = job
         if lack := station.settings.missing_role(job):
-            station.complain(name, "definition", lack)
+            station.report_problem(name, "definition", lack)
             station.paused[name] = Wait("no_role", lack, blocker=job.role)
 
     def _build(self, name: str, definition: dict[str, Any]) -> Job:

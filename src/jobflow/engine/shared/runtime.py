@@ -16,7 +16,7 @@ from jobflow.engine.shared.hooks import Hooks
 from jobflow.engine.shared.settings import Settings
 from jobflow.model.events import ProblemRaised, ProblemResolved
 from jobflow.model.job import Job
-from jobflow.model.reports import RATE_WINDOW, Intake, Report, Trouble, Wait
+from jobflow.model.reports import RATE_WINDOW, PollReport, Report, ReportedProblem, Wait
 from jobflow.protocols.clock import Bell
 from jobflow.protocols.store import STORE_RETRY, Survey
 from jobflow.runtime.ids import random_hex
@@ -56,8 +56,8 @@ class Station:
 
         self.paused: dict[str, Wait] = {}  # jobs whose items this engine cannot run for now
         self.waits: dict[str, Wait] = {}  # and those that its lanes are keeping back
-        self.intakes: dict[str, Intake] = {}
-        self._troubles: dict[tuple[str | None, str], Trouble] = {}
+        self.intakes: dict[str, PollReport] = {}
+        self._problems: dict[tuple[str | None, str], ReportedProblem] = {}
         self._passed: deque[tuple[float, Counter[str]]] = deque()
 
     def threads(self, limit: float, *, patience: float = 10, for_handlers: bool = False) -> Threads:
@@ -80,23 +80,25 @@ class Station:
         for bell in self.onlookers:
             bell.ring()
 
-    def complain(self, job: str | None, topic: str, message: str, error: BaseException | None = None) -> None:
+    def report_problem(
+        self, job: str | None, topic: str, message: str, error: BaseException | None = None
+    ) -> None:
         """Show a problem in `status()` until it is resolved. It is logged once."""
-        message, earlier = storable(message, 2000), self._troubles.get((job, topic))
+        message, earlier = storable(message, 2000), self._problems.get((job, topic))
         if earlier is None or earlier.message != message:
             # Names and errors are users' text, and must not be able to forge a line of the log.
             logger.warning("%s", message if message.isprintable() else repr(message), exc_info=error)
             self.hooks.emit(ProblemRaised(self.clock.now(), job, message))
-            self._troubles[job, topic] = Trouble(
+            self._problems[job, topic] = ReportedProblem(
                 job, message, earlier.since if earlier else self.clock.time()
             )
 
     def resolve(self, job: str | None, topic: str) -> None:
-        if trouble := self._troubles.pop((job, topic), None):
-            self.hooks.emit(ProblemResolved(self.clock.now(), job, trouble.message))
+        if problem := self._problems.pop((job, topic), None):
+            self.hooks.emit(ProblemResolved(self.clock.now(), job, problem.message))
 
     def forget(self, job: str) -> None:
-        self._troubles = {key: trouble for key, trouble in self._troubles.items() if key[0] != job}
+        self._problems = {key: problem for key, problem in self._problems.items() if key[0] != job}
         for facts in (self.paused, self.waits, self.intakes):
             facts.pop(job, None)
 
@@ -116,7 +118,7 @@ class Station:
         buckets = max(1, (self.clock.time() - self.started_at) // _BUCKET + 1)
         minutes = min(RATE_WINDOW, buckets * _BUCKET) / 60
         return Report(
-            troubles=[*filter(None, [self.session.link.trouble]), *self._troubles.values()],
+            problems=[*filter(None, [self.session.link.problem]), *self._problems.values()],
             waits=self.waits | self.paused,
             intakes=dict(self.intakes),
             recent={job: round(count / minutes, 1) for job, count in passed.items()},
@@ -137,7 +139,9 @@ class Station:
                 if must_propagate(error):
                     raise
                 failing = True
-                self.complain(job, topic, f"The engine's {topic} failed: {describe_error(error)}", error)
+                self.report_problem(
+                    job, topic, f"The engine's {topic} failed: {describe_error(error)}", error
+                )
                 self.progress()
                 await self.clock.wait(1, pace="routine")
             else:

@@ -10,7 +10,7 @@ import attrs
 from jobflow.protocols.filesystem import FileSystem
 from jobflow.values.errors import ConfigError
 
-_RESOLVE_PATIENCE = 1
+_RESOLVE_TIMEOUT = 1
 
 
 def normalised(path: str) -> str:
@@ -53,7 +53,7 @@ class Place:
         resolved = [self.path]
         thread = Thread(target=lambda: resolved.append(os.path.realpath(self.path)), daemon=True)
         thread.start()
-        thread.join(_RESOLVE_PATIENCE)
+        thread.join(_RESOLVE_TIMEOUT)
         return resolved[-1].replace(os.sep, "/")
 
     def path_to(self, place: "Place") -> str | None:

@@ -23,7 +23,7 @@ _MOST_CALLS = 4
 _MOST_IDLE = 4
 
 
-class Session(Protocol):
+class ServerSession(Protocol):
     """One connection. It closes itself after any error that leaves it out of step with the server."""
 
     @property
@@ -49,13 +49,15 @@ class PooledFileSystem:
     remote = True
     renames = True
 
-    def __init__(self, connect: Callable[[], Session], origin: str, guard: Guard, timeout: float) -> None:
+    def __init__(
+        self, connect: Callable[[], ServerSession], origin: str, guard: Guard, timeout: float
+    ) -> None:
         self._connect = connect
         self._origin = origin
         self._guard = guard
         self._timeout = timeout
         self._turns = threading.Semaphore(_MOST_CALLS)
-        self._idle: deque[Session] = deque()
+        self._idle: deque[ServerSession] = deque()
         weakref.finalize(self, _close_all, self._idle)
 
     def __repr__(self) -> str:
@@ -98,7 +100,7 @@ class PooledFileSystem:
             self._give_back(session)
 
     def make_folder(self, folder: str) -> None:
-        def make(session: Session) -> None:
+        def make(session: ServerSession) -> None:
             try:
                 session.make_folder(normalised(folder))
             except OSError:  # neither protocol has an answer for "it is there already"
@@ -124,7 +126,7 @@ class PooledFileSystem:
             self._change(lambda session: session.remove(normalised(path)))
 
     def remove_folder(self, folder: str) -> bool:
-        def remove(session: Session) -> bool:
+        def remove(session: ServerSession) -> bool:
             try:
                 session.remove_folder(normalised(folder))
             except OSError:  # nor has either an answer for "it is not empty"
@@ -158,13 +160,13 @@ class PooledFileSystem:
 
         return Download(lambda count: self._guard(download.read, count), close)
 
-    def _look(self, call: Callable[[Session], T]) -> T:
+    def _look(self, call: Callable[[ServerSession], T]) -> T:
         """Make a call that does no harm if it is repeated."""
         session, result = self._begin(call)
         self._give_back(session)
         return result
 
-    def _change(self, call: Callable[[Session], None]) -> None:
+    def _change(self, call: Callable[[ServerSession], None]) -> None:
         """Make a call once only: if its answer is lost, a repeat would report that the file is missing."""
         session, _ = self._begin(lambda session: session.ping())
         try:
@@ -172,7 +174,7 @@ class PooledFileSystem:
         finally:
             self._give_back(session)
 
-    def _begin(self, call: Callable[[Session], T]) -> tuple[Session, T]:
+    def _begin(self, call: Callable[[ServerSession], T]) -> tuple[ServerSession, T]:
         """Get a connection and make a repeatable call on it. On success the caller must give it back."""
         if not self._turns.acquire(timeout=self._timeout):
             raise TimeoutError(f"{self._origin}: no answer in {self._timeout:g} s")
@@ -191,27 +193,27 @@ class PooledFileSystem:
         finally:
             self._turns.release()
 
-    def _attempt(self, call: Callable[[Session], T], session: Session) -> T:
+    def _attempt(self, call: Callable[[ServerSession], T], session: ServerSession) -> T:
         try:
             return self._guard(call, session)
         except BaseException:
             self._give_back(session)
             raise
 
-    def _give_back(self, session: Session) -> None:
+    def _give_back(self, session: ServerSession) -> None:
         if session.closed or len(self._idle) >= _MOST_IDLE:
             session.close()
         else:
             self._idle.append(session)
 
 
-def _take(idle: deque[Session]) -> Session | None:
+def _take(idle: deque[ServerSession]) -> ServerSession | None:
     try:
         return idle.pop()
     except IndexError:
         return None
 
 
-def _close_all(idle: deque[Session]) -> None:
+def _close_all(idle: deque[ServerSession]) -> None:
     while session := _take(idle):
         session.close()

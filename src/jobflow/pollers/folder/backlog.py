@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from jobflow.files.readiness import Objection
+from jobflow.files.readiness import NotReady
 from jobflow.pollers.folder.units import Unit
 from jobflow.protocols.filesystem import Entry
 from jobflow.runtime.threads import sorted_gently
@@ -25,20 +25,20 @@ ORDERS: Mapping[str, Callable[[str, float], Any]] = {
 }
 
 # A row is six facts, the fields of an objection, and then those of each file.
-_NO_OBJECTION = (None,) * len(Objection._fields)
-_OBJECTION, _FILES, _WIDTH = 6, 6 + len(Objection._fields), len(Entry._fields)
+_NO_OBJECTION = (None,) * len(NotReady._fields)
+_OBJECTION, _FILES, _WIDTH = 6, 6 + len(NotReady._fields), len(Entry._fields)
 
 
 @attrs.define(eq=False)
 class Sighting:
     unit: Unit
     since: float  # on our monotonic clock: a file's own times may be a year old, or another host's
-    objection: Objection | None = None
+    objection: NotReady | None = None
     objected_since: float = math.inf
 
 
 class Backlog:
-    """Sightings by their units' names. A change to one counts once it is `put` back."""
+    """ScanState by their units' names. A change to one counts once it is `put` back."""
 
     def __init__(self) -> None:
         self._rows: dict[str, tuple[Any, ...]] = {}
@@ -50,7 +50,7 @@ class Backlog:
         row = self._rows[name]
         since, modified, fingerprint, is_folder, awaits, objected_since = row[:_OBJECTION]
         files = tuple([Entry._make(row[at : at + _WIDTH]) for at in range(_FILES, len(row), _WIDTH)])
-        objection = None if row[_OBJECTION] is None else Objection._make(row[_OBJECTION:_FILES])
+        objection = None if row[_OBJECTION] is None else NotReady._make(row[_OBJECTION:_FILES])
         unit = Unit(name, files, fingerprint, modified, is_folder, awaits)
         return Sighting(unit, since, objection, objected_since)
 

@@ -12,14 +12,14 @@ import attrs
 from jobflow.files.handles import Candidate
 from jobflow.files.intake import OvertakenError
 from jobflow.files.names import join, leaf
-from jobflow.files.readiness import Objection, Readiness, ask
+from jobflow.files.readiness import NotReady, Readiness, ask
 from jobflow.files.verify import given_up
 from jobflow.files.view import FolderView, views_of
 from jobflow.model.context import Context
 from jobflow.model.notes import SIGHTINGS
-from jobflow.model.reports import Intake, Wait
+from jobflow.model.reports import PollReport, Wait
 from jobflow.pollers.folder.backlog import Sighting
-from jobflow.pollers.folder.scan_state import Sightings
+from jobflow.pollers.folder.scan_state import ScanState
 from jobflow.pollers.folder.takers import Group, Taker
 from jobflow.pollers.folder.units import Batch, Subfolders, Unit
 from jobflow.protocols.filesystem import FileChangedError
@@ -54,7 +54,7 @@ class Inbox:
         self._policy = policy
         self._context = context
         self._taker = taker
-        self._seen = Sightings(view, policy.batch, policy.ready.marker_suffix, context.job.name, taker.is_new)
+        self._seen = ScanState(view, policy.batch, policy.ready.marker_suffix, context.job.name, taker.is_new)
         # The names in the backlog:
         self._line: deque[str] = deque()  # sorted, and not judged since the last listing
         self._young: list[str] = []  # not yet quiet for long enough
@@ -181,12 +181,12 @@ class Inbox:
             return False
         return True
 
-    def _is_hopeless(self, seen: Sighting, objection: Objection, now: float) -> bool:
+    def _is_hopeless(self, seen: Sighting, objection: NotReady, now: float) -> bool:
         # One error in reading a file that has waited its turn for an hour is no reason to fail it.
         since = seen.objected_since if objection.is_error else seen.since
         return now - since >= self._policy.give_up_after and not self._taker.objection(seen.unit, {})
 
-    def _judge(self, seen: Sighting, now: float) -> Objection | None:
+    def _judge(self, seen: Sighting, now: float) -> NotReady | None:
         unchanged_for = now - seen.since
         if seen.objection is None or unchanged_for >= seen.objection.stands_until:
             seen.objection = next(filter(None, self._objections(seen.unit, unchanged_for)), None)
@@ -195,15 +195,15 @@ class Inbox:
                 self._taker.require()  # in an outage, each further file would cost a timeout
         return seen.objection
 
-    def _objections(self, unit: Unit, unchanged_for: float) -> Iterator[Objection | None]:
+    def _objections(self, unit: Unit, unchanged_for: float) -> Iterator[NotReady | None]:
         rule, root = self._policy.ready, self._view.root
         yield self._taker.objection(unit, self._seen.markers)
         if unit.awaits:
-            yield Objection(f"it waits for {unit.awaits}")
+            yield NotReady(f"it waits for {unit.awaits}")
         if rule.marker_suffix:
             for name in unit.marked_names:
                 if name not in self._seen.markers:
-                    yield Objection(f"it waits for its marker {leaf(name) + rule.marker_suffix!r}")
+                    yield NotReady(f"it waits for its marker {leaf(name) + rule.marker_suffix!r}")
         for file in unit.files:
             candidate = Candidate(root.filesystem, join(root.path, file.name), file.name, file.size)
             yield ask(rule, candidate, unchanged_for)
@@ -219,7 +219,7 @@ class Inbox:
                 return
         elif error.errno != errno.EBUSY:
             self._refusal = describe_error(error)
-        objection = Objection(f"it could not be taken ({describe_error(error)})")
+        objection = NotReady(f"it could not be taken ({describe_error(error)})")
         name = group[0].unit.name
         logger.debug("Job %r leaves %r for now: %s", self._context.job.name, name, objection.reason)
         for seen in group:
@@ -238,9 +238,9 @@ class Inbox:
             rested_at = self._listed_at + self._seen.listed * LISTING_REST
             context.look_again(max(ready_at, rested_at) - context.clock.monotonic())
 
-    def _intake(self) -> Intake:
+    def _intake(self) -> PollReport:
         reasons = Counter(wait.reason for wait in self._seen.passed_over.values())
-        return Intake(
+        return PollReport(
             unready=len(self._unready) + len(self._young),
             queued=len(self._line),
             other_case=reasons["other_case"],

@@ -13,7 +13,7 @@ from jobflow.files.destination import Destination, Location, resolve
 from jobflow.files.in_place import InPlaceFiles
 from jobflow.files.patterns import TEMPORARY, Patterns, PatternText, split_patterns
 from jobflow.files.readiness import Quiet, Readiness, readiness
-from jobflow.files.settings import Custody
+from jobflow.files.settings import FileSettings
 from jobflow.files.store import FileStore
 from jobflow.files.systems import Place
 from jobflow.files.view import FolderView
@@ -142,7 +142,7 @@ class Folder(Poller):
             patience, independent = self.give_up_after.total_seconds(), isinstance(self.batch, int)
             return InPlaceFiles(self.view.root, context, patience=patience, independent=independent)
         done, failed = self.view.outputs
-        custody = Custody(
+        file_settings = FileSettings(
             root=self.view.root,
             done=done,
             failed=failed,
@@ -153,7 +153,7 @@ class Folder(Poller):
             tags=self.tags,
             deduplicate=self.deduplicate,
         )
-        return FileStore(custody, context)
+        return FileStore(file_settings, context)
 
     async def poll(self, context: Context) -> Iterable[Found]:
         if Inbox not in context.memory:

@@ -67,7 +67,7 @@ class _Sieve:
         return False
 
 
-class Sightings:
+class ScanState:
     def __init__(
         self,
         view: FolderView,

@@ -37,7 +37,7 @@ def key_of(text: str) -> str:
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
 
 
-class Ledger:
+class SeenVersions:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._scope = f"seen:{context.job.name}"

@@ -7,15 +7,15 @@ from typing import NamedTuple, Protocol
 from jobflow.files.in_place import InPlaceFiles
 from jobflow.files.intake import OvertakenError, Take
 from jobflow.files.names import folders_of
-from jobflow.files.readiness import Objection
+from jobflow.files.readiness import NotReady
 from jobflow.files.spool import Manifest, Move, ref_of
 from jobflow.files.store import FileStore
 from jobflow.model.context import Context
 from jobflow.model.fileset import FileSet
 from jobflow.model.poller import Found
 from jobflow.pollers.folder.backlog import Sighting
-from jobflow.pollers.folder.scan_state import Sightings
-from jobflow.pollers.folder.seen_versions import Ledger, Version, key_of
+from jobflow.pollers.folder.scan_state import ScanState
+from jobflow.pollers.folder.seen_versions import SeenVersions, Version, key_of
 from jobflow.pollers.folder.units import Unit
 from jobflow.protocols.filesystem import Entry
 from jobflow.protocols.store import Note, Record
@@ -55,12 +55,12 @@ class Taker(Protocol):
 
     def is_new(self, unit: Unit) -> bool: ...
 
-    def objection(self, unit: Unit, markers: Mapping[str, Entry]) -> Objection | None: ...
+    def objection(self, unit: Unit, markers: Mapping[str, Entry]) -> NotReady | None: ...
 
     async def take(self, groups: Sequence[Group], markers: Mapping[str, Entry]) -> Sequence[Exception | None]:
         """Make an item of each group, or give its error. Raises `OvertakenError` if the listing is stale."""
 
-    async def review(self, seen: Sightings) -> None:
+    async def review(self, seen: ScanState) -> None:
         """Called after a look that found nothing to take."""
 
 
@@ -95,11 +95,11 @@ class SpoolTaker:
     def is_new(self, unit: Unit) -> bool:
         return True
 
-    def objection(self, unit: Unit, markers: Mapping[str, Entry]) -> Objection | None:
+    def objection(self, unit: Unit, markers: Mapping[str, Entry]) -> NotReady | None:
         intake = self._files.intake
         if intake.claimed and any(file.name in intake.claimed for file in unit.files):
             cause = f" ({describe_error(intake.obstacle)})" if intake.obstacle else ""
-            return Objection(f"the rest of its batch is taken, and it could not be yet{cause}", is_error=True)
+            return NotReady(f"the rest of its batch is taken, and it could not be yet{cause}", is_error=True)
         return None
 
     async def take(self, groups: Sequence[Group], markers: Mapping[str, Entry]) -> Sequence[Exception | None]:
@@ -122,7 +122,7 @@ class SpoolTaker:
             with suppress(OSError):
                 root.filesystem.remove_folder(folder)
 
-    async def review(self, seen: Sightings) -> None:
+    async def review(self, seen: ScanState) -> None:
         """What was taken has left the folder, so there is nothing to remember or forget."""
 
 
@@ -145,12 +145,12 @@ class InPlaceTaker:
         self._context = context
         self._found = Found(priority=priority, tags=tags)
         self._deduplicate = deduplicate
-        self._ledger = Ledger(context)
+        self._seen_versions = SeenVersions(context)
         self._new_id = new_ids()
 
     async def prepare(self) -> None:
         slot = self._context.slot
-        await self._ledger.open(doubt=slot.requested and "opened" not in slot.memory)
+        await self._seen_versions.open(doubt=slot.requested and "opened" not in slot.memory)
         slot.memory["opened"] = True
 
     def is_connected(self) -> bool:
@@ -160,13 +160,13 @@ class InPlaceTaker:
         self._files.require()
 
     def is_new(self, unit: Unit) -> bool:
-        known = self._ledger.version_of(unit.name)
+        known = self._seen_versions.version_of(unit.name)
         return known is None or known.files != _stamp(unit.files)
 
-    def objection(self, unit: Unit, markers: Mapping[str, Entry]) -> Objection | None:
-        known = self._ledger.version_of(unit.name)
+    def objection(self, unit: Unit, markers: Mapping[str, Entry]) -> NotReady | None:
+        known = self._seen_versions.version_of(unit.name)
         if known is not None and known.markers and known.markers == _stamp(unit.markers_in(markers)):
-            return Objection("its marker is still the one that announced its last version")
+            return NotReady("its marker is still the one that announced its last version")
         return None
 
     async def take(self, groups: Sequence[Group], markers: Mapping[str, Entry]) -> Sequence[Exception | None]:
@@ -175,7 +175,7 @@ class InPlaceTaker:
         claims: list[Note] = []
         if self._deduplicate:
             records, claims = await self._files.duplicates.mark(records)
-        if records and not await self._ledger.add(versions, records, claims):
+        if records and not await self._seen_versions.add(versions, records, claims):
             raise OvertakenError
         context.announce(records)
         return [None] * len(groups)
@@ -185,15 +185,15 @@ class InPlaceTaker:
     ) -> tuple[dict[str, Version], list[Record]]:
         versions, records = dict[str, Version](), []
         for group in groups:
-            units = list(filter(self.is_new, group.units))  # the listing may be older than the ledger
+            units = list(filter(self.is_new, group.units))  # the listing may be older than the seen versions
             versions |= {u.name: Version(_stamp(u.files), _stamp(u.markers_in(markers))) for u in units}
             if refs := tuple(ref_of(file) for unit in units for file in unit.files):
                 records.append(self._context.record_of(self._found, self._new_id(), FileSet("", refs)))
         return versions, records
 
-    async def review(self, seen: Sightings) -> None:
+    async def review(self, seen: ScanState) -> None:
         if seen.is_complete:
-            await self._ledger.review(seen.names)
+            await self._seen_versions.review(seen.names)
 
 
 def _stamp(files: Sequence[Entry]) -> str:

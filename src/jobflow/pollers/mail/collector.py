@@ -10,7 +10,7 @@ from itertools import islice
 from jobflow.files.intake import OvertakenError
 from jobflow.files.store import FileStore
 from jobflow.model.context import Context
-from jobflow.model.reports import Intake, Wait
+from jobflow.model.reports import PollReport, Wait
 from jobflow.pollers.mail.bookmark import BOOKMARKS, Bookmark
 from jobflow.pollers.mail.letter import read_letter
 from jobflow.pollers.mail.link import Link
@@ -166,10 +166,10 @@ class Collector:
             job, address = self._context.job.name, self._settings.address
             logger.warning("Job %r leaves message %d in %s: %s.", job, envelope.uid, address, detail)
 
-    def _intake(self, bookmark: Bookmark, queued: int) -> Intake:
+    def _intake(self, bookmark: Bookmark, queued: int) -> PollReport:
         blocked = {uid: left for uid, left in bookmark.left.items() if left[0] != "deleted"}
         named = islice((blocked | bookmark.left).items(), MAX_NAMED)
-        return Intake(
+        return PollReport(
             queued=queued,
             blocked=len(blocked),
             stranded=self._files.intake.stranded,

@@ -7,7 +7,7 @@ from typing import TypeVar, TypeVarTuple
 
 from jobflow.model.context import Context
 from jobflow.pollers.mail.poller import Mailbox
-from jobflow.pollers.mail.session import MailError, Numbering, Session
+from jobflow.pollers.mail.session import ImapSession, MailError, Numbering
 from jobflow.values import checks
 
 T = TypeVar("T")
@@ -15,7 +15,7 @@ Args = TypeVarTuple("Args")
 
 
 class Link:
-    session: Session
+    session: ImapSession
     numbering: Numbering
 
     def __init__(self, settings: Mailbox, context: Context) -> None:
@@ -23,7 +23,7 @@ class Link:
         self._context = context
 
     async def open(self) -> None:
-        session = self.session = Session(self._settings, await self._secret())
+        session = self.session = ImapSession(self._settings, await self._secret())
         await self.call("connecting", session.connect)
         await self.call("logging in", session.log_in)
         self.numbering = await self.call("opening the mailbox", session.select)

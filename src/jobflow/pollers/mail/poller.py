@@ -13,7 +13,7 @@ import attrs
 from jobflow.files.destination import Destination, Location, resolve
 from jobflow.files.patterns import Patterns, split_patterns
 from jobflow.files.readiness import Immediately
-from jobflow.files.settings import Custody
+from jobflow.files.settings import FileSettings
 from jobflow.files.store import FileStore
 from jobflow.model.context import Context
 from jobflow.model.poller import Found, Poller
@@ -99,10 +99,10 @@ class Mailbox(Poller):
     priority: int = attrs.field(default=0, kw_only=True)
     tags: Mapping[str, Tag] | None = attrs.field(default=None, kw_only=True)
 
-    custody: Custody = attrs.field(init=False)
+    file_settings: FileSettings = attrs.field(init=False)
 
-    @custody.default
-    def _custody(self) -> Custody:
+    @file_settings.default
+    def _file_settings(self) -> FileSettings:
         source = Destination(self.folder)
         root = source.place()
         if root.origin:
@@ -110,7 +110,7 @@ class Mailbox(Poller):
                 f"folder={root.address!r} is not on this machine. Use a local or mounted folder; "
                 "done= and failed= may be remote."
             )
-        return Custody(
+        return FileSettings(
             root=root,
             done=resolve(self.done, "done", source, root),
             failed=resolve(self.failed, "failed", source, root),
@@ -187,7 +187,7 @@ class Mailbox(Poller):
 
     def item_files(self, context: Context) -> FileStore:
         return FileStore(
-            attrs.evolve(self.custody, receipt_for=partial(receipt_for, context.job.name)), context
+            attrs.evolve(self.file_settings, receipt_for=partial(receipt_for, context.job.name)), context
         )
 
     async def poll(self, context: Context) -> Iterable[Found]:

@@ -56,7 +56,7 @@ class _Client(imaplib.IMAP4):
         return self._connection
 
 
-class Session:
+class ImapSession:
     """Its commands block, and are made through `call`. Any thread may `close` it at any time."""
 
     _client: _Client

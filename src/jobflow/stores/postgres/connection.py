@@ -13,9 +13,9 @@ from jobflow.values.errors import ConfigError
 T = TypeVar("T")
 
 #: How long the server may stay silent, in seconds.
-PATIENCE = 5.0
+ANSWER_TIMEOUT = 5.0
 #: The same for statements whose cost grows with the store.
-SCAN_PATIENCE = 120.0
+SCAN_TIMEOUT = 120.0
 
 #: The errors after which the same call may succeed. The second is a server that has become a standby.
 OUTAGES = (psycopg.OperationalError, errors.ReadOnlySqlTransaction, errors.IdleInTransactionSessionTimeout)
@@ -23,7 +23,7 @@ OUTAGES = (psycopg.OperationalError, errors.ReadOnlySqlTransaction, errors.IdleI
 _SETTINGS = {
     "default_transaction_isolation": "read committed",  # a claim must see what the lock's last holder did
     "lock_timeout": "2s",
-    "statement_timeout": f"{SCAN_PATIENCE:.0f}s",
+    "statement_timeout": f"{SCAN_TIMEOUT:.0f}s",
     # These free the locks of a client that was stopped or cut off in the middle of a transaction.
     "idle_in_transaction_session_timeout": "5s",
     "tcp_user_timeout": "10s",
@@ -44,7 +44,7 @@ _SETTINGS = {
 class Connection(psycopg.Connection[Any]):
     """Gives up on a silent server. A stalled one still answers TCP keepalives, and libpq has no limit."""
 
-    patience = PATIENCE
+    patience = ANSWER_TIMEOUT
 
     def wait(self, gen: Generator[Any, Any, T], *args: Any, **kwargs: Any) -> T:
         return super().wait(self._limited(gen), *args, **kwargs)

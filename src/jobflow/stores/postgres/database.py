@@ -17,10 +17,10 @@ from psycopg import errors, sql
 from jobflow.stores.listeners import Listener
 from jobflow.stores.migrations import load_migrations, migrate, pending
 from jobflow.stores.postgres.address import Address, describe
-from jobflow.stores.postgres.connection import OUTAGES, PATIENCE, connect
+from jobflow.stores.postgres.connection import ANSWER_TIMEOUT, OUTAGES, connect
 from jobflow.stores.postgres.session import NOTIFY_INTERVAL, PostgresSession, Throttle
 from jobflow.stores.postgres.vacuum import Vacuum
-from jobflow.stores.session import Session
+from jobflow.stores.session import SqlSession
 from jobflow.values.errors import ConfigError, StoreUnavailableError
 
 T = TypeVar("T")
@@ -51,10 +51,10 @@ class PostgresDatabase:
         self._generation = 0  # one more with each `close`
         self._last_outage = (0.0, "")
 
-    def read(self, work: Callable[[Session], T], asked: float) -> T:
+    def read(self, work: Callable[[SqlSession], T], asked: float) -> T:
         return self.write(work, asked)
 
-    def write(self, work: Callable[[Session], T], asked: float) -> T:
+    def write(self, work: Callable[[SqlSession], T], asked: float) -> T:
         failed_at, message = self._last_outage
         if failed_at > asked:  # it queued behind a call that has just waited in vain
             raise StoreUnavailableError(message)
@@ -63,7 +63,7 @@ class PostgresDatabase:
                 try:
                     return self._borrow(work)
                 except (errors.DeadlockDetected, errors.SerializationFailure):
-                    if monotonic() > asked + PATIENCE:
+                    if monotonic() > asked + ANSWER_TIMEOUT:
                         raise
         except OUTAGES as error:
             outage = unavailable(self.address, error)
@@ -93,7 +93,7 @@ class PostgresDatabase:
         for session in idle:
             session.close()
 
-    def _borrow(self, work: Callable[[Session], T]) -> T:
+    def _borrow(self, work: Callable[[SqlSession], T]) -> T:
         self._forget_inherited()
         generation = self._generation
         session = self._idle_session() or self._connect()

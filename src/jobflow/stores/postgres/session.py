@@ -32,12 +32,12 @@ from jobflow.stores.postgres.batches import (
     to_rounds,
     weight_of,
 )
-from jobflow.stores.postgres.connection import SCAN_PATIENCE, Connection
+from jobflow.stores.postgres.connection import SCAN_TIMEOUT, Connection
 from jobflow.stores.session import (
     COLUMNS,
     INDEXES,
     LATER_NOTE,
-    Session,
+    SqlSession,
     compact_json,
     in_order,
     refused_ids,
@@ -77,7 +77,7 @@ def _numbered(sql: str) -> bytes:
     return (first + "".join(f"${number}{part}" for number, part in enumerate(rest, 1))).encode()
 
 
-class PostgresSession(Session):
+class PostgresSession(SqlSession):
     """One connection to PostgreSQL, in autocommit."""
 
     LIST = "json_array_elements_text(?::json)"
@@ -131,7 +131,7 @@ class PostgresSession(Session):
 
     @contextmanager
     def scanning(self) -> Iterator[None]:
-        self.connection.patience = SCAN_PATIENCE
+        self.connection.patience = SCAN_TIMEOUT
         try:
             yield
         finally:

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from jobflow.stores.listeners import Listener
 from jobflow.stores.migrations import load_migrations, migrate, pending
-from jobflow.stores.session import Session
+from jobflow.stores.session import SqlSession
 from jobflow.stores.sqlite.anchor import Anchor
 from jobflow.stores.sqlite.lock import WriteLock
 from jobflow.stores.sqlite.session import SQLiteSession
@@ -22,7 +22,7 @@ from jobflow.values.errors import ConfigError, StateError, StoreUnavailableError
 T = TypeVar("T")
 
 #: How long a call waits for a lock that someone else holds.
-PATIENCE = 2.0
+LOCK_TIMEOUT = 2.0
 WATCH_INTERVAL = 0.05
 OLDEST_SQLITE = (3, 35)
 _SMALLEST_DATABASE = 512
@@ -82,7 +82,7 @@ def _insist(session: SQLiteSession, sql: str, deadline: float) -> None:
         sleep(0.002)
 
 
-def _transact(session: SQLiteSession, work: Callable[[Session], T], deadline: float) -> T:
+def _transact(session: SQLiteSession, work: Callable[[SqlSession], T], deadline: float) -> T:
     _insist(session, "BEGIN IMMEDIATE", deadline)
     try:
         result = work(session)
@@ -111,11 +111,11 @@ class MemoryDatabase:
         weakref.finalize(self, _close_unless_busy, self._session, self._lock)
         migrate(self._session, load_migrations(__package__), ":memory:")
 
-    def read(self, work: Callable[[Session], T], asked: float) -> T:
+    def read(self, work: Callable[[SqlSession], T], asked: float) -> T:
         with self._lock, self._outages:
             return work(self._session)
 
-    def write(self, work: Callable[[Session], T], asked: float) -> T:
+    def write(self, work: Callable[[SqlSession], T], asked: float) -> T:
         with self._lock, self._outages:
             return _transact(self._session, work, asked)
 
@@ -146,17 +146,17 @@ class FileDatabase:
 
         return storable(f"{gethostname()}:{self.path}")
 
-    def read(self, work: Callable[[Session], T], asked: float) -> T:
+    def read(self, work: Callable[[SqlSession], T], asked: float) -> T:
         self._refuse_fork()
         with self._outages:
             if self._writer is None or self._is_lost():
                 with self._writing:
-                    self._connected(asked + PATIENCE)
+                    self._connected(asked + LOCK_TIMEOUT)
             idle = self._idle_readers
             try:
                 reader = idle.pop()
             except IndexError:
-                reader = self._open("rw", PATIENCE)
+                reader = self._open("rw", LOCK_TIMEOUT)
             try:
                 return work(reader)
             finally:
@@ -164,10 +164,10 @@ class FileDatabase:
                 if idle is not self._idle_readers:  # closed meanwhile
                     _close_all(idle)
 
-    def write(self, work: Callable[[Session], T], asked: float) -> T:
+    def write(self, work: Callable[[SqlSession], T], asked: float) -> T:
         self._refuse_fork()
         with self._writing, self._outages:
-            deadline = asked + PATIENCE
+            deadline = asked + LOCK_TIMEOUT
             writer = self._writer or self._connected(deadline)
             try:
                 return self._write(writer, work, deadline)
@@ -183,7 +183,7 @@ class FileDatabase:
             with self._writing, suppress(StoreUnavailableError), self._outages:
                 if not listener.active:
                     return
-                writer = self._connected(monotonic() + PATIENCE)
+                writer = self._connected(monotonic() + LOCK_TIMEOUT)
                 latest = writer, writer.rows("PRAGMA data_version")
                 if latest != seen:
                     seen = latest
@@ -209,10 +209,10 @@ class FileDatabase:
     def _empty_log(self, writer: SQLiteSession, anchor: Anchor) -> None:
         """Make a lost file whole. SQLite would leave the log behind, and apply it to the next file there."""
         with suppress(OSError, sqlite3.Error):
-            held = self._write_lock.acquire(monotonic() + PATIENCE)
+            held = self._write_lock.acquire(monotonic() + LOCK_TIMEOUT)
             try:
                 if anchor.owns_log():
-                    writer.rows(f"PRAGMA busy_timeout = {PATIENCE * 1000:.0f}")
+                    writer.rows(f"PRAGMA busy_timeout = {LOCK_TIMEOUT * 1000:.0f}")
                     writer.rows("PRAGMA wal_checkpoint(TRUNCATE)")
             finally:
                 self._write_lock.release(held)
@@ -234,7 +234,7 @@ class FileDatabase:
                 "corrupt it. Close it before the fork, or first use it afterwards."
             )
 
-    def _write(self, writer: SQLiteSession, work: Callable[[Session], T], deadline: float) -> T:
+    def _write(self, writer: SQLiteSession, work: Callable[[SqlSession], T], deadline: float) -> T:
         held = self._write_lock.acquire(deadline)
         try:
             with self.anchor.writing() if self.anchor else nullcontext():
@@ -250,7 +250,7 @@ class FileDatabase:
         if self._writer is not None:
             return self._writer
         scripts = load_migrations(__package__)
-        if not self._was_open:  # later on, the same troubles are outages
+        if not self._was_open:  # later on, the same problems are outages
             self._check_path()
         outdated = self._is_outdated(scripts)
         writer = self._open("rwc", 0)
@@ -291,7 +291,7 @@ class FileDatabase:
             raise not_a_database
         # On closing, a connection that may write folds a leftover log into the file. One that may not
         # leaves a new log behind.
-        session = self._open("ro" if os.path.exists(f"{self.path}-wal") else "rw", PATIENCE)
+        session = self._open("ro" if os.path.exists(f"{self.path}-wal") else "rw", LOCK_TIMEOUT)
         with closing(session.connection):
             try:
                 return bool(pending(session, scripts, str(self.path)))

@@ -12,7 +12,7 @@ from time import monotonic, sleep
 #: How long a process may go on retaking the lock before it lets a waiting one in.
 _TURN = 0.01
 #: A waiter that was stopped never leaves the queue, so after this long it is passed.
-_QUEUE_PATIENCE = 0.25
+_QUEUE_TIMEOUT = 0.25
 _POLL = 0.0005
 
 if sys.platform == "win32":
@@ -54,7 +54,7 @@ class WriteLock:
         """Return a descriptor for `release`, or raise `TimeoutError`."""
         if monotonic() < self._turn_ends and (held := _take(self._lock, 0)) is not None:
             return held
-        first_in_line = _take(self._queue, min(deadline, monotonic() + _QUEUE_PATIENCE))
+        first_in_line = _take(self._queue, min(deadline, monotonic() + _QUEUE_TIMEOUT))
         try:
             held = _take(self._lock, deadline)
         finally:
@@ -62,7 +62,7 @@ class WriteLock:
                 self.release(first_in_line)
         if held is None:
             raise TimeoutError("the database is locked by another jobflow process")
-        self._turn_ends = monotonic() + (_QUEUE_PATIENCE if first_in_line is None else _TURN)
+        self._turn_ends = monotonic() + (_QUEUE_TIMEOUT if first_in_line is None else _TURN)
         return held
 
     @staticmethod

@@ -24,7 +24,7 @@ from jobflow.stores.session import (
     INDEXES,
     LATER_NOTE,
     SEQ,
-    Session,
+    SqlSession,
     as_list,
     in_order,
     refused_ids,
@@ -121,7 +121,7 @@ def _parts(rows: Sequence[T]) -> Iterator[Sequence[T]]:
             start += count
 
 
-class SQLiteSession(Session):
+class SQLiteSession(SqlSession):
     """One connection to a SQLite database: the store's own, or the host's."""
 
     LIST = "json_each(?)"

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import anyio
 
-from jobflow.engine.execute.processes.remote_call import Errand, Reply
+from jobflow.engine.execute.processes.remote_call import RemoteCall, Reply
 from jobflow.engine.execute.processes.serving import script_location
 from jobflow.protocols.clock import Clock
 from jobflow.runtime.threads import Threads
@@ -49,8 +49,8 @@ class Worker:
     def alive(self) -> bool:
         return self._supervisor.poll() is None
 
-    def ask(self, errand: Errand) -> Reply:
-        message = pickle.dumps(errand)
+    def ask(self, call: RemoteCall) -> Reply:
+        message = pickle.dumps(call)
         with self._talking, suppress(EOFError, OSError):
             if self._greeting:
                 self._channel.send(self._greeting)
@@ -85,7 +85,7 @@ def _ending(code: int) -> str:
     return f"was killed by signal {-code} ({name}){hint}"
 
 
-class Processes:
+class ProcessPool:
     """The engine's slots are the limit: there are as many workers as attempts ever needed at once."""
 
     def __init__(self, clock: Clock) -> None:
@@ -93,10 +93,10 @@ class Processes:
         self._workers: set[Worker] = set()
         self._idle: list[Worker] = []
 
-    async def perform(self, errand: Errand) -> Reply:
+    async def perform(self, call: RemoteCall) -> Reply:
         worker = await self._take()
         try:
-            reply = await self._threads.run(worker.ask, errand)
+            reply = await self._threads.run(worker.ask, call)
         except BaseException:
             worker.kill()
             await self._close(worker)  # first, so that the next attempt cannot overlap this one

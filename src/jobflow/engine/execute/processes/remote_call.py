@@ -47,7 +47,7 @@ class LentFile:
 
 @attrs.frozen
 class DistantRun:
-    """The attempt as it was when the errand left. Nothing can be told to it afterwards."""
+    """The attempt as it was when the call left. Nothing can be told to it afterwards."""
 
     began: datetime
     turn_ending: bool
@@ -85,7 +85,7 @@ class Reply:
 
 
 @attrs.frozen(kw_only=True, repr=False)
-class Errand:
+class RemoteCall:
     handler: Handler
     takes_item: bool
     record: Record

@@ -10,8 +10,8 @@ import anyio
 
 from jobflow.engine.execute.attempt import Attempt
 from jobflow.engine.execute.processes.executors import wait_on
-from jobflow.engine.execute.processes.pool import Processes
-from jobflow.engine.execute.processes.remote_call import Errand
+from jobflow.engine.execute.processes.pool import ProcessPool
+from jobflow.engine.execute.processes.remote_call import RemoteCall
 from jobflow.model.item import Item
 from jobflow.protocols.clock import Clock
 from jobflow.runtime.threads import Threads
@@ -19,24 +19,24 @@ from jobflow.runtime.threads import Threads
 T = TypeVar("T")
 
 
-class Elsewhere:
+class OutOfProcessRunner:
     def __init__(self, threads: Threads, clock: Clock) -> None:
         self._threads = threads
-        self._processes = Processes(clock)
+        self._processes = ProcessPool(clock)
         self._backend = anyio.get_cancelled_exc_class().__module__.partition(".")[0]
 
     async def call(self, attempt: Attempt, item: Item) -> Any:
         """In a worker process, or on an executor that may have processes of its own."""
         job = attempt.job
-        errand = await self._threads.run(Errand.of, job, item, self._backend)
+        call = await self._threads.run(RemoteCall.of, job, item, self._backend)
         if isinstance(job.run_in, Executor):
             attempt.in_thread = True
             try:
-                reply = await self._threads.run(wait_on, job.run_in, errand.perform, attempt)
+                reply = await self._threads.run(wait_on, job.run_in, call.perform, attempt)
             finally:
                 attempt.in_thread = False
         else:
-            reply = await self._processes.perform(errand)
+            reply = await self._processes.perform(call)
         return reply.deliver(item)
 
     async def aclose(self) -> None:

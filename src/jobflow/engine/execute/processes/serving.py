@@ -1,4 +1,4 @@
-"""A worker process's life: load an errand, perform it, reply."""
+"""A worker process's life: load an call, perform it, reply."""
 
 import io
 import os
@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from jobflow.engine.execute.processes.failures import Failure
-from jobflow.engine.execute.processes.remote_call import Errand, Reply
+from jobflow.engine.execute.processes.remote_call import RemoteCall, Reply
 from jobflow.values.data import describe_error
 from jobflow.values.errors import ConfigError
 
@@ -54,27 +54,27 @@ def serve(channel: Connection, script: dict[str, str]) -> None:
         except EOFError:
             return
         try:
-            errand = _load(message, script)
+            call = _load(message, script)
         except ConfigError as error:
             channel.send(Reply(failure=Failure.of(error)))
         else:
-            channel.send(_perform(errand))
+            channel.send(_perform(call))
 
 
-def _perform(errand: Errand) -> Reply:
+def _perform(call: RemoteCall) -> Reply:
     """A worker serves every job, so a handler that changes folder must not move the next one."""
     with ExitStack() as afterwards:
         with suppress(OSError):  # the folder may be gone, or closed to us
             folder = os.open(".", os.O_RDONLY)
             afterwards.callback(os.close, folder)
             afterwards.callback(os.fchdir, folder)
-        return errand.perform()
+        return call.perform()
 
 
-def _load(message: bytes, script: dict[str, str]) -> Errand:
+def _load(message: bytes, script: dict[str, str]) -> RemoteCall:
     os.environ[LOADING] = "1"
     try:
-        errand: Errand = _Loader(message, script).load()
+        call: RemoteCall = _Loader(message, script).load()
     except ConfigError:
         raise
     except (Exception, SystemExit) as error:
@@ -84,4 +84,4 @@ def _load(message: bytes, script: dict[str, str]) -> Errand:
         ) from error
     finally:
         os.environ.pop(LOADING, None)
-    return errand
+    return call
