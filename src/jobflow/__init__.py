@@ -13,18 +13,20 @@ if TYPE_CHECKING:
     from jobflow.engine import Engine, Summary
     from jobflow.engine.audit import Audit
     from jobflow.model.condition import Condition
-    from jobflow.model.context import Context
+    from jobflow.model.context import Context, JobInfo, Slot
+    from jobflow.model.found import Found
     from jobflow.model.item import File, Item, State
     from jobflow.model.job import Job
     from jobflow.model.lane import Lane
     from jobflow.model.notes import JobState
     from jobflow.model.outcomes import Fail, Goto, Hold, Retry, Snooze
-    from jobflow.model.poller import Found, Poller
+    from jobflow.model.poller import Poller
     from jobflow.model.retry import Exponential, RetryPolicy
     from jobflow.model.schedule import Schedule
-    from jobflow.protocols.clock import Clock
+    from jobflow.protocols.clock import Bell, Clock, Pace
     from jobflow.protocols.filesystem import Entry, FileChangedError, FileSystem
     from jobflow.protocols.store import Store
+    from jobflow.values.data import Tag
     from jobflow.values.errors import (
         ConfigError,
         FolderUnavailableError,
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Audit",
+    "Bell",
     "Client",
     "Clock",
     "Condition",
@@ -57,16 +60,19 @@ __all__ = [
     "Item",
     "Items",
     "Job",
+    "JobInfo",
     "JobState",
     "JobflowError",
     "Kind",
     "Lane",
     "NotFoundError",
+    "Pace",
     "Poller",
     "Registry",
     "Retry",
     "RetryPolicy",
     "Schedule",
+    "Slot",
     "Snooze",
     "State",
     "StateError",
@@ -74,6 +80,7 @@ __all__ = [
     "Store",
     "StoreUnavailableError",
     "Summary",
+    "Tag",
     "check",
     "load_jobs",
 ]
@@ -86,9 +93,11 @@ _HOMES = {
     "client.items": "Items",
     "client.status": "Status",
     "config": "Kind Registry load_jobs",
-    "protocols.clock": "Clock",
+    "protocols.clock": "Bell Clock Pace",
     "model.condition": "Condition",
-    "model.context": "Context",
+    "model.context": "Context JobInfo Slot",
+    "model.found": "Found",
+    "values.data": "Tag",
     "values.errors": """
         ConfigError FolderUnavailableError JobflowError NotFoundError StateError StoreUnavailableError
     """,
@@ -98,7 +107,7 @@ _HOMES = {
     "model.lane": "Lane",
     "model.notes": "JobState",
     "model.outcomes": "Fail Goto Hold Retry Snooze",
-    "model.poller": "Found Poller",
+    "model.poller": "Poller",
     "model.retry": "Exponential RetryPolicy",
     "model.schedule": "Schedule",
     "protocols.store": "Store",

@@ -5,10 +5,12 @@ from typing import Any, Literal, TypeAlias
 
 from jobflow.files.view import view_of
 from jobflow.model.job import Job
-from jobflow.model.notes import JOBS, JobEntry
+from jobflow.model.notes import JobEntry
 from jobflow.protocols.clock import Clock
 from jobflow.protocols.store import Note, NoteChange, Store
 from jobflow.runtime.threads import Threads
+from jobflow.state.codec import Stored
+from jobflow.state.scopes import JOBS
 from jobflow.values.errors import NotFoundError, did_you_mean
 
 Edit: TypeAlias = Callable[[str, JobEntry | None], JobEntry]
@@ -49,6 +51,7 @@ def entry_for(
         poller=None if job.poller is None else str(job.poller),
         patterns=view.patterns.globs if view else (),
         ignore_case=view.patterns.ignore_case if view else False,
+        damage=earlier and earlier.damage,
         manual=job.is_manual,
         then=job.then,
         concurrency=job.concurrency,
@@ -56,16 +59,26 @@ def entry_for(
     )
 
 
+def _entry(stored: Stored[JobEntry]) -> JobEntry:
+    return stored.value._replace(damage=stored.error) if stored.error else stored.value
+
+
 class Catalog:
+    """A copy of the store's job entries, which `refresh` brings up to date."""
+
     def __init__(self, store: Store, clock: Clock, threads: Threads) -> None:
         self._store = store
         self._clock = clock
         self._threads = threads
         self._revisions: dict[str, int] = {}
+        self._follower: Callable[[Collection[str]], None] | None = None
         self.entries: dict[str, JobEntry] = {}
         self.removed: dict[str, JobEntry] = {}
         self.revision = 0
-        self.on_change: Callable[[Collection[str]], None] = lambda names: None
+
+    def follow(self, follower: Callable[[Collection[str]], None] | None) -> None:
+        """Have one function called with the names of the jobs whose entries have changed."""
+        self._follower = follower
 
     def require(self, name: str) -> JobEntry:
         if name not in self.entries:
@@ -77,10 +90,10 @@ class Catalog:
         return entry is not None and entry.state == "active"
 
     async def refresh(self) -> None:
-        notes = await self._store.notes(JOBS, after=self.revision)
+        notes = await self._store.notes(JOBS.name, after=self.revision)
 
         def decode() -> dict[str, JobEntry]:
-            return {note.name: JobEntry.decode(note) for note in notes if self._is_news(note)}
+            return {note.name: _entry(JOBS.decode(note)) for note in notes if self._is_news(note)}
 
         self._learn(notes, await self._threads.run_if_large(len(notes), decode))
         self.revision = max(self.revision, notes[-1].revision) if notes else self.revision
@@ -99,8 +112,8 @@ class Catalog:
                 self.removed.pop(note.name, None)
                 self.entries[note.name] = entry
             self._revisions[note.name] = note.revision
-        if news:
-            self.on_change([note.name for note in news])
+        if news and self._follower:
+            self._follower([note.name for note in news])
 
     async def edit(self, names: Collection[str], edit: Edit) -> None:
         """Apply the edit to each job's latest entry, again if someone else got there first."""
@@ -120,5 +133,5 @@ class Catalog:
             revision, earlier = self._revisions.get(name, 0), self.entries.get(name)
             if (entry := edit(name, earlier)) != earlier:
                 wanted[name] = entry
-                changes.append(NoteChange(Note(JOBS, name, entry.encode(), revision)))
+                changes.append(Stored(JOBS, name, entry, revision).changed_to(entry))
         return changes, wanted

@@ -17,11 +17,11 @@ from jobflow.display.characters import visible
 from jobflow.display.printable import Printable
 from jobflow.files.names import leaf
 from jobflow.files.patterns import TEMPORARY, Patterns
+from jobflow.model.eligibility import allowance, inactive
 from jobflow.model.fileset import SPOOLED, FileSet
 from jobflow.model.item import NOT_DUE, UNFINISHED, Item
 from jobflow.model.job import Job
 from jobflow.model.reports import Wait
-from jobflow.model.rules import awaits_retry
 from jobflow.protocols.store import Record, Where
 from jobflow.values.data import storable, to_json
 from jobflow.values.errors import ConfigError, NotFoundError
@@ -147,31 +147,14 @@ def _problem(overview: Overview, job: str) -> str | None:
 
 def _obstacle(overview: Overview, job: str) -> Wait | None:
     """What keeps a job's due items from starting, as a clause. None if an engine is free to start them."""
-    entry, running = overview.entries.get(job), overview.running.get(job, ())
-    if entry is not None and entry.state != "active":
-        return Wait("job_state", f"{job!r} is in the state {entry.state!r}, and only an active job works")
+    entry = overview.entries.get(job)
     if job not in overview.runners:
+        if entry is not None and entry.state != "active":
+            return inactive(job, entry.state)
         return Wait("no_engine", f"no engine serves {job!r}")
-    waits = [_obstacle_at(overview, job, station) for station in overview.runners[job]]
-    if all(waits) and any(wait and wait.reason != "no_slot" for wait in waits):
-        return next(wait for wait in waits if wait and wait.reason != "no_slot")
-    if entry is not None and entry.concurrency is not None and len(running) >= entry.concurrency:
-        return Wait(
-            "no_slot", f"{job!r} has no free slot under its concurrency of {entry.concurrency}", blocker=job
-        )
-    return waits[0] if all(waits) else None
-
-
-def _obstacle_at(overview: Overview, job: str, station: str) -> Wait | None:
-    report, profile = overview.reports.get(station), overview.profiles[station]
-    if report is not None and not report.seated:
-        return Wait("no_seat", f"the host {profile.host!r} waits for a seat")
-    if report is not None and job in report.waits:
-        return report.waits[job]
-    load = sum(record.station == station for records in overview.running.values() for record in records)
-    if load >= profile.slots:
-        return Wait("no_slot", f"its engine has no free slot of {profile.slots}")
-    return None
+    waits = [allowance(overview.situation(job, station)).why_not for station in overview.runners[job]]
+    # A full engine has room again soon, so any other reason says more.
+    return min(filter(None, waits), key=lambda wait: wait.reason == "no_slot") if all(waits) else None
 
 
 def _item_wait(overview: Overview, record: Record) -> Wait:
@@ -188,11 +171,11 @@ def _item_wait(overview: Overview, record: Record) -> Wait:
         case "waiting" if record.due > overview.now:
             if record.due == NOT_DUE:
                 return Wait("delayed", f"waits because {record.reason}")
-            if record.files and FileSet.of(record).unsettled_since is not None:
+            if record.waits_for == "not_ready":
                 return Wait(
                     "not_ready", f"is not ready: {record.reason or 'it was just adopted'}", record.due
                 )
-            if awaits_retry(record):
+            if record.waits_for == "retry_delay":
                 return Wait("retry_delay", f"waits for a retry because {record.reason}", record.due)
             return Wait(
                 "delayed", f"is delayed{f' because {record.reason}' if record.reason else ''}", record.due

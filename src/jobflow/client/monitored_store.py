@@ -22,6 +22,8 @@ _FAILURE_LIFE = 3
 
 
 class MonitoredStore:
+    """Passes each call on to a store, and notes its outages for `status()`."""
+
     def __init__(self, store: Store, clock: Clock) -> None:
         self._store = store
         self._clock = clock

@@ -14,10 +14,10 @@ from jobflow.model import rules
 from jobflow.model.fileset import TAKEN
 from jobflow.model.history import with_entry
 from jobflow.model.item import UNFINISHED, Item
-from jobflow.model.notes import FINAL_STATES, LOCKS, PROFILES, SYSTEM_PREFIX, JobEntry, JobState, Signal
-from jobflow.model.reports import Profile
+from jobflow.model.notes import FINAL_STATES, SYSTEM_PREFIX, JobEntry, JobState, Signal
 from jobflow.protocols.store import Record, Where
 from jobflow.runtime.ids import new_ids
+from jobflow.state.scopes import LOCKS, PROFILES, Holder
 from jobflow.values import checks
 from jobflow.values.errors import ConfigError, StateError, did_you_mean
 
@@ -62,6 +62,7 @@ async def request_look(session: Session, name: str, *, adopt: bool = False) -> N
 
 
 def _in_state(entry: JobEntry, name: str, state: str, now: float) -> JobEntry:
+    entry = entry._replace(damage=None)
     if state == entry.state:
         return entry
     if entry.state in FINAL_STATES:
@@ -125,7 +126,7 @@ async def define(
 
 
 async def _require_kind_elsewhere(session: Session, kind: str) -> None:
-    profiles = [Profile.decode(note.value) for note in await session.store.notes(PROFILES)]
+    profiles = [note.value for note in await PROFILES.read(session.store)]
     known = {*session.registry.names("handlers"), *(name for profile in profiles for name in profile.kinds)}
     if kind not in known:
         raise ConfigError(
@@ -185,8 +186,8 @@ async def unlock(session: Session, name: str, item: str | Item | None) -> int:
             wanted = (await session.record(item)).id
             running = [record for record in running if record.id == wanted]
         else:
-            locks = [note.changed_to("") for note in await store.notes(LOCKS, [name]) if note.value]
-            freed = sum(note is not None for note in await store.write_notes(locks, now))
+            lock = await LOCKS.get(store, name)
+            freed = int(bool(lock.value.station and await lock.write(store, Holder(), now)))
         returned = [
             rules.returned(r)._replace(history=with_entry(r, "unlocked", now, station=r.station))
             for r in running

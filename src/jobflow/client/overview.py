@@ -1,27 +1,32 @@
 """One reading of the store's shared state, from which status and explanations are made."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import attrs
 
 from jobflow.client.session import Session
-from jobflow.model.notes import LOCKS, POSITIONS, PROFILES, REPORTS, JobEntry, Position
+from jobflow.model.eligibility import Situation
+from jobflow.model.notes import JobEntry, Position
 from jobflow.model.reports import PollReport, Profile, Report
-from jobflow.protocols.store import Lease, Note, Record, Tally, Where
+from jobflow.protocols.store import Lease, Record, Tally, Where
+from jobflow.state.scopes import LOCKS, POSITIONS, PROFILES, REPORTS
 
 
 @attrs.frozen(kw_only=True)
 class Overview:
+    """The jobs, the counts of their items, and what each engine last reported."""
+
     now: float
     entries: Mapping[str, JobEntry]
     tallies: Mapping[str, Mapping[str, Tally]]  # by job, then state
     running: Mapping[str, Sequence[Record]]  # by job
+    load: Counter[str | None]  # how many of those each station has
     leases: Mapping[str, Lease]
     profiles: Mapping[str, Profile]
     reports: Mapping[str, Report]  # of live stations only
     pollers: Mapping[str, str]  # the station that holds each job's lock
-    positions: Mapping[str, Note]
+    positions: Mapping[str, Position]
     runners: Mapping[str, Sequence[str]]  # the live stations that work on each job
     lookers: Mapping[str, Sequence[str]]  # and those that may look for its work
 
@@ -38,15 +43,34 @@ class Overview:
         return tally.oldest_due if tally else None
 
     def position(self, job: str) -> Position:
-        return Position.decode(self.positions[job]) if job in self.positions else Position()
+        return self.positions.get(job) or Position()
 
     def lease_end(self, station: str | None) -> float:
         lease = self.leases.get(station or "")
         return self.now + (lease.remaining if lease else 0)
 
+    def situation(self, job: str, station: str) -> Situation:
+        """What an engine would ask `allowance` with, as far as the store shows it."""
+        entry, profile, report = (
+            self.entries.get(job),
+            self.profiles[station],
+            self.reports.get(station, Report()),
+        )
+        return Situation(
+            job=job,
+            state=entry.state if entry else "active",
+            host=profile.host,
+            seated=report.seated,
+            held_back=report.waits.get(job),
+            concurrency=entry.concurrency if entry else None,
+            running=len(self.running.get(job, ())),
+            slots=profile.slots,
+            busy_slots=self.load[station],
+        )
+
     def intake(self, job: str) -> PollReport:
         report = self.reports.get(self.pollers.get(job, ""))
-        return report.intakes.get(job, PollReport()) if report else PollReport()
+        return report.polls.get(job, PollReport()) if report else PollReport()
 
 
 async def read_overview(session: Session, *, idle_jobs: bool = True) -> Overview:
@@ -62,8 +86,8 @@ async def read_overview(session: Session, *, idle_jobs: bool = True) -> Overview
     leases = {lease.station: lease for lease in await store.leases(now)}
     own = session.own_reports()
     live = [station for station, lease in leases.items() if lease.remaining > 0 or station in own]
-    profiles = {note.name: Profile.decode(note.value) for note in await store.notes(PROFILES, leases.keys())}
-    reports = {note.name: Report.decode(note.value) for note in await store.notes(REPORTS, live)}
+    profiles = {note.name: note.value for note in await PROFILES.read(store, leases.keys())}
+    reports = {note.name: note.value for note in await REPORTS.read(store, live)}
     runners, lookers = defaultdict(list), defaultdict(list)
     for station in filter(profiles.__contains__, live):
         for job in profiles[station].run:
@@ -71,17 +95,22 @@ async def read_overview(session: Session, *, idle_jobs: bool = True) -> Overview
         for job in profiles[station].poll:
             lookers[job].append(station)
 
-    positions = await store.notes(POSITIONS, None if idle_jobs else tallies.keys())
+    positions = await store.notes(POSITIONS.name, None if idle_jobs else tallies.keys())
+    decoded = await session.threads.run_if_large(
+        len(positions), lambda: list(map(POSITIONS.decode, positions))
+    )
+    locks = {note.name: note.value.station for note in await LOCKS.read(store)}
     return Overview(
         now=now,
         entries=dict(session.catalog.entries),
         tallies=dict(tallies),
         running=dict(running),
+        load=Counter(record.station for records in running.values() for record in records),
         leases=leases,
         profiles=profiles,
         reports={**reports, **own},
-        pollers={note.name: note.value for note in await store.notes(LOCKS) if note.value in leases},
-        positions={note.name: note for note in positions},
+        pollers={job: station for job, station in locks.items() if station in leases},
+        positions={note.name: note.value for note in decoded},
         runners=dict(runners),
         lookers=dict(lookers),
     )

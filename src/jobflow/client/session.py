@@ -7,13 +7,14 @@ from jobflow.client.catalog import Catalog
 from jobflow.client.monitored_store import MonitoredStore, retry_while_unavailable
 from jobflow.config import Registry
 from jobflow.model.item import File, Item
-from jobflow.model.notes import EVENTS, JOBS, Signal
+from jobflow.model.notes import Signal
 from jobflow.model.reports import Report
 from jobflow.model.rules import Routes
 from jobflow.protocols.clock import Clock
-from jobflow.protocols.store import Note, NoteChange, Record, Revision, Store
+from jobflow.protocols.store import Record, Revision, Store
 from jobflow.runtime.ids import new_ids
 from jobflow.runtime.threads import Threads
+from jobflow.state.scopes import EVENTS, JOBS
 from jobflow.values.errors import NotFoundError
 
 T = TypeVar("T")
@@ -63,7 +64,7 @@ class Session:
 
         async def quickly_if_possible() -> Sequence[Record]:
             trusted = self._introduced and self.routes.refusal(job) is None
-            if trusted and (stored := await add(Revision(JOBS, self.catalog.revision))):
+            if trusted and (stored := await add(Revision(JOBS.name, self.catalog.revision))):
                 return stored
             await self._catch_up()
             return await add()
@@ -101,10 +102,10 @@ class Session:
 
     def signal_sender(self, signal: Signal) -> Callable[[], Awaitable[int]]:
         """A call that stores the signal once, however often it is repeated, and gives its revision."""
-        change = NoteChange(Note(EVENTS, new_ids()(), signal.encode()))
+        event = EVENTS.absent(new_ids()())
 
         async def send() -> int:
-            [note] = await self.store.write_notes([change], signal.at)
+            note = await event.write(self.store, signal, signal.at)
             return note.revision if note else 0
 
         return send

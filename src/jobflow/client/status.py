@@ -147,8 +147,8 @@ def _stations(overview: Overview) -> Iterator[StationStatus]:
             pid=profile.pid,
             alive=lease.remaining > 0,
             last_contact=from_timestamp(overview.now - lease.silent_for),
-            run=profile.run,
-            poll=profile.poll,
+            run=list(profile.run),
+            poll=list(profile.poll),
             running=load[name],
             slots=profile.slots,
             seated=report is not None and report.seated,
@@ -166,6 +166,13 @@ def problems_in(overview: Overview) -> Iterator[Problem]:
         entry = overview.entries.get(job)
         if overview.due(job) and job not in overview.runners and (entry is None or entry.state == "active"):
             yield Problem(f"{job!r} has work, and no engine runs it.", job, None, None)
+    for job, entry in overview.entries.items():
+        if entry.damage:
+            message = (
+                f"{job!r} is on hold, because its entry in the store could not be read ({entry.damage}). "
+                f"Call set_state({job!r}, 'active') or, for a stored job, define it again."
+            )
+            yield Problem(message, job, None, None)
     for job, holder in overview.pollers.items():
         if stranded := overview.intake(job).stranded:
             message = (

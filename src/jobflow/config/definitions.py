@@ -15,8 +15,9 @@ from jobflow.config.reading import Placeholder, Reader, UnknownSchedule
 from jobflow.config.registry import MANUAL, Kind, Registry
 from jobflow.config.scalars import describe
 from jobflow.config.writing import TOO_DEEP, Writer
+from jobflow.model.found import Found
 from jobflow.model.job import Job
-from jobflow.model.poller import Found, Poller
+from jobflow.model.poller import Poller
 from jobflow.values.data import MAX_DATA_BYTES
 from jobflow.values.errors import ConfigError
 

@@ -1,4 +1,4 @@
-"""Runs jobs inside the host application. Each file is one role; `supervisor.py` wires them together."""
+"""Runs jobs inside the host application. `assembly.py` lists the services that do the work."""
 
 from jobflow.engine.drain import Summary
 from jobflow.engine.engine import Engine

@@ -18,9 +18,9 @@ from jobflow.files.spool import owner_of
 from jobflow.files.view import view_of
 from jobflow.model.fileset import TAKEN
 from jobflow.model.job import Job
-from jobflow.model.notes import FOLDERS
 from jobflow.protocols.store import Where
 from jobflow.runtime.threads import Threads
+from jobflow.state.scopes import FOLDERS
 from jobflow.values.errors import ConfigError
 
 STATES = ("inbox", "waiting", "running", "held", "done", "failed", "stranded")
@@ -144,7 +144,7 @@ class Auditor:
         self, sites: Sequence[Site], owner: str
     ) -> tuple[dict[str, dict[str, int]], list[Discrepancy]]:
         store, census = self._session.store, Census(sites, owner, self._hashes)
-        folders = {note.name: note.value for note in await store.notes(FOLDERS)}
+        folders = {note.name: note.value for note in await FOLDERS.read(store)}
         await self._threads.run(census.list_folders, folders, list(self._session.catalog.entries))
         if sites:
             async for page in pages(store, Where(file_states=TAKEN)):

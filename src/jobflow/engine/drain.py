@@ -1,7 +1,7 @@
 """`drain`: working until nothing that this engine may run is left."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import anyio
 import attrs
@@ -15,7 +15,8 @@ from jobflow.display.blocks import Block, Marked, Table
 from jobflow.display.printable import Printable
 from jobflow.engine.progress import show_progress
 from jobflow.engine.supervisor import Supervisor
-from jobflow.model.fileset import FileSet, FileState
+from jobflow.model.fileset import FileState
+from jobflow.model.filestore import FilePoller
 from jobflow.model.item import NOT_DUE, UNFINISHED
 from jobflow.protocols.clock import Bell
 from jobflow.protocols.store import STORE_RETRY, Record, Where
@@ -23,6 +24,7 @@ from jobflow.values.errors import StateError, StoreUnavailableError
 
 #: How often one drain waits for one item's files to settle.
 _SETTLING_ROUNDS = 3
+_MAY_SETTLE = (FileState.SETTLING, FileState.IN_PLACE)
 #: The seconds between looks at what other engines are doing.
 _RECHECK = 0.1
 
@@ -58,137 +60,111 @@ class Summary(Printable):
 
 
 class Drain:
+    """One call of `drain`."""
+
     def __init__(self, supervisor: Supervisor, *, retries: bool, timeout: float | None) -> None:
-        self._supervisor = supervisor
-        self._station = supervisor.station
+        runtime = self._runtime = supervisor.runtime
+        self._services = supervisor.services
         self._retries = retries
-        self._ends = None if timeout is None else supervisor.station.clock.monotonic() + timeout
+        self._ends = None if timeout is None else runtime.clock.monotonic() + timeout
         self._bell = Bell()
         self._settling: dict[str, set[float]] = {}
-        self._before = Counter(supervisor.station.ended)
+        self._before = Counter(runtime.activity.ended)
 
     async def run(self, *, progress: bool) -> Summary:
-        supervisor, station = self._supervisor, self._station
-        station.onlookers.add(self._bell)
-        station.draining += 1
-        if supervisor.scheduler.horizon is None:
-            supervisor.scheduler.horizon = station.clock.time()
-        supervisor.finalizer.retry_now()
-        supervisor.folders.recheck()
-        for polling in supervisor.pollings.values():
-            polling.request()
-        overview = None
+        runtime, overview = self._runtime, None
         try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._time_out, tasks.cancel_scope)
-                if progress:
-                    tasks.start_soon(show_progress, supervisor)
-                overview = await self._until_idle()
-                tasks.cancel_scope.cancel()
+            with runtime.activity.draining(self._bell):
+                runtime.topics.drain_began.publish()
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._time_out, tasks.cancel_scope)
+                    if progress:
+                        tasks.start_soon(show_progress, runtime)
+                    overview = await self._until_idle()
+                    tasks.cancel_scope.cancel()
         except* Exception as group:
             raise group.exceptions[0] from None
         finally:
-            station.onlookers.remove(self._bell)
-            station.draining -= 1
-            if not station.draining:
-                supervisor.scheduler.horizon = None
-                supervisor.scheduler.review(())
-                supervisor.wake_pollers()
-        if station.leaving:
+            if not runtime.activity.drains:
+                runtime.topics.drains_ended.publish()
+        if runtime.activity.leaving:
             raise StateError("The engine was left while drain() was waiting.")
         return await self._summary(overview)
 
     async def _time_out(self, scope: anyio.CancelScope) -> None:
         if self._ends is not None:
-            await self._station.clock.wait(self._ends - self._station.clock.monotonic(), Bell())
+            await self._runtime.clock.wait(self._ends - self._runtime.clock.monotonic(), Bell())
             scope.cancel()
 
     async def _until_idle(self) -> Overview | None:
-        station = self._station
-        while not station.leaving:
+        runtime = self._runtime
+        while not runtime.activity.leaving:
             self._bell.clear()
             try:
                 if self._busy():
-                    await station.clock.wait(None, self._bell, pace="eager")
+                    await runtime.clock.wait(None, self._bell, pace="eager")
                     continue
                 delay = await self._time_to_more_work()
                 if delay is None:
-                    await self._supervisor.pruner.tidy()
-                    await self._supervisor.reporter.publish()
-                    overview = await read_overview(station.session, idle_jobs=False)
+                    for service in self._services:
+                        await service.flush()
+                    overview = await read_overview(runtime.session, idle_jobs=False)
                     if self._is_idle(overview):
                         return overview
             except StoreUnavailableError:
                 delay = STORE_RETRY
             self._bell.clear()
-            await station.clock.wait(_RECHECK if delay is None else delay, self._bell, pace="eager")
+            await runtime.clock.wait(_RECHECK if delay is None else delay, self._bell, pace="eager")
         return None
 
     def _is_idle(self, overview: Overview) -> bool:
         """By one count of all items, since other engines move them between any two of our looks."""
+        eligibility = self._runtime.eligibility
         return not self._busy() and not any(
-            overview.count(job, "running") or (overview.due(job) and job not in self._station.waits)
-            for job in filter(self._station.may_run, overview.tallies)
+            overview.count(job, "running") or (overview.due(job) and not eligibility.is_held_by_lane(job))
+            for job in filter(eligibility.may_run, overview.tallies)
         )
 
     def _busy(self) -> bool:
-        supervisor = self._supervisor
-        return bool(
-            supervisor.runner.attempts
-            or supervisor.runner.outcomes
-            or supervisor.dispatcher.exchanging
-            or supervisor.finalizer.busy
-            or supervisor.scheduler.busy
-            or supervisor.folders.checking
-            or any(polling.is_owing for polling in supervisor.pollings.values())
-        )
+        return not all(service.idle for service in self._services)
 
     async def _time_to_more_work(self) -> float | None:
         """The seconds until there may be more to do, or None if there seems to be nothing to wait for."""
-        supervisor, station = self._supervisor, self._station
-        mark = (supervisor.dispatcher.claimed, supervisor.finalizer.done)
-        running = await station.store.find(Where(states=["running"]))
-        if await supervisor.finalizer.sweep() or any(self._station.may_run(record.job) for record in running):
+        runtime, work_done = self._runtime, self._runtime.activity.work_done
+        running = await runtime.store.find(Where(states=["running"]))
+        if any(runtime.eligibility.may_run(record.job) for record in running):
             return _RECHECK
-        later = [due for record in await self._delayed() if (due := self._waited_for(record)) is not None]
-        if supervisor.scheduler.review_stalled():
-            await self._wait_for(lambda: not supervisor.scheduler.busy)
-        await self._wait_for(supervisor.dispatcher.sync().is_set)
-        if self._busy() or mark != (supervisor.dispatcher.claimed, supervisor.finalizer.done):
+        later = [record.due for record in await self._delayed() if self._is_waited_for(record)]
+        for service in self._services:
+            if await service.catch_up():
+                return _RECHECK
+        if self._busy() or work_done != runtime.activity.work_done:
             return 0
-        return max(0, min(later) - station.clock.time()) if later else None
-
-    async def _wait_for(self, condition: Callable[[], bool]) -> None:
-        while not condition() and not self._station.leaving:
-            await self._station.clock.wait(None, self._bell, pace="eager")
+        return max(0, min(later) - runtime.clock.time()) if later else None
 
     async def _delayed(self) -> list[Record]:
         """The delayed items that may be worth waiting for."""
-        station = self._station
-        if not (self._retries or self._supervisor.loader.files_contexts()):
+        runtime, now = self._runtime, self._runtime.clock.time()
+        if not (self._retries or any(isinstance(job.poller, FilePoller) for job in runtime.jobs.values())):
             return []
-        where = Where(
-            states=["waiting"],
-            file_states=None if self._retries else [FileState.SETTLING, FileState.IN_PLACE],
-        )
-        now = station.clock.time()
+        where = Where(states=["waiting"], file_states=None if self._retries else _MAY_SETTLE)
         return [
-            r
-            async for page in pages(station.store, where)
-            for r in page
-            if now < r.due != NOT_DUE and self._station.may_run(r.job)
+            record
+            async for page in pages(runtime.store, where)
+            for record in page
+            if now < record.due != NOT_DUE and runtime.eligibility.may_run(record.job)
         ]
 
-    def _waited_for(self, record: Record) -> float | None:
-        if record.files and FileSet.of(record).unsettled_since is not None:
+    def _is_waited_for(self, record: Record) -> bool:
+        if record.waits_for == "not_ready":
             rounds = self._settling.setdefault(record.id, set())
             rounds.add(record.due)
-            return record.due if len(rounds) <= _SETTLING_ROUNDS else None
+            return len(rounds) <= _SETTLING_ROUNDS
         # A snooze is a handler's own "try again later". An item submitted for next week is not a retry.
-        return record.due if self._retries and record.started is not None else None
+        return self._retries and record.started is not None
 
     async def _summary(self, overview: Overview | None) -> Summary:
-        ended = self._supervisor.station.ended - self._before
+        ended = self._runtime.activity.ended - self._before
         summary = Summary(
             done=ended["done"],
             failed=ended["failed"],
@@ -198,7 +174,7 @@ class Drain:
             timed_out=overview is None,
         )
         try:
-            overview = overview or await read_overview(self._station.session, idle_jobs=False)
+            overview = overview or await read_overview(self._runtime.session, idle_jobs=False)
         except StoreUnavailableError as error:
             return attrs.evolve(summary, problems=[Problem(str(error), None, None, None)])
         counts = {job: sum(overview.count(job, state) for state in UNFINISHED) for job in overview.tallies}

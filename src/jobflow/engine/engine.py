@@ -18,7 +18,6 @@ from jobflow.engine.progress import require_tqdm
 from jobflow.engine.session import EngineSession
 from jobflow.engine.shared.hooks import BUFFER, EventStream, Hooks, Middleware, Subscriber
 from jobflow.engine.shared.settings import Selection, Settings, host_name, selection
-from jobflow.engine.supervisor import Supervisor
 from jobflow.model.job import ContextFactory, Job
 from jobflow.model.lane import Lane, flatten
 from jobflow.protocols.clock import Clock
@@ -106,7 +105,7 @@ class Engine(Client):
         """Call a plain or async function with each event. If it is slow or raises, no job notices."""
         self._hooks.subscribers.append(checks.function(subscriber, "subscriber"))
         if self._session.supervisor and self._session.running:
-            self._session.supervisor.feed(subscriber)
+            self._session.supervisor.runtime.topics.subscriber_added.publish(subscriber)
 
     def events(self, buffer: int = BUFFER) -> EventStream:
         """This engine's events from now on, for `async for`."""
@@ -149,12 +148,11 @@ class Engine(Client):
             try:
                 async with anyio.create_task_group() as tasks:
                     try:
-                        supervisor = await session.do(partial(self._join, tasks))
+                        supervisor = await session.do(partial(session.join, self._hooks, tasks))
                     except Exception as error:
                         failure.append(error)
                         tasks.cancel_scope.cancel()
                         return
-                    session.supervisor, session.running = supervisor, True
                     supervisor.start()
                     started.set()
                     await leave.wait()
@@ -162,18 +160,12 @@ class Engine(Client):
                     tasks.cancel_scope.cancel()
                 if not leave.is_set():
                     logger.error("The engine was cancelled from within, and has stopped working")
-                    supervisor.station.leaving = True
-                    supervisor.station.progress()
+                    supervisor.runtime.activity.begin_leaving(grace=0)
                 await supervisor.sign_off()
             finally:
-                session.running = False
+                session.left()
                 await self.aclose()
                 started.set()
-
-    async def _join(self, tasks: TaskGroup) -> Supervisor:
-        supervisor = Supervisor(self._session, self._session.settings, self._hooks, tasks)
-        await supervisor.join()
-        return supervisor
 
     def _admit(self, job: str, records: Sequence[Record]) -> Sequence[Record]:
         known = self._session.catalog.entries

@@ -7,7 +7,7 @@ from typing import TextIO
 
 import anyio
 
-from jobflow.engine.supervisor import Supervisor
+from jobflow.engine.shared.runtime import Runtime
 from jobflow.values.errors import StoreUnavailableError, missing_extra
 
 #: Real seconds, since the bar is for people to watch: between drawings, and between counts of what is left.
@@ -24,28 +24,28 @@ def _stream() -> TextIO:
     return sys.stdout if type(sys.stdout).__module__.startswith("ipykernel") else sys.stderr
 
 
-async def show_progress(supervisor: Supervisor) -> None:
+async def show_progress(runtime: Runtime) -> None:
     """Count the items that end or are held here against those that are left, until cancelled."""
     # The text bar, in notebooks too. The widget needs ipywidgets, and cannot follow a total that changes.
     from tqdm import tqdm
 
-    station, before = supervisor.station, supervisor.station.ended.copy()
+    ended, before = runtime.activity.ended, runtime.activity.ended.copy()
     total = delayed = 0
 
     def dealt_with() -> int:
-        return sum(station.ended[state] - before[state] for state in ("done", "failed", "cancelled", "held"))
+        return sum(ended[state] - before[state] for state in ("done", "failed", "cancelled", "held"))
 
     async def recount() -> None:
         nonlocal total, delayed
         with suppress(StoreUnavailableError):
-            tallies = [t for t in await station.store.tally(station.clock.time()) if station.runs(t.job)]
+            tallies = [t for t in await runtime.store.tally(runtime.clock.time()) if runtime.jobs.runs(t.job)]
             total = dealt_with() + sum(t.total if t.state == "running" else t.due for t in tallies)
             delayed = sum(t.total - t.due for t in tallies if t.state == "waiting")
 
     with tqdm(total=0, unit="item", desc="drain", file=_stream(), dynamic_ncols=True) as bar:
 
         def draw() -> None:
-            counts = {state: station.ended[state] - before[state] for state in ("failed", "held")}
+            counts = {state: ended[state] - before[state] for state in ("failed", "held")}
             counts["delayed"] = delayed
             bar.n = dealt_with()
             bar.total = max(bar.n, total)

@@ -4,11 +4,17 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
+from anyio.abc import TaskGroup
+
 from jobflow.client.catalog import entry_for
 from jobflow.client.monitored_store import retry_while_unavailable
 from jobflow.client.session import Session
+from jobflow.engine.assembly import assemble
 from jobflow.engine.audit import Audit, audit, tally_arrivals
 from jobflow.engine.execute.invoker import refusal
+from jobflow.engine.shared.hooks import Hooks
+from jobflow.engine.shared.loader import JobLoader
+from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.settings import Settings
 from jobflow.engine.supervisor import Supervisor
 from jobflow.model.item import File
@@ -20,8 +26,11 @@ logger = logging.getLogger("jobflow.engine")
 
 
 class EngineSession(Session):
+    """It registers the engine's jobs before the first operation, and reaches its services while it runs."""
+
     settings: Settings
     supervisor: Supervisor | None = None  # the latest run's
+    loader: JobLoader | None = None
     running = False
 
     async def prepare(self, job: str | None = None) -> None:
@@ -48,15 +57,24 @@ class EngineSession(Session):
 
     def operated(self) -> None:
         if self.supervisor and self.running:
-            self.supervisor.operated()
+            self.supervisor.runtime.topics.item_changed.publish()
 
     def files_of(self, record: Record) -> Sequence[File] | None:
-        context = self.supervisor and self.supervisor.loader.files_context(record.origin)
+        context = self.loader and self.loader.files_context(record.origin)
         return context.files.handles(record) if context and context.files else None
 
     def own_reports(self) -> Mapping[str, Report]:
-        return (
-            {self.supervisor.station.name: self.supervisor.station.report()}
-            if self.supervisor and self.running
-            else {}
-        )
+        runtime = self.supervisor.runtime if self.supervisor and self.running else None
+        return {runtime.station: runtime.report()} if runtime else {}
+
+    async def join(self, hooks: Hooks, tasks: TaskGroup) -> Supervisor:
+        """Begin a run of the engine."""
+        runtime = Runtime.of(self, self.settings, hooks, tasks)
+        loader = JobLoader(runtime)
+        supervisor = Supervisor(runtime, assemble(runtime, loader))
+        await supervisor.join()
+        self.supervisor, self.loader, self.running = supervisor, loader, True
+        return supervisor
+
+    def left(self) -> None:
+        self.running = False

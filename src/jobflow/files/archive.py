@@ -6,7 +6,6 @@ try can never be committed, and `sweep` undoes it.
 """
 
 import errno
-import json
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,13 +18,12 @@ from jobflow.files.sentinel import MountSentinel
 from jobflow.files.spool import Spool, is_gone, is_same_store
 from jobflow.files.systems import Place
 from jobflow.files.transfer import PARTIAL, put_back
-from jobflow.model.context import Context
 from jobflow.model.fileset import ArchiveName, FileRef, FileSet
-from jobflow.model.notes import ARCHIVES
+from jobflow.model.filestore import FileContext
 from jobflow.protocols.filesystem import Entry
-from jobflow.protocols.store import Note, Record
+from jobflow.protocols.store import Record
 from jobflow.runtime.ids import random_hex
-from jobflow.values.data import to_json
+from jobflow.state.scopes import ARCHIVES, KnownArchive
 from jobflow.values.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -68,7 +66,7 @@ def private_files(record: Record | None) -> set[tuple[str, str]]:
 class Archive:
     """One job's `done` or `failed`. Apart from the async ones, its methods block."""
 
-    def __init__(self, name: ArchiveName, place: Place, spool: Spool, context: Context) -> None:
+    def __init__(self, name: ArchiveName, place: Place, spool: Spool, context: FileContext) -> None:
         self.name = name
         self.place = place
         self.filesystem = place.filesystem
@@ -118,8 +116,8 @@ class Archive:
         if self.filesystem.remote:  # a server that is away says so itself
             return None
         name = f"{self.name} {root.folder_id[:16]} {context.job.name}"
-        [note] = await context.store.notes(ARCHIVES, [name]) or [Note(ARCHIVES, name, "[{},false]")]
-        places, copies = json.loads(note.value)  # by the address that each host has for the spool's folder
+        note = await ARCHIVES.get(context.store, name)
+        places, copies = note.value
         ours = self._below or self.place.address
         is_known = ours in places.values() or (bool(places) and root.place.address not in places)
         self.copies |= copies and is_known
@@ -128,15 +126,15 @@ class Archive:
         if self._below is not None and not self.copies:
             return None
         await context.run_sync(self._check_mount, is_known)
-        value = to_json([places | {root.place.address: ours}, self.copies])
+        value = KnownArchive({**places, root.place.address: ours}, self.copies)
         if value != note.value:
             await context.run_sync(self._own_sentinel.make_final)
-            if not any(await context.store.write_notes([note.changed_to(value)], context.clock.time())):
+            if not await note.write(context.store, value, context.clock.time()):
                 return await self.connect()
         return None
 
     def _probe(self) -> None:
-        """Linux refuses a rename between mounts before it looks for the file. OutOfProcessRunner, filing finds out."""
+        """Linux refuses a rename between mounts before it looks for the file. Elsewhere, filing finds out."""
         if not self.copies and self.filesystem.stat(self.place.path) is not None:
             try:
                 self.filesystem.move(self.path_of(f"{OURS}-nothing"), f"{self._spool.path}.nothing")

@@ -1,6 +1,5 @@
 """A census of jobs' folders: every file that is there, and what the records say of it. It changes nothing."""
 
-import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple, TypeAlias
@@ -22,6 +21,7 @@ from jobflow.model.fileset import SPOOLED, ArchiveName, FileRef, FileSet, FileSt
 from jobflow.model.job import Job
 from jobflow.protocols.filesystem import Entry
 from jobflow.protocols.store import Record
+from jobflow.state.scopes import KnownFolder
 from jobflow.values.data import describe_error
 from jobflow.values.errors import FolderUnavailableError
 
@@ -101,7 +101,7 @@ class Census:
         self._changed: list[Discrepancy] = []
         self.spots: dict[str, Spot] = {}  # by real address
 
-    def list_folders(self, known_folders: Mapping[str, str], store_jobs: Collection[str]) -> None:
+    def list_folders(self, known_folders: Mapping[str, KnownFolder], store_jobs: Collection[str]) -> None:
         """In the order that files travel, so that one which moves on meanwhile is not overlooked."""
         sites = [site for site in self._sites.values() if _is_set_up(site, known_folders.get(site.job))]
         views = [site.view for site in sites if site.view]
@@ -268,9 +268,9 @@ def _holds(spot: Spot, ref: FileRef) -> bool:
     return False
 
 
-def _is_set_up(site: Site, note: str | None) -> bool:
+def _is_set_up(site: Site, known: KnownFolder | None) -> bool:
     """False for a mail folder that is yet to be made. Raises unless this is the folder the store knows."""
-    root, (known_id, places) = site.root, json.loads(note) if note else (None, ())
+    root, (known_id, places) = site.root, known or KnownFolder()
     places = places if known_id else ()
     if site.view is None and root.address not in places and root.filesystem.stat(root.path) is None:
         return False

@@ -9,38 +9,40 @@ import hashlib
 from collections.abc import Iterable, Mapping
 
 from jobflow.files.archive import Archive
-from jobflow.model.context import Context
 from jobflow.model.fileset import FileState
-from jobflow.model.notes import CLAIMS
+from jobflow.model.filestore import FileContext
 from jobflow.protocols.store import Note, Record
+from jobflow.state.codec import Stored
+from jobflow.state.scopes import CLAIMS, NameClaim
 
 #: While its holder is in one of these states, a name may look free although its file is on the way.
 _MOVING = (FileState.PUBLISHING, FileState.RECALLING, FileState.EXPIRING)
 
 
 class Claims:
-    """The claims on some names, as they were read. A note's value is its holder, and then the one before."""
+    """The claims on some names, as they were read, with the records of their holders."""
 
-    def __init__(self, notes: Mapping[str, Note], holders: Mapping[str, Record]) -> None:
-        self._notes = notes
+    def __init__(self, claims: Mapping[str, Stored[NameClaim]], holders: Mapping[str, Record]) -> None:
+        self._claims = claims
         self._holders = holders
 
     @classmethod
     async def read(
-        cls, context: Context, archive: Archive, names: Iterable[str], records: Iterable[Record]
+        cls, context: FileContext, archive: Archive, names: Iterable[str], records: Iterable[Record]
     ) -> "Claims":
         keys = {name: _key(archive, name) for name in names}
-        stored = (
-            {note.name: note for note in await context.store.notes(CLAIMS, keys.values())} if keys else {}
-        )
+        stored = await CLAIMS.read_each(context.store, keys.values())
         holders = {record.id: record for record in records}
-        if others := {note.value.partition(" ")[0] for note in stored.values()} - holders.keys():
+        if others := {claim.value.holder for claim in stored.values()} - holders.keys() - {""}:
             holders.update(await context.store.get(others))
-        return cls({name: stored.get(key) or Note(CLAIMS, key, "") for name, key in keys.items()}, holders)
+        return cls({name: stored[key] for name, key in keys.items()}, holders)
 
     def holder(self, name: str) -> str:
         """An item's id, or nothing."""
-        return self._notes[name].value.partition(" ")[0]
+        return self._claims[name].value.holder
+
+    def previous(self, name: str) -> str:
+        return self._claims[name].value.previous
 
     def is_moving(self, name: str, besides: Record) -> bool:
         holder = self._holders.get(self.holder(name))
@@ -48,17 +50,17 @@ class Claims:
 
     def may_return_to(self, name: str, record: Record) -> bool:
         """Whether another item has only planned to take the name over, and may yet find it in use."""
-        return self._notes[name].value.endswith(f" {record.id}") and self.is_moving(name, record)
+        return self.previous(name) == record.id and self.is_moving(name, record)
 
     def taken(self, name: str, record: Record) -> Note:
-        return self._notes[name]._replace(value=f"{record.id} {self.holder(name)}".strip())
+        return self._claims[name].replaced_by(NameClaim(record.id, self.holder(name)))
 
     def handed_back(self, name: str) -> Note:
-        """The claim as it was before its holder took it. Its value is empty if there was none."""
-        return self._notes[name]._replace(value=self._notes[name].value.partition(" ")[2])
+        return self._claims[name].replaced_by(NameClaim(self.previous(name)))
 
     def held_by(self, record: Record, names: Iterable[str]) -> list[Note]:
-        return [self._notes[name] for name in dict.fromkeys(names) if self.holder(name) == record.id]
+        """The notes to delete, for a record to give up these names."""
+        return [self._claims[n].to_delete() for n in dict.fromkeys(names) if self.holder(n) == record.id]
 
 
 def _key(archive: Archive, name: str) -> str:

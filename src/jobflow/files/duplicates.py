@@ -6,23 +6,23 @@ once that item is. Until then it waits, and if the item fails, the duplicate tak
 
 import hashlib
 import logging
-import math
 from collections.abc import Callable, Iterable, Sequence
 
 from jobflow.files.listing import content_hash
 from jobflow.files.steps import Step
 from jobflow.model import rules
-from jobflow.model.context import Context
 from jobflow.model.fileset import FileRef, FileSet
+from jobflow.model.filestore import FileContext
 from jobflow.model.history import read_history
 from jobflow.protocols.filesystem import FileSystem
 from jobflow.protocols.store import Note, Record, Transition
+from jobflow.state.codec import Stored
+from jobflow.state.scopes import CONTENTS, CONTENTS_TIDIED, ItemId, Moment
 
 logger = logging.getLogger(__name__)
 
 #: How often, in seconds, the notes of pruned records are deleted.
 TIDY_INTERVAL = 86_400
-_TIDIED = "tidied"
 _PAGE = 500
 
 
@@ -30,12 +30,12 @@ class Duplicates:
     """The contents that one job has had."""
 
     def __init__(
-        self, context: Context, filesystem: FileSystem, path_of: Callable[[FileSet, FileRef], str]
+        self, context: FileContext, filesystem: FileSystem, path_of: Callable[[FileSet, FileRef], str]
     ) -> None:
         self._context = context
         self._filesystem = filesystem
         self._path_of = path_of
-        self._scope = f"content:{context.job.name}"
+        self._scope = CONTENTS.of(context.job.name)
 
     async def mark(self, records: Sequence[Record]) -> tuple[list[Record], list[Note]]:
         """New records, with the duplicates among them ended or waiting, and the notes to store with them."""
@@ -51,7 +51,7 @@ class Duplicates:
                     record = rules.duplicate(record, holders[content], now)
                 else:
                     holders[content] = record
-                    changes.append(notes[content]._replace(value=record.id))
+                    changes.append(notes[content].replaced_by(ItemId(record.id)))
             marked.append(record)
         return marked, changes
 
@@ -67,33 +67,32 @@ class Duplicates:
                 )
                 holders[content] = record
                 started = rules.advanced(record, "retried", now)
-                steps.append(Transition(started, notes=[notes[content]._replace(value=record.id)]))
+                steps.append(Transition(started, notes=[notes[content].replaced_by(ItemId(record.id))]))
             elif holders[content].state == "done":
                 steps.append(Transition(rules.duplicate(record, holders[content], now)))
             else:
                 steps.append(None)
         return steps
 
-    async def _read(self, contents: Iterable[str]) -> tuple[dict[str, Note], dict[str, Record]]:
+    async def _read(self, contents: Iterable[str]) -> tuple[dict[str, Stored[ItemId]], dict[str, Record]]:
         """The note of each content, and the item that has it, if one does."""
         store = self._context.store
-        notes = {content: Note(self._scope, content, "") for content in contents}
-        notes |= {note.name: note for note in await store.notes(self._scope, notes.keys())}
-        records = await store.get([note.value for note in notes.values() if note.value])
-        holders = {name: records[note.value] for name, note in notes.items() if note.value in records}
-        return notes, {name: record for name, record in holders.items() if _holds(record)}
+        notes = await self._scope.read_each(store, list(contents))
+        items = {content: note.value.item for content, note in notes.items() if note.value.item}
+        records = await store.get(list(items.values()))
+        return notes, {content: records[item] for content, item in items.items() if _holds(records.get(item))}
 
     async def _tidy_if_due(self) -> None:
         store, now = self._context.store, self._context.clock.time()
-        [tidied] = await store.notes(self._scope, [_TIDIED]) or [Note(self._scope, _TIDIED, "")]
-        if abs(now - float(tidied.value or math.inf)) < TIDY_INTERVAL:
+        tidied = await CONTENTS_TIDIED.get(store, self._context.job.name)
+        if tidied.value.at is not None and abs(now - tidied.value.at) < TIDY_INTERVAL:
             return
-        await store.write_notes([tidied.changed_to(str(now))], now)
-        notes = await store.notes(self._scope)
-        for start in range(0, len(notes), _PAGE):
-            page = [note for note in notes[start : start + _PAGE] if note.name != _TIDIED]
-            records = await store.get([note.value for note in page])
-            if spent := [note for note in page if note.value not in records]:
+        await tidied.write(store, Moment(now), now)
+        notes = await store.notes(self._scope.name)
+        for start in range(0, len(notes), _PAGE):  # decoded a page at a time, so as not to stall the loop
+            page = list(map(self._scope.decode, notes[start : start + _PAGE]))
+            records = await store.get([note.value.item for note in page])
+            if spent := [note.to_delete() for note in page if note.value.item not in records]:
                 await store.delete_notes(spent)
 
     def _hash(self, record: Record) -> str | None:
@@ -114,8 +113,8 @@ class Duplicates:
         return hashlib.sha256(b"".join(sorted(hashes))).hexdigest() if hashes else None
 
 
-def _holds(record: Record) -> bool:
+def _holds(record: Record | None) -> bool:
     """Whether an item has dealt with the content that it arrived with, or still may."""
-    if record.state in ("failed", "cancelled") or record.failed_in is not None:
+    if record is None or record.state in ("failed", "cancelled") or record.failed_in is not None:
         return False
     return all(entry.what != "started over" for entry in read_history(record.history))

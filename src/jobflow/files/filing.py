@@ -21,9 +21,8 @@ from jobflow.files.spool import Spool, Unique, ref_of
 from jobflow.files.steps import Step, for_each
 from jobflow.files.verify import Verifier
 from jobflow.model import rules
-from jobflow.model.context import Context
 from jobflow.model.fileset import FileRef, FileSet, FileState
-from jobflow.model.filestore import LifetimesOf
+from jobflow.model.filestore import FileContext, LifetimesOf
 from jobflow.protocols.filesystem import Entry
 from jobflow.protocols.store import Note, Record, Transition
 from jobflow.runtime.ids import random_hex
@@ -38,7 +37,7 @@ class Filing:
     """The filing of one batch in one archive."""
 
     def __init__(
-        self, spool: Spool, archive: Archive, verifier: Verifier, context: Context, lifetimes: LifetimesOf
+        self, spool: Spool, archive: Archive, verifier: Verifier, context: FileContext, lifetimes: LifetimesOf
     ) -> None:
         self._spool = spool
         self._archive = archive
@@ -274,8 +273,10 @@ class Filing:
             if ref.role == "reason" or ref.filed_as is None or planned.filed_as is None:
                 continue
             if planned.filed_as != ref.filed_as and claims.holder(planned.filed_as) == record.id:
-                earlier = claims.handed_back(planned.filed_as)
-                (notes if earlier.value else deleted).append(earlier)
+                if claims.previous(planned.filed_as):
+                    notes.append(claims.handed_back(planned.filed_as))
+                else:
+                    deleted += claims.held_by(record, [planned.filed_as])
             if not keeps_claims:
                 deleted += claims.held_by(record, [ref.filed_as])
             elif claims.holder(ref.filed_as) != record.id:

@@ -8,9 +8,8 @@ from jobflow.files.handles import StoredFile
 from jobflow.files.names import join
 from jobflow.files.steps import Step, commit_steps
 from jobflow.files.systems import Place
-from jobflow.model.context import Context
 from jobflow.model.fileset import FileRef, FileSet, FileState
-from jobflow.model.filestore import FileCheck, LifetimesOf
+from jobflow.model.filestore import FileCheck, FileContext, LifetimesOf
 from jobflow.model.item import File
 from jobflow.protocols.filesystem import Entry
 from jobflow.protocols.store import Record, Transition
@@ -28,7 +27,7 @@ class InPlaceFiles:
 
     keep = None
 
-    def __init__(self, root: Place, context: Context, *, patience: float, independent: bool) -> None:
+    def __init__(self, root: Place, context: FileContext, *, patience: float, independent: bool) -> None:
         """With `independent`, the files of one item have their versions one by one, and not together."""
         self._root = root
         self._context = context

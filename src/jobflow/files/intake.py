@@ -22,12 +22,12 @@ from jobflow.files.settings import FileSettings
 from jobflow.files.spool import COPIED, WRITTEN, Manifest, Move, Spool, Unique, ref_of
 from jobflow.files.steps import commit, for_each
 from jobflow.model import rules
-from jobflow.model.context import Context
 from jobflow.model.fileset import FileRef, FileSet
-from jobflow.model.notes import INTAKE, LOCKS
-from jobflow.model.poller import Found
+from jobflow.model.filestore import FileContext
+from jobflow.model.found import Found
 from jobflow.protocols.filesystem import FileChangedError
 from jobflow.protocols.store import Note, Record, Transition, Where
+from jobflow.state.scopes import INTAKE, LOCKS, Holder, ItemId
 from jobflow.values.errors import JobflowError
 
 logger = logging.getLogger(__name__)
@@ -56,13 +56,13 @@ class Intake:
     """The poller's side of a `FileStore`."""
 
     def __init__(
-        self, spool: Spool, file_settings: FileSettings, duplicates: Duplicates, context: Context
+        self, spool: Spool, file_settings: FileSettings, duplicates: Duplicates, context: FileContext
     ) -> None:
         self._spool = spool
         self._file_settings = file_settings
         self._duplicates = duplicates
         self._context = context
-        self._token = Note(INTAKE, context.job.name, context.station)
+        self._token = INTAKE.absent(context.job.name)
         self.stranded = 0  # the files of other stores
         #: The sources of takes that are begun and not finished. Taking them anew would split a batch.
         self.claimed: set[str] = set()
@@ -188,19 +188,14 @@ class Intake:
     # The token.
 
     async def _seize_token(self) -> None:
-        context, token = self._context, self._token
-        while True:
-            stored = await context.store.notes(INTAKE, [token.name])
-            token = token._replace(revision=stored[0].revision if stored else 0)
-            if (written := (await commit(context, [Transition(notes=[token])]))[0]) is not None:
-                break
-        self._token = written[0]
+        context, ours = self._context, Holder(self._context.station)
+        self._token = await INTAKE.put(context.store, context.job.name, ours, context.clock.time())
         # After the write: whoever gets the poll lock later will sweep, and so seize the token in turn.
-        if any(lock.value != context.station for lock in await context.store.notes(LOCKS, [token.name])):
+        if (await LOCKS.get(context.store, context.job.name)).value != ours:
             raise OvertakenError
 
     async def _check_token(self, prepared: Sequence[str]) -> None:
-        if self._token not in await self._context.store.notes(INTAKE, [self._token.name]):
+        if await INTAKE.get(self._context.store, self._token.name) != self._token:
             logger.info("Job %r takes nothing for now: another engine has taken over", self._token.name)
             await self._context.run_sync(for_each, prepared, self._spool.clear_if_empty)
             raise OvertakenError
@@ -215,9 +210,10 @@ class Intake:
         if self._file_settings.deduplicate:
             records, claims = await self._duplicates.mark(records)
             notes += claims
-        [written] = await commit(context, [Transition(added=records, notes=[self._token, *notes])])
+        token = self._token.replaced_by(self._token.value)
+        [written] = await commit(context, [Transition(added=records, notes=[token, *notes])])
         if written is not None:
-            self._token = written[0]
+            self._token = INTAKE.decode(written[0])
         # The first try may have been accepted, and its answer lost.
         elif not records or not await context.store.get([records[0].id]):
             logger.info("Job %r leaves what it took to the engine that has taken over", context.job.name)
@@ -238,7 +234,7 @@ class Intake:
             receipt = None if data is None or receipt_for is None else receipt_for(data)
             if receipt is not None:
                 mark, failure = receipt.name, receipt.failure
-                seen.update(note.name for note in await context.store.notes(receipt.scope, [mark]))
+                seen.update(note.name for note in await receipt.scope.read(context.store, [mark]))
             if mark is not None and mark in seen:
                 logger.info("Dropping %r, which an item has already", [ref.name for ref in files.refs])
                 if files.refs:
@@ -247,7 +243,7 @@ class Intake:
                 continue
             seen.add(mark)
             records.append(record := self._record_of(_Arrival(files, data, failure), key))
-            receipts += [Note(receipt.scope, receipt.name, record.id)] if receipt else []
+            receipts += [receipt.scope.absent(receipt.name).replaced_by(ItemId(record.id))] if receipt else []
         return records, receipts
 
     def _record_of(self, arrival: _Arrival, key: str | None) -> Record:

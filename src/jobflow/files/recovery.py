@@ -22,8 +22,8 @@ from jobflow.files.spool import (
     is_same_store,
 )
 from jobflow.files.transfer import put_back
-from jobflow.model.context import Context
 from jobflow.model.fileset import SPOOLED, FileRef, FileSet
+from jobflow.model.filestore import FileContext
 from jobflow.protocols.filesystem import Entry, FileChangedError
 from jobflow.protocols.store import Record
 
@@ -56,7 +56,7 @@ def accounts_for(record: Record | None, unique: str) -> bool:
     return unique in (files.unique, files.previous)
 
 
-async def find_orphans(spool: Spool, context: Context, *, take_all: bool) -> tuple[list[Orphan], int]:
+async def find_orphans(spool: Spool, context: FileContext, *, take_all: bool) -> tuple[list[Orphan], int]:
     """The folders to adopt, and how many files of other stores are stranded."""
     names, orphans, stranded = await context.run_sync(spool.uniques), [], 0
     for start in range(0, len(names), _PAGE):

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import json
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -10,13 +9,12 @@ from typing import TypeVar
 from jobflow.files.listing import make_folder_and_parents, read_text, write_text
 from jobflow.files.names import OURS, join, leaf, parent
 from jobflow.files.systems import Place
-from jobflow.model.context import Context
 from jobflow.model.fileset import TAKEN
+from jobflow.model.filestore import FileContext
 from jobflow.model.item import UNFINISHED
-from jobflow.model.notes import FOLDERS, PROFILES
-from jobflow.model.reports import Profile
-from jobflow.protocols.store import Note, Where
+from jobflow.protocols.store import Where
 from jobflow.runtime.ids import random_hex
+from jobflow.state.scopes import FOLDERS, PROFILES, KnownFolder
 from jobflow.values.data import to_json
 from jobflow.values.errors import FolderUnavailableError
 
@@ -99,7 +97,7 @@ class MountSentinel:
 class RootSentinel(MountSentinel):
     """The marker of the folder that holds a job's spool, and what the store knows of that folder."""
 
-    def __init__(self, root: Place, context: Context, *, makes_root: bool) -> None:
+    def __init__(self, root: Place, context: FileContext, *, makes_root: bool) -> None:
         super().__init__(root)
         self._context = context
         self._makes_root = makes_root
@@ -109,13 +107,14 @@ class RootSentinel(MountSentinel):
         context, address = self._context, self.place.address
         if self._accepted is not None and await context.run_sync(self.in_place):
             return None
-        notes = await context.store.notes(FOLDERS, [context.job.name])
-        note = notes[0] if notes else Note(FOLDERS, context.job.name, to_json([None, []]))
-        known_id, places = json.loads(note.value)
+        note = await FOLDERS.get(context.store, context.job.name)
+        known_id, places = note.value
+        addresses = tuple(sorted({*places, address}))
         if known_id is None and not create:
             # There is nothing to reach yet. The address tells this host's dropped mount from a new folder.
-            change = note.changed_to(to_json([None, sorted({*places, address})]))
-            if address in places or any(await context.store.write_notes([change], context.clock.time())):
+            if address in places or await note.write(
+                context.store, KnownFolder(None, addresses), context.clock.time()
+            ):
                 return None
             return await self.connect(create=create)
         # A folder that was there before is a dropped mount, and must not be rebuilt.
@@ -136,10 +135,9 @@ class RootSentinel(MountSentinel):
             emptied = folder_id is not None
             folder_id = await context.run_sync(lambda: self.write(context.station, replace=emptied))
 
-        value = to_json([folder_id, sorted({*places, address})])
-        if value != note.value:
+        if (known := KnownFolder(folder_id, addresses)) != note.value:
             await context.run_sync(self.make_final)
-            if not any(await context.store.write_notes([note.changed_to(value)], context.clock.time())):
+            if not await note.write(context.store, known, context.clock.time()):
                 return await self.connect(create=create)
         self.folder_id = folder_id
         return await context.run_sync(self.accept)
@@ -153,7 +151,7 @@ class RootSentinel(MountSentinel):
         others = [
             lease.station for lease in leases if lease.remaining > 0 and lease.station != context.station
         ]
-        profiles = [Profile.decode(note.value) for note in await context.store.notes(PROFILES, others)]
+        profiles = [note.value for note in await PROFILES.read(context.store, others)]
         return any(job in profile.run or job in profile.poll for profile in profiles)
 
     def _read_id(self) -> str | None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
-from jobflow.model.context import Context
+from jobflow.model.filestore import FileContext
 from jobflow.protocols.store import STORE_RETRY, Note, Record, Transition
 from jobflow.values.errors import FolderUnavailableError, StoreUnavailableError
 
@@ -27,7 +27,7 @@ def for_each(values: Sequence[T], work: Callable[[T], R]) -> list[R | Exception]
     return results
 
 
-async def commit(context: Context, transitions: Sequence[Transition]) -> Sequence[Sequence[Note] | None]:
+async def commit(context: FileContext, transitions: Sequence[Transition]) -> Sequence[Sequence[Note] | None]:
     """`Store.commit`, for as long as it takes. Files have been moved, and the store must hear of it."""
     while transitions:
         try:
@@ -37,7 +37,7 @@ async def commit(context: Context, transitions: Sequence[Transition]) -> Sequenc
     return []
 
 
-async def commit_steps(context: Context, steps: Sequence[Step]) -> list[Record | Exception | None]:
+async def commit_steps(context: FileContext, steps: Sequence[Step]) -> list[Record | Exception | None]:
     """Give for each step its stored record, or its error, or None if it waits or was refused."""
     answers = iter(await commit(context, [step for step in steps if isinstance(step, Transition)]))
     results: list[Record | Exception | None] = []

@@ -22,9 +22,8 @@ from jobflow.files.steps import Step, commit_steps, for_each
 from jobflow.files.verify import Verifier
 from jobflow.files.withdrawal import Withdrawal
 from jobflow.model import rules
-from jobflow.model.context import Context
 from jobflow.model.fileset import RUNNABLE, ArchiveName, FileRef, FileSet, FileState
-from jobflow.model.filestore import FileCheck, LifetimesOf
+from jobflow.model.filestore import FileCheck, FileContext, LifetimesOf
 from jobflow.model.item import File
 from jobflow.protocols.filesystem import FileSystem
 from jobflow.protocols.store import Record, Transition
@@ -37,7 +36,7 @@ SWEEP_INTERVAL = 600
 class FileStore:
     """The `ItemFiles` of a job that takes its files into a spool. Pollers hand them over to `intake`."""
 
-    def __init__(self, file_settings: FileSettings, context: Context) -> None:
+    def __init__(self, file_settings: FileSettings, context: FileContext) -> None:
         self._file_settings = file_settings
         self._context = context
         self.sentinel = RootSentinel(

@@ -9,7 +9,7 @@ from jobflow.files.listing import walk
 from jobflow.files.names import OURS, join, leaf
 from jobflow.files.patterns import Patterns
 from jobflow.files.systems import Place
-from jobflow.model.job import Job
+from jobflow.model.context import JobInfo
 from jobflow.protocols.filesystem import Entry
 from jobflow.values import checks
 
@@ -79,11 +79,11 @@ def _identity(place: Place, below: str) -> tuple[int, int] | None:
     return None
 
 
-def view_of(job: Job) -> FolderView | None:
+def view_of(job: JobInfo) -> FolderView | None:
     """The folder that a job polls, if it polls one."""
     view = getattr(job.poller, "view", None)
     return view if isinstance(view, FolderView) else None
 
 
-def views_of(jobs: Iterable[Job]) -> dict[str, FolderView]:
+def views_of(jobs: Iterable[JobInfo]) -> dict[str, FolderView]:
     return {job.name: view for job in jobs if job.poller is not None and (view := view_of(job))}

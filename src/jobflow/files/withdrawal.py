@@ -20,9 +20,8 @@ from jobflow.files.names import folders_of, parent
 from jobflow.files.spool import DRAFT, ONE_FILE, Manifest, Move, Spool, Unique, ref_of
 from jobflow.files.steps import Step, for_each
 from jobflow.model import rules
-from jobflow.model.context import Context
 from jobflow.model.fileset import FileRef, FileSet, FileState
-from jobflow.model.filestore import LifetimesOf
+from jobflow.model.filestore import FileContext, LifetimesOf
 from jobflow.protocols.filesystem import Entry, FileChangedError
 from jobflow.protocols.store import Record, Transition
 from jobflow.runtime.ids import random_hex
@@ -37,7 +36,7 @@ _RECHECK = 1
 class Withdrawal:
     """The withdrawal of one batch from one archive."""
 
-    def __init__(self, spool: Spool, archive: Archive, context: Context, lifetimes: LifetimesOf) -> None:
+    def __init__(self, spool: Spool, archive: Archive, context: FileContext, lifetimes: LifetimesOf) -> None:
         self._spool = spool
         self._archive = archive
         self._context = context

@@ -3,15 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from typing import TYPE_CHECKING, ClassVar, NoReturn
+from typing import ClassVar, NoReturn
 
 import attrs
 
+from jobflow.model.context import Context
 from jobflow.values.checks import instance
 from jobflow.values.errors import ConfigError
-
-if TYPE_CHECKING:
-    from jobflow.model.context import Context
 
 
 class Condition(ABC):
@@ -35,7 +33,7 @@ class Condition(ABC):
         return 0
 
     @abstractmethod
-    async def holds(self, context: "Context") -> bool: ...
+    async def holds(self, context: Context) -> bool: ...
 
     def changes_at(self, now: datetime) -> datetime | None:
         """When the answer will next change, if that can be known."""
@@ -75,7 +73,7 @@ class _Several(Condition):
     parts: tuple[Condition, ...] = attrs.field(converter=_conditions)
     word: ClassVar[str]
 
-    async def holds(self, context: "Context") -> bool:
+    async def holds(self, context: Context) -> bool:
         decisive = isinstance(self, AnyOf)
         for part in self.parts:
             if bool(await part.holds(context)) == decisive:
@@ -104,7 +102,7 @@ class AnyOf(_Several):
 class Not(Condition):
     part: Condition = attrs.field(converter=check_condition)
 
-    async def holds(self, context: "Context") -> bool:
+    async def holds(self, context: Context) -> bool:
         return not await self.part.holds(context)
 
     def leaves(self) -> Iterator[Condition]:

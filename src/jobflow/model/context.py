@@ -2,20 +2,15 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 import attrs
 
-from jobflow.model.fileset import FileSet
-from jobflow.model.reports import PollReport
+from jobflow.model.found import Found
+from jobflow.model.schedule import Schedule
 from jobflow.protocols.clock import Clock
-from jobflow.protocols.store import Record, Store
+from jobflow.protocols.store import Store
 from jobflow.values.data import Tag
-
-if TYPE_CHECKING:
-    from jobflow.model.filestore import ItemFiles
-    from jobflow.model.job import Job
-    from jobflow.model.poller import Found
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -35,12 +30,33 @@ class Slot:
     memory: dict[str, Any] = attrs.Factory(dict)  # the poller's own, for this slot
 
 
-class Context(Protocol):
-    @property
-    def job(self) -> "Job": ...
+class JobInfo(Protocol):
+    """A `Job`, as far as its poller and its conditions have to know it."""
 
     @property
-    def jobs(self) -> Mapping[str, "Job"]:
+    def name(self) -> str: ...
+
+    @property
+    def config(self) -> Any: ...
+
+    @property
+    def poller(self) -> object: ...
+
+    @property
+    def schedule(self) -> Schedule | None: ...
+
+    @property
+    def max_per_poll(self) -> int | None: ...
+
+
+class Context(Protocol):
+    """What `Poller.poll` and `Condition.holds` are given."""
+
+    @property
+    def job(self) -> JobInfo: ...
+
+    @property
+    def jobs(self) -> Mapping[str, JobInfo]:
         """All the jobs that this engine knows, by name."""
 
     @property
@@ -75,36 +91,17 @@ class Context(Protocol):
     def max_per_poll(self) -> int:
         """The job's limit on new items for one look, or else the engine's."""
 
-    @property
-    def files(self) -> "ItemFiles | None":
-        """What the poller's `item_files` returned."""
-
     def look_again(self, after: float | None = None) -> None:
         """Go on with this slot, after the poll interval or, if sooner, `after` seconds."""
 
     async def unseen(self, keys: Collection[str]) -> set[str]:
         """Those of the keys that would make a new item."""
 
-    async def record(self, found: Iterable["Found"]) -> Sequence[str]:
+    async def record(self, found: Iterable[Found]) -> Sequence[str]:
         """Store items now, so as to acknowledge them at their source. Gives the id that each has there."""
-
-    def record_of(
-        self,
-        found: "Found",
-        item_id: str | None = None,
-        files: FileSet | None = None,
-        failure: str | None = None,
-    ) -> Record:
-        """What `record` would store, for a poller that commits it together with notes of its own."""
-
-    def announce(self, records: Sequence[Record]) -> None:
-        """Tell the host of those records, just stored, that ended without an attempt."""
 
     def rest_while(self, unchanged: Callable[[], bool]) -> None:
         """Offer a quick, blocking check that a look would find nothing, for the engine to use instead."""
 
     def warn(self, message: str) -> None:
         """Show a problem that does not fail the look, until a later look has none."""
-
-    def report(self, intake: PollReport) -> None:
-        """Say what was seen and left, for `status` and `explain`."""

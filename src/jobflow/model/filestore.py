@@ -1,11 +1,16 @@
 """The engine's view of the life of a file."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
+from jobflow.model.context import Context
 from jobflow.model.fileset import FileSet
+from jobflow.model.found import Found
 from jobflow.model.item import File
+from jobflow.model.poller import Poller
+from jobflow.model.reports import PollReport
 from jobflow.protocols.store import Record
 
 
@@ -61,3 +66,36 @@ class ItemFiles(Protocol):
         Gives for each the stored record, the error that stopped it, or None if it has to wait or had changed.
         Any engine may do so at any time, even from a record that is out of date.
         """
+
+
+class FileContext(Context, Protocol):
+    """The `Context` of a `FilePoller`."""
+
+    @property
+    def files(self) -> ItemFiles | None:
+        """What the poller's `item_files` returned."""
+
+    def record_of(
+        self,
+        found: Found,
+        item_id: str | None = None,
+        files: FileSet | None = None,
+        failure: str | None = None,
+    ) -> Record:
+        """What `record` would store, to be committed together with notes."""
+
+    def announce(self, records: Sequence[Record]) -> None:
+        """Tell the host of those records, just stored, that ended without an attempt."""
+
+    def report(self, report: PollReport) -> None:
+        """Say what was seen and left, for `status` and `explain`."""
+
+
+class FilePoller(Poller):
+    """A built-in poller whose items have files. The context that it is given is a `FileContext`."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def item_files(self, context: FileContext) -> ItemFiles:
+        """Called once in each engine."""

@@ -1,33 +1,15 @@
-"""The shared state that engines and clients keep in a store's notes."""
+"""What engines and clients share about each job. `jobflow.state` keeps these values in a store's notes."""
 
-import json
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import Any, Literal, NamedTuple, Self
-
-from jobflow.protocols.store import Note
-from jobflow.values.data import fields_that_differ, to_json
-
-# The scopes, each with what names its notes and what they hold.
-JOBS = "job"  # job name: JobEntry
-POSITIONS = "position"  # job name: Position
-EVENTS = "event"  # a fresh id: Signal
-LOCKS = "lock"  # job name: the station that polls it, or ""
-SEATS = "seats"  # "seats": {host: [station, ...]}
-PROFILES = "profile"  # station: Profile
-REPORTS = "report"  # station: Report
-FOLDERS = "folder"  # job name: the folder's id and the places where it was seen
-ARCHIVES = "archive"  # a job's `done` or `failed`, if it has a mount of its own: where it was seen
-CLAIMS = "claim"  # a digest of a name in an archive: the item whose file has it
-INTAKE = "intake"  # job name: the station that last swept its spool
-RETENTION = "retention"  # station: for how long its settings keep records and files
-SIGHTINGS = "sightings"  # job name: the files that were judged unready, and since when
-# Pollers add scopes of their own: "seen:<job>", "content:<job>", "mail_receipt" and "mail_bookmark".
+from typing import Any, Literal, NamedTuple
 
 SYSTEM_PREFIX = "jobflow."
 
 
 class JobState(StrEnum):
+    """Only an `active` job works. `failed` and `finished` are final."""
+
     NEW = "new"
     ACTIVE = "active"
     HOLD = "hold"
@@ -48,6 +30,7 @@ class JobEntry(NamedTuple):
     schedule: str | None = None
     events: Mapping[str, float] = {}  # since when it has listened to each
     poller: str | None = None
+    damage: str | None = None  # why its entry could not be read, until an operator sets its state
     patterns: tuple[str, ...] = ()
     ignore_case: bool = False
     manual: bool = False
@@ -60,14 +43,6 @@ class JobEntry(NamedTuple):
         """Whether its only items are those that its schedule makes."""
         return self.schedule is not None and self.poller is None
 
-    def encode(self) -> str:
-        return to_json(fields_that_differ(self))
-
-    @classmethod
-    def decode(cls, note: Note) -> Self:
-        fields = json.loads(note.value)
-        return cls(**fields | {"patterns": tuple(fields.get("patterns", ()))})
-
 
 class Position(NamedTuple):
     """How far a job has got through its schedule."""
@@ -77,16 +52,6 @@ class Position(NamedTuple):
     last_item: str | None = None  # the item of the latest slot
     next_slot: float | None = None  # only to be shown
     drained: int = 0  # the revision of the last drain that the job's poller has looked for
-
-    def encode(self) -> str:
-        # Spelled out, since every slot comes this way and the encoder would take three times as long.
-        last_item = "null" if self.last_item is None else to_json(self.last_item)
-        next_slot = "null" if self.next_slot is None else self.next_slot
-        return f"[{self.through},{self.heard},{last_item},{next_slot},{self.drained}]"
-
-    @classmethod
-    def decode(cls, note: Note) -> Self:
-        return cls(*json.loads(note.value)) if note.value else cls()
 
 
 class Signal(NamedTuple):
@@ -98,10 +63,3 @@ class Signal(NamedTuple):
     job: str | None = None
     adopt: bool = False
     drain: bool = False  # answered by one try, even if the source is down
-
-    def encode(self) -> str:
-        return to_json(self)
-
-    @classmethod
-    def decode(cls, note: Note) -> Self:
-        return cls(*json.loads(note.value))

@@ -1,10 +1,7 @@
 """What an engine tells others about itself, so that any client can say why something waits."""
 
-import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-from jobflow.values.data import to_json
+from typing import NamedTuple
 
 #: The span over which `Report.recent` counts, in seconds.
 RATE_WINDOW = 300
@@ -13,13 +10,15 @@ RATE_WINDOW = 300
 class Wait(NamedTuple):
     """Why a job, an item or a file is not being worked on."""
 
-    reason: str  # a short code
+    reason: str  # a code, which the reference lists. Only this is ever compared
     detail: str  # a clause for people
     until: float | None = None
     blocker: str | None = None  # the part of a condition, or the job, that is in the way
 
 
 class ReportedProblem(NamedTuple):
+    """Something that is wrong on one engine, for as long as it lasts."""
+
     job: str | None
     message: str
     since: float
@@ -39,42 +38,19 @@ class PollReport(NamedTuple):
 class Profile(NamedTuple):
     """What does not change while an engine runs, unless jobs are defined or removed."""
 
-    host: str
-    pid: int
-    slots: int
-    run: list[str]
-    poll: list[str]
-    kinds: list[str]
-
-    @classmethod
-    def decode(cls, text: str) -> "Profile":
-        return cls(*json.loads(text))
+    host: str = ""
+    pid: int = 0
+    slots: int = 0
+    run: tuple[str, ...] = ()
+    poll: tuple[str, ...] = ()
+    kinds: tuple[str, ...] = ()
 
 
 class Report(NamedTuple):
-    problems: list[ReportedProblem]
-    waits: dict[str, Wait]  # by job
-    intakes: dict[str, PollReport]  # by job
-    recent: dict[str, float]  # items a minute that left each job
-    seated: bool
+    """What changes while an engine runs."""
 
-    def encode(self) -> str:
-        return to_json(self)
-
-    @classmethod
-    def decode(cls, text: str) -> "Report":
-        problems, waits, intakes, recent, seated = json.loads(text)
-        return cls(
-            [ReportedProblem(*trouble) for trouble in problems],
-            _waits(waits),
-            {
-                job: PollReport(*counts)._replace(left=_waits(left))
-                for job, (*counts, left) in intakes.items()
-            },
-            recent,
-            seated,
-        )
-
-
-def _waits(raw: Mapping[str, list[Any]]) -> dict[str, Wait]:
-    return {name: Wait(*wait) for name, wait in raw.items()}
+    problems: tuple[ReportedProblem, ...] = ()
+    waits: Mapping[str, Wait] = {}  # by job
+    polls: Mapping[str, PollReport] = {}  # by job
+    recent: Mapping[str, float] = {}  # items a minute that left each job
+    seated: bool = True

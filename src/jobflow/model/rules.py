@@ -21,7 +21,6 @@ from jobflow.values.times import instant
 #: How often a suspect may take down a process in which it ran alone, if its policy allows that many attempts.
 MAX_LONE_CRASHES = 3
 MANUAL_STEP = "it is a manual step"
-_RETRY_REASON = "its last attempt failed with "
 
 _NEW_STEP: Mapping[str, Any] = {"attempt": 0, "failures": 0, "crashes": 0, "ended": None}
 
@@ -125,13 +124,10 @@ def delayed_for_retry(record: Record, now: float, delay: float, error: str, trac
         crashes=0,
         # In an `on_error` job, the error stays the one that brought the item there.
         error=record.error if record.failed_in else error,
-        reason=f"{_RETRY_REASON}{error}",
+        reason=f"its last attempt failed with {error}",
+        waits_for="retry_delay",
         history=with_attempt(record, "error", now, error=error, traceback=traceback),
     )
-
-
-def awaits_retry(record: Record) -> bool:
-    return (record.reason or "").startswith(_RETRY_REASON)
 
 
 def failed(
@@ -160,10 +156,14 @@ def failed(
     return ended(record, "failed", now, error=error, reason=None, history=history)
 
 
-def returned(record: Record, due: float | None = None, reason: str | None = None) -> Record:
+def returned(
+    record: Record, due: float | None = None, reason: str | None = None, waits_for: str | None = None
+) -> Record:
     """Back to waiting, as if the attempt had never started."""
     due = record.due if due is None else due
-    return record._replace(state="waiting", attempt=record.attempt - 1, due=due, reason=reason)
+    return record._replace(
+        state="waiting", attempt=record.attempt - 1, due=due, reason=reason, waits_for=waits_for
+    )
 
 
 def left_to_people(record: Record) -> Record:
@@ -244,7 +244,7 @@ def after_check(record: Record, check: FileCheck, job: Job, routes: Routes, now:
     record, reason = checked(record, check.files, now), storable(check.reason)
     match check.result:
         case "unready":
-            return returned(record, now + check.wait, reason)
+            return returned(record, now + check.wait, reason, "not_ready")
         case "superseded":
             history = with_entry(record, "superseded", now)
             return ended(record, "cancelled", now, reason=reason, history=history)
@@ -261,6 +261,7 @@ def started_over(record: Record, change: FileCheck, now: float) -> Record:
         data=NO_DATA,
         error=None,
         reason=reason,
+        waits_for="not_ready",
         failed_in=None,
         history=with_entry(record, "started over", now, error=reason),
         **_NEW_STEP,

@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 
 from jobflow.model.notes import JobEntry, Position, Signal
 from jobflow.model.schedule import Schedule
-from jobflow.protocols.store import Note
 from jobflow.values.calendar import TICK
 from jobflow.values.times import from_timestamp
 
@@ -53,7 +52,11 @@ def _first_slots(schedule: Schedule, after: datetime, until: datetime, most: int
 
 
 def owed_signals(
-    job: str, schedule: Schedule | None, notes: Iterable[Note], heard: int, entries: Mapping[str, JobEntry]
+    job: str,
+    schedule: Schedule | None,
+    signals: Iterable[tuple[int, Signal]],
+    heard: int,
+    entries: Mapping[str, JobEntry],
 ) -> list[tuple[int, Signal]]:
     """The signals that are for this job and that it has not dealt with, each with its revision."""
 
@@ -69,5 +72,4 @@ def owed_signals(
 
         return (job in entries and listened(entries[job])) or not any(map(listened, entries.values()))
 
-    signals = ((note.revision, Signal.decode(note)) for note in notes if note.revision > heard)
-    return [(revision, signal) for revision, signal in signals if is_for_job(signal)]
+    return [(revision, signal) for revision, signal in signals if revision > heard and is_for_job(signal)]

@@ -10,7 +10,8 @@ import anyio.lowlevel
 import attrs
 
 from jobflow.model.context import Context
-from jobflow.model.poller import Found, Poller
+from jobflow.model.found import Found
+from jobflow.model.poller import Poller
 from jobflow.values import checks
 from jobflow.values.data import Tag, describe_error, encode_data, encode_key, encode_tags
 from jobflow.values.errors import ConfigError

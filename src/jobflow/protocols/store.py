@@ -38,6 +38,7 @@ class Record(NamedTuple):
     crashes: int = 0
     error: str | None = None
     reason: str | None = None  # why it is delayed or held
+    waits_for: str | None = None  # the code for that while it is delayed: "retry_delay" or "not_ready"
     failed_in: str | None = None  # the step that failed, while an `on_error` job has the item
     station: str | None = None  # the engine that claimed it last
     started: float | None = None

@@ -1,10 +1,11 @@
-"""Rewriting the files of records from format 1 to format 2.
+"""Rewriting the files of records, and the notes, from format 1 to format 2.
 
 Both formats are spelled out here, so that later changes to the code that reads them cannot alter this step.
 """
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from hashlib import sha256
 from itertools import chain
 from typing import Any
@@ -63,8 +64,56 @@ def convert(
     )
 
 
+def _keyed(*keys: str) -> Callable[[Any], dict[str, Any]]:
+    return lambda values: dict(zip(keys, values, strict=True))
+
+
+_version = _keyed("files", "markers", "missing_since")
+#: For each scope whose notes were JSON, the new value. No engine is alive to have a report.
+_NOTES: dict[str, Callable[[Any], object]] = {
+    "position": _keyed("through", "heard", "last_item", "next_slot", "drained"),
+    "event": _keyed("at", "event", "data", "job", "adopt", "drain"),
+    "profile": _keyed("host", "pid", "slots", "run", "poll", "kinds"),
+    "folder": _keyed("id", "addresses"),
+    "seats": lambda hosts: {"hosts": hosts},
+    "sightings": lambda files: {"files": files},
+    "seen": lambda old: (
+        _version(old) if isinstance(old, list) else {"versions": {k: _version(v) for k, v in old.items()}}
+    ),
+    "mail_bookmark": lambda old: {"source": old[0], "through": old[1], "left": dict(old[2])},
+}
+#: For each scope whose notes were plain text, the key that now holds that.
+_TEXT_NOTES = {"lock": "station", "content": "item", "mail_receipt": "item"}
+
+
+def convert_note(scope: str, value: str) -> str:
+    """A note's new value. One that makes no sense stays as it is, and is reported when it is read."""
+    kind = scope.partition(":")[0]
+    if kind in _TEXT_NOTES:
+        return to_json({_TEXT_NOTES[kind]: value})
+    with suppress(AttributeError, LookupError, TypeError, ValueError):
+        return to_json(_NOTES[kind](json.loads(value)))
+    return value
+
+
+def _rewrite_notes(session: SqlSession) -> None:
+    sql = (
+        "SELECT scope, name, value FROM jobflow_notes WHERE (scope, name) > (?, ?) "
+        "ORDER BY scope, name LIMIT ?"
+    )
+    after = ("", "")
+    while page := session.rows(sql, *after, _PAGE):
+        session.execute(
+            f"UPDATE jobflow_notes SET value = column3 FROM (VALUES {', '.join(['(?, ?, ?)'] * len(page))}) "
+            "AS converted WHERE scope = column1 AND name = column2",
+            *chain.from_iterable((scope, name, convert_note(scope, value)) for scope, name, value in page),
+        )
+        after = page[-1][:2]
+
+
 def rewrite(session: SqlSession, now: float) -> None:
-    """Convert every record that has files, in the caller's transaction."""
+    """Convert every record that has files and every note, in the caller's transaction."""
+    _rewrite_notes(session)
     _list_filings(session)
     for page in _pages(session, "files, ended, finalize_at"):
         superseded: dict[int, set[int]] = {}

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import anyio
 
 from jobflow.engine.shared.guard import contained
-from jobflow.engine.shared.runtime import Station
+from jobflow.engine.shared.runtime import Runtime
 from jobflow.model.condition import Condition
 from jobflow.model.context import Context
 from jobflow.protocols.clock import ROUNDING, Bell
@@ -29,16 +29,22 @@ class PendingError(Exception):
 
 
 class UnansweredError(Exception):
+    """A condition raised or hangs."""
+
     def __init__(self, leaf: Condition, why: str) -> None:
         super().__init__(f"its condition ({leaf}) {why}")
         self.leaf = leaf
 
 
 class Watcher(Protocol):
+    """A lane, which decides again when an answer that it used changes."""
+
     def reconsider(self) -> None: ...
 
 
 class _NoAnswer(NamedTuple):
+    """Stands for the answer of a condition that gave none."""
+
     why: str
 
 
@@ -46,6 +52,8 @@ _HANGS = _NoAnswer(f"hangs: it has not answered in {ANSWER_TIMEOUT}s")
 
 
 class _Question:
+    """One condition, its latest answer, and the lanes that want to know."""
+
     def __init__(self, leaf: Condition, context: Context) -> None:
         self.leaf = leaf
         self.context = context
@@ -68,8 +76,10 @@ class _Question:
 
 
 class ConditionCache:
-    def __init__(self, station: Station) -> None:
-        self._station = station
+    """The latest answer of each condition. Lanes read it, and never wait for a condition themselves."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._questions: dict[Hashable, _Question] = {}
         self._watching: dict[Watcher, set[_Question]] = {}
         self._polled: dict[_Question, None] = {}  # watched, no known time of change; longest unasked first
@@ -79,6 +89,9 @@ class ConditionCache:
         self._soonest_change = math.inf
         self._last_tick = -math.inf
         self.round = 0  # an answer serves all the lanes that decide at one time
+
+    def next_round(self) -> None:
+        self.round += 1
 
     def answer(self, leaf: Condition, context: Context, watcher: Watcher, since: int, *, fresh: bool) -> bool:
         """An answer that was asked for in the round `since` or later. The watcher is told of a change.
@@ -90,7 +103,7 @@ class ConditionCache:
         question.watchers.add(watcher)
         self._watching.setdefault(watcher, set()).add(question)
         self._file(question)
-        now = self._station.clock.monotonic()
+        now = self._runtime.clock.monotonic()
         if question.answer_round < since and now >= question.rests_until:
             self._ask(question)
             if not question.hangs and (fresh or now >= question.recent_until):
@@ -122,12 +135,12 @@ class ConditionCache:
 
     def _ask(self, question: _Question) -> None:
         if question.asked_at is None:
-            question.asked_at, question.scope = self._station.clock.monotonic(), anyio.CancelScope()
+            question.asked_at, question.scope = self._runtime.clock.monotonic(), anyio.CancelScope()
             self._open.add(question)
-            self._station.tasks.start_soon(self._evaluate, question, question.asked_at, self.round)
+            self._runtime.tasks.start_soon(self._evaluate, question, question.asked_at, self.round)
 
     async def _evaluate(self, question: _Question, asked_at: float, asked_in: int) -> None:
-        clock, leaf = self._station.clock, question.leaf
+        clock, leaf = self._runtime.clock, question.leaf
         answer: bool | _NoAnswer = _HANGS
         changes_at, reuse = None, 0.0
         with question.scope:
@@ -149,7 +162,7 @@ class ConditionCache:
         question.settle(answer)
 
     def _longest_unasked(self, *, items_only: bool) -> Iterator[_Question]:
-        now = self._station.clock.monotonic()
+        now = self._runtime.clock.monotonic()
         for question in islice(self._polled, RECHECKS * 5 if items_only else None):
             if now >= question.rests_until and (question.leaf.follows_items or not items_only):
                 yield question
@@ -161,7 +174,7 @@ class ConditionCache:
             self._ask(question)
 
     def tick(self) -> None:
-        now = self._station.clock.monotonic()
+        now = self._runtime.clock.monotonic()
         for question in self._open:
             waited = now - (now if question.asked_at is None else question.asked_at)
             if waited > ABANDON_AFTER:
@@ -174,7 +187,7 @@ class ConditionCache:
                 question.hangs = True
                 question.settle(_HANGS)
         self.recheck()
-        wall = self._station.clock.time()
+        wall = self._runtime.clock.time()
         earlier, self._last_tick = self._last_tick, wall
         if wall < earlier:  # the wall clock was set back
             for question in self._timed:
@@ -183,7 +196,7 @@ class ConditionCache:
             self._bell.ring()
 
     async def follow_the_clock(self) -> None:
-        clock = self._station.clock
+        clock = self._runtime.clock
         now, self._soonest_change = clock.time(), math.inf
         for question in self._timed:
             if (changes_at := question.changes_at or now) <= now + ROUNDING:

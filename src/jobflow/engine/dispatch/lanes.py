@@ -5,12 +5,15 @@ and the lane decides again when that arrives.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import anyio
 
 from jobflow.engine.dispatch.conditions import ConditionCache, PendingError, UnansweredError
 from jobflow.engine.dispatch.turns import Turn
 from jobflow.engine.shared.loader import JobLoader
-from jobflow.engine.shared.runtime import Station
+from jobflow.engine.shared.runtime import Runtime
+from jobflow.engine.shared.service import FLUSH_TIMEOUT, Service
 from jobflow.model.condition import Condition, judge
 from jobflow.model.job import Job
 from jobflow.model.reports import Wait
@@ -19,7 +22,14 @@ _PENDING = Wait("queued", "its conditions are being asked")
 _ENTERING = Wait("queued", "its turn is beginning")
 
 
+def _is_brief(wait: Wait) -> bool:
+    """Whether the lane only waits for something that is on its way."""
+    return wait.reason == "queued"
+
+
 class LaneScheduler:
+    """One lane: whose turn it is, and how many items each of its jobs may start."""
+
     def __init__(
         self,
         lanes: "Lanes",
@@ -29,7 +39,7 @@ class LaneScheduler:
         share: Mapping[str, float] | None = None,
     ) -> None:
         self._lanes = lanes
-        self._station = lanes.station
+        self._runtime = lanes.runtime
         self._slots = slots
         self._order = order
         self._share = share or {}
@@ -37,7 +47,7 @@ class LaneScheduler:
         self._current: list[Turn] = []  # open turns, in the order that they began
         self._next = 0
         self._rank = {name: rank for rank, name in enumerate(names)}
-        self.turns = {name: Turn(self._station, name, self.reconsider) for name in names}
+        self.turns = {name: Turn(self._runtime, name, self.reconsider) for name in names}
         self.permits: dict[str, int] = {}
         self.unsettled = False  # whether the last decision lacked something that is on its way
 
@@ -61,24 +71,27 @@ class LaneScheduler:
         return turn
 
     def _has_work(self, name: str) -> bool:
-        return name in self._station.work and self._station.may_run(name)
+        return name in self._runtime.outlook.work and self._runtime.eligibility.may_run(name)
 
     def _room(self, job: Job, turn: Turn) -> float:
-        return 0 if job.name in self._lanes.dry else (job.concurrency or math.inf) - turn.running
+        runtime = self._runtime
+        return (
+            0 if job.name in runtime.outlook.exhausted else runtime.eligibility.room(job.name, turn.running)
+        )
 
     def decide(self) -> None:
         """End the turns that are over, begin new ones, and say how many items each job may start."""
-        station = self._station
+        runtime = self._runtime
         free = self._slots - sum(turn.running for turn in self.turns.values())
         waits = {turn.name: wait for turn in self.turns.values() if (wait := self._review(turn, free))}
         holders = [turn for turn in self.turns.values() if turn.running]
         leaving = any(turn.phase == "leaving" and turn.in_transit for turn in self.turns.values())
         self.permits = {}
         for turn in self._in_order():
-            stopped = waits.get(turn.name) not in (None, _PENDING)
+            stopped = turn.name in waits and waits[turn.name] is not _PENDING
             if stopped or not self._has_work(turn.name):
                 continue
-            job = station.jobs[turn.name]
+            job = runtime.jobs[turn.name]
             if (room := self._room(job, turn)) <= 0:
                 continue
             if free <= 0:
@@ -86,21 +99,20 @@ class LaneScheduler:
                 continue
             wait = waits.get(turn.name) or self._begin(job, turn, leaving)
             left = (job.max_per_turn or math.inf) - (turn.started if turn.open else 0)
-            wanted = int(min(free, room, left, station.settings.slots))
+            wanted = int(min(free, room, left))
             if wait is None:
                 self.permits[turn.name] = 1 if self._share else wanted  # shares go one item at a time
             else:
                 waits[turn.name] = wait
-            if wait in (None, _PENDING, _ENTERING):  # a lower job must not slip in meanwhile
+            if wait is None or _is_brief(wait):  # a lower job must not slip in meanwhile
                 free = 0 if self._share else free - wanted
                 holders.append(turn)
 
-        self.unsettled = leaving or any(wait in (_PENDING, _ENTERING) for wait in waits.values())
+        self.unsettled = leaving or any(map(_is_brief, waits.values()))
         for name in self.turns:
-            station.waits.pop(name, None)
+            runtime.eligibility.set_lane_wait(name, waits.get(name))
             if name not in waits or waits[name].reason not in ("condition_error", "queued"):
-                station.resolve(name, "condition")
-        station.waits.update(waits)
+                runtime.health.resolve(name, "condition")
 
     def _in_order(self) -> list[Turn]:
         turns = list(self.turns.values())
@@ -111,12 +123,12 @@ class LaneScheduler:
 
     def _review(self, turn: Turn, free: float) -> Wait | None:
         """End a turn if it is over. Gives what its stop condition says, if that is in the way."""
-        job, wait = self._station.jobs.get(turn.name), None
+        job, wait = self._runtime.jobs.get(turn.name), None
         turn.outranked = turn.awaits_answer = False
         if job and (turn.running or (turn.open and self._has_work(turn.name))):
             wait = self._objection(job, turn, starting=False)
         if wait is not _PENDING:
-            turn.stopping = wait is not None or not self._station.may_run(turn.name)
+            turn.stopping = wait is not None or not self._runtime.eligibility.may_run(turn.name)
         if turn.open:
             spent = job and turn.started >= (job.max_per_turn or math.inf)
             # While it has no room, more may yet arrive in time.
@@ -173,7 +185,7 @@ class LaneScheduler:
             turn.awaits_answer = True
             return _PENDING
         except UnansweredError as error:
-            self._station.report_problem(job.name, "condition", f"{job.name!r} cannot work: {error}")
+            self._runtime.health.report_problem(job.name, "condition", f"{job.name!r} cannot work: {error}")
             return Wait("condition_error", str(error), blocker=str(error.leaf))
         return None
 
@@ -194,27 +206,62 @@ class LaneScheduler:
         return Wait("no_slot", f"its lane has no free slot: {holder!r} has its turn", blocker=holder)
 
 
-class Lanes:
+class Lanes(Service):
     """All of an engine's lanes. One that has no news costs nothing."""
 
-    def __init__(self, station: Station, loader: JobLoader, wake: Callable[[], None]) -> None:
-        self.station = station
+    name = "conditions"
+
+    def __init__(self, runtime: Runtime, loader: JobLoader) -> None:
+        self.runtime = runtime
         self.loader = loader
-        self.conditions = ConditionCache(station)
-        self.dry: set[str] = set()  # jobs whose last claim came back short
+        self.conditions = ConditionCache(runtime)
         self.by_job: dict[str, LaneScheduler] = {}
         self._permitting: dict[LaneScheduler, None] = {}
         self._unsettled: set[LaneScheduler] = set()
         self._stale: dict[LaneScheduler, None] = {}
-        self._wake = wake
-        for lane in station.settings.lanes:
-            lane_scheduler = LaneScheduler(self, lane.names, lane.slots, lane.order, lane.share)
-            self.by_job.update(dict.fromkeys(lane.names, lane_scheduler))
+        for lane in runtime.settings.lanes:
+            scheduler = LaneScheduler(self, lane.names, lane.slots, lane.order, lane.share)
+            self.by_job.update(dict.fromkeys(lane.names, scheduler))
+        runtime.topics.tick.subscribe(self._tick)
+        runtime.topics.jobs_changed.subscribe(self._jobs_changed)
+        runtime.topics.stations_changed.subscribe(self._refresh_all)  # a seat may have come or gone
+        runtime.topics.folder_returned.subscribe(self._refresh_all)
 
-    def admit(self, job: Job) -> None:
-        takes_turns = job.start is not None or job.stop is not None or job.turn is not None
-        if takes_turns and job.name not in self.by_job:
-            self.by_job[job.name] = LaneScheduler(self, [job.name])
+    def start(self) -> None:
+        self._admit(self.runtime.jobs)
+
+    async def step(self) -> None:
+        await self.conditions.follow_the_clock()
+
+    async def stop(self) -> None:
+        turns = [lane.turns[name] for name, lane in self.by_job.items()]
+        for turn in turns:
+            turn.leave()
+        with anyio.move_on_after(FLUSH_TIMEOUT):
+            await self.runtime.activity.wait_until(
+                lambda: not any(turn.phase in ("entering", "leaving") for turn in turns)
+            )
+
+    def _admit(self, names: Collection[str]) -> None:
+        """A job with conditions or a turn, and no lane, gets a lane to itself."""
+        for name in names:
+            job = self.runtime.jobs.get(name)
+            takes_turns = job and (job.start is not None or job.stop is not None or job.turn is not None)
+            if takes_turns and name not in self.by_job:
+                self.by_job[name] = LaneScheduler(self, [name])
+
+    def _jobs_changed(self, names: Collection[str], redefined: Collection[str]) -> None:
+        self._admit(redefined)
+        for name in names:
+            self.refresh(name)
+
+    def _refresh_all(self) -> None:
+        for name in self.runtime.outlook.work:
+            self.refresh(name)
+
+    def attempt_ended(self, job: str) -> None:
+        self.by_job[job].turns[job].running -= 1
+        self.refresh(job)
 
     def refresh(self, job: str) -> None:
         if job in self.by_job:
@@ -223,9 +270,9 @@ class Lanes:
     def reconsider(self, lane: LaneScheduler) -> None:
         self._permitting.pop(lane, None)
         self._stale[lane] = None
-        self._wake()
+        self.runtime.topics.lane_changed.publish()
 
-    def tick(self) -> None:
+    def _tick(self) -> None:
         self.conditions.tick()
         for lane in self._unsettled:
             self.reconsider(lane)
@@ -246,6 +293,3 @@ class Lanes:
     def permits(self) -> Iterator[tuple[str, int]]:
         for lane in self._permitting:
             yield from lane.permits.items()
-
-    def turns(self) -> list[Turn]:
-        return [lane.turns[name] for name, lane in self.by_job.items()]

@@ -9,7 +9,7 @@ import anyio
 
 from jobflow.engine.shared.context import JobContext
 from jobflow.engine.shared.guard import contained
-from jobflow.engine.shared.runtime import Station
+from jobflow.engine.shared.runtime import Runtime
 from jobflow.model.reports import Wait
 from jobflow.values.data import describe_error
 
@@ -20,8 +20,10 @@ TRANSIT_TIMEOUT = 60
 
 
 class Turn:
-    def __init__(self, station: Station, name: str, changed: Callable[[], None]) -> None:
-        self._station = station
+    """The state of one job in its lane. Its `LaneScheduler` opens and closes it."""
+
+    def __init__(self, runtime: Runtime, name: str, changed: Callable[[], None]) -> None:
+        self._runtime = runtime
         self._changed = changed
         self._leave = anyio.Event()
         self._phase_began = 0.0
@@ -46,21 +48,21 @@ class Turn:
         """Whether the lane should wait for the context manager. One that hangs is shown, and passed over."""
         if self.phase not in ("entering", "leaving"):
             return False
-        if self._station.clock.monotonic() - self._phase_began < TRANSIT_TIMEOUT:
+        if self._runtime.clock.monotonic() - self._phase_began < TRANSIT_TIMEOUT:
             return True
-        self._station.report_problem(
+        self._runtime.health.report_problem(
             self.name, "turn", f"{self.name!r} hangs {self.phase} the context of its turn."
         )
         return False
 
     def _move_to(self, phase: Literal["outside", "entering", "inside", "leaving"]) -> None:
-        self.phase, self._phase_began = phase, self._station.clock.monotonic()
+        self.phase, self._phase_began = phase, self._runtime.clock.monotonic()
         self._changed()
 
     def enter(self, context: JobContext) -> None:
         self._leave = anyio.Event()
         self._move_to("entering")
-        self._station.tasks.start_soon(self._hold, context)
+        self._runtime.tasks.start_soon(self._hold, context)
 
     def leave(self) -> None:
         if self.phase == "inside":
@@ -69,24 +71,24 @@ class Turn:
 
     async def _hold(self, context: JobContext) -> None:
         """A task of its own, because an async context manager must be left by the task that entered it."""
-        station = self._station
+        runtime = self._runtime
         try:
             with contained():
                 async with _managed(context) as self.resource:
-                    station.resolve(self.name, "turn")
+                    runtime.health.resolve(self.name, "turn")
                     self._move_to("leaving" if self._leave.is_set() else "inside")
                     await self._leave.wait()
-            station.resolve(self.name, "turn")
+            runtime.health.resolve(self.name, "turn")
         except Exception as error:
             detail = f"{self.phase} the context of its turn raised {describe_error(error)}"
-            station.report_problem(self.name, "turn", f"{self.name!r} has a problem: {detail}", error)
+            runtime.health.report_problem(self.name, "turn", f"{self.name!r} has a problem: {detail}", error)
             if self.phase != "leaving":
-                self.failure = Wait("problem", detail, station.clock.time() + RETRY_AFTER)
+                self.failure = Wait("problem", detail, runtime.clock.time() + RETRY_AFTER)
         self.resource = None
         self._move_to("outside")
-        station.progress()
+        runtime.activity.changed()
         if self.failure is not None:
-            await station.clock.wait(RETRY_AFTER, pace="routine")
+            await runtime.clock.wait(RETRY_AFTER, pace="routine")
             self.failure = None
             self._changed()
 

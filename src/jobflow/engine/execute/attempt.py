@@ -2,11 +2,10 @@
 
 import threading
 from datetime import datetime
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import anyio
 
-from jobflow.engine.dispatch.turns import Turn
 from jobflow.model.job import Job
 from jobflow.protocols.clock import Clock
 from jobflow.protocols.store import Record
@@ -14,7 +13,18 @@ from jobflow.protocols.store import Record
 Cause: TypeAlias = Literal["timeout", "revoked", "leaving"]
 
 
+class Turn(Protocol):
+    """What an attempt sees of its job's turn in a lane."""
+
+    resource: Any
+
+    @property
+    def ending(self) -> bool: ...
+
+
 class Attempt:
+    """A claimed item from its claim to its outcome. It is the `Run` that its handler sees."""
+
     __slots__ = (
         *("_clock", "_stopped", "cause", "concluded", "deadline"),
         *("in_thread", "job", "reached_handler", "record", "scope", "turn"),

@@ -12,7 +12,7 @@ import anyio.lowlevel
 
 from jobflow.engine.execute.attempt import Attempt
 from jobflow.engine.shared.hooks import CallNext, Middleware
-from jobflow.engine.shared.runtime import Station
+from jobflow.engine.shared.runtime import Runtime
 from jobflow.model.item import Item
 from jobflow.model.job import Job
 
@@ -23,12 +23,14 @@ _NO_ROLE = nullcontext()
 
 
 class Invoker:
-    def __init__(self, station: Station) -> None:
-        self._middleware = station.hooks.middleware
-        self._roles = station.settings.roles
+    """Calls handlers on the event loop, in threads or in other processes."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._middleware = runtime.hooks.middleware
+        self._roles = runtime.settings.roles
         # The engine's slots are the limit: each thread keeps its slot until it returns.
-        self._threads = station.threads(math.inf, patience=0.5, for_handlers=True)
-        self._clock = station.clock
+        self._threads = runtime.threads.new(math.inf, patience=0.5, for_handlers=True)
+        self._clock = runtime.clock
         self._out_of_process: OutOfProcessRunner | None = None
 
     async def call(self, attempt: Attempt, item: Item) -> Any:

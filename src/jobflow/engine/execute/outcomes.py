@@ -5,7 +5,7 @@ import traceback
 from typing import Any
 
 from jobflow.engine.execute.attempt import Attempt
-from jobflow.engine.shared.runtime import Station
+from jobflow.engine.shared.runtime import Runtime
 from jobflow.model import rules
 from jobflow.model.outcomes import Fail, Goto, Hold, Snooze
 from jobflow.protocols.store import Record
@@ -18,7 +18,7 @@ logger = logging.getLogger("jobflow.engine")
 MAX_TRACEBACK = 8000
 
 
-def after_return(station: Station, attempt: Attempt, record: Record, result: Any) -> Record:
+def after_return(runtime: Runtime, attempt: Attempt, record: Record, result: Any) -> Record:
     """Raises `ConfigError` for a result that cannot be stored."""
     to = attempt.job.then
     if isinstance(result, BaseException):
@@ -29,13 +29,13 @@ def after_return(station: Station, attempt: Attempt, record: Record, result: Any
         if data is not None:
             record = record._replace(data=encode_data(data))
         if isinstance(result, Hold):
-            return rules.held(record, result.reason, station.clock.time())
+            return rules.held(record, result.reason, runtime.clock.time())
         to = result.job if isinstance(result, Goto) else to
-    return rules.succeeded(record, attempt.job, to, station.routes, station.clock.time())
+    return rules.succeeded(record, attempt.job, to, runtime.routes, runtime.clock.time())
 
 
-def after_error(station: Station, attempt: Attempt, record: Record, error: BaseException) -> Record:
-    job, now, error = attempt.job, station.clock.time(), ungrouped(error)
+def after_error(runtime: Runtime, attempt: Attempt, record: Record, error: BaseException) -> Record:
+    job, now, error = attempt.job, runtime.clock.time(), ungrouped(error)
     if isinstance(error, Snooze):
         return rules.returned(record, now + error.delay.total_seconds(), "its handler snoozed it")
     trace = None
@@ -45,19 +45,19 @@ def after_error(station: Station, attempt: Attempt, record: Record, error: BaseE
         summary, to, delay = storable(str(error), 2000) or "Fail", error.to, None
     else:
         summary, to = describe_error(error), None
-        delay = job.retry.delay_after(error, record.failures + 1, station.random.random())
+        delay = job.retry.delay_after(error, record.failures + 1, runtime.random.random())
     if delay is None:
         logger.warning("Item %s failed in %r, attempt %d: %r", record.id, job.name, record.attempt, summary)
-        return rules.failed(record, job, station.routes, now, summary, trace, to)
+        return rules.failed(record, job, runtime.routes, now, summary, trace, to)
     logger.info("Item %s of %r is retried in %s: %r", record.id, job.name, format_duration(delay), summary)
     return rules.delayed_for_retry(record, now, delay.total_seconds(), summary, trace)
 
 
-def after_stop(station: Station, attempt: Attempt, record: Record) -> Record:
+def after_stop(runtime: Runtime, attempt: Attempt, record: Record) -> Record:
     """A handler that was told to stop may have returned early, so its result does not count."""
     if attempt.cause == "timeout":
         error = TimeoutError(f"the attempt timed out after {format_duration(attempt.job.timeout or 0)}")
-        return after_error(station, attempt, record, error)
+        return after_error(runtime, attempt, record, error)
     if not attempt.reached_handler:
         return rules.returned(record)
-    return rules.interrupted(record, attempt.job, station.clock.time(), "its engine left while it ran")
+    return rules.interrupted(record, attempt.job, runtime.clock.time(), "its engine left while it ran")

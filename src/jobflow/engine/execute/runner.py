@@ -2,7 +2,6 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import anyio
@@ -14,7 +13,8 @@ from jobflow.engine.execute.tasks import AttemptTasks
 from jobflow.engine.execute.with_files import WithFiles
 from jobflow.engine.maintenance.mounts import Mounts
 from jobflow.engine.shared.guard import StrayError, must_propagate
-from jobflow.engine.shared.runtime import Station
+from jobflow.engine.shared.runtime import Runtime
+from jobflow.engine.shared.service import STOP_TIMEOUT, Service
 from jobflow.model import rules
 from jobflow.model.item import Item
 from jobflow.model.outcomes import Fail
@@ -26,22 +26,25 @@ from jobflow.values.errors import ConfigError
 logger = logging.getLogger("jobflow.engine")
 
 
-class Runner:
-    def __init__(self, station: Station, mounts: Mounts, concluded: Callable[[], None]) -> None:
-        self._station = station
-        self._with_files = WithFiles(station, mounts, self._handle)
-        self._concluded = concluded
-        self.invoker = Invoker(station)
+class Runner(Service):
+    """Runs the attempts that the dispatcher has claimed, and keeps their outcomes until it records them."""
+
+    name = "timeouts"
+
+    def __init__(self, runtime: Runtime, mounts: Mounts) -> None:
+        self._runtime = runtime
+        self._with_files = WithFiles(runtime, mounts, self._handle)
+        self._invoker = Invoker(runtime)
         self._deadline_bell = Bell()
         self._next_deadline: float | None = None
-        self._tasks = AttemptTasks(station.tasks, self._run)
-        self.attempts: set[Attempt] = set()
+        self._tasks = AttemptTasks(runtime.tasks, self._run)
+        self.attempts: dict[Attempt, None] = {}  # in the order that they began
         self.valid: defaultdict[str, set[Attempt]] = defaultdict(set)  # by job: those that were not revoked
         self.suspects = 0
         self.outcomes: list[tuple[Attempt, Record | None]] = []  # None if there is nothing to record
 
-    def start(self, attempt: Attempt) -> None:
-        self.attempts.add(attempt)
+    def run(self, attempt: Attempt) -> None:
+        self.attempts[attempt] = None
         self.valid[attempt.record.job].add(attempt)
         self.suspects += attempt.record.crashes >= SUSPECT_CRASHES
         self._tasks.start(attempt)
@@ -49,7 +52,7 @@ class Runner:
     async def _run(self, attempt: Attempt, scope: anyio.CancelScope) -> None:
         outcome = None
         try:
-            if self._station.leaving:
+            if self._runtime.activity.leaving:
                 outcome = rules.returned(attempt.record)
             elif attempt.job.is_manual:
                 outcome = rules.left_to_people(attempt.record)
@@ -61,13 +64,13 @@ class Runner:
         except Exception as error:
             # A fault of ours, or of a subclassed policy. It must not take the engine's other work with it.
             logger.exception("Item %s could not be dealt with", attempt.record.id)
-            now, why = self._station.clock.time(), describe_error(error)
-            outcome = rules.failed(attempt.record, attempt.job, self._station.routes, now, why)
+            now, why = self._runtime.clock.time(), describe_error(error)
+            outcome = rules.failed(attempt.record, attempt.job, self._runtime.routes, now, why)
         except BaseException:
             if attempt.cause is None:  # its task was cancelled from outside, as by its own handler
-                outcome = after_error(self._station, attempt, attempt.record, StrayError("it was cancelled"))
+                outcome = after_error(self._runtime, attempt, attempt.record, StrayError("it was cancelled"))
             elif not attempt.concluded:
-                outcome = after_stop(self._station, attempt, attempt.record)
+                outcome = after_stop(self._runtime, attempt, attempt.record)
             raise
         finally:
             self._conclude(attempt, outcome)
@@ -76,21 +79,36 @@ class Runner:
         if attempt.concluded:
             return
         attempt.concluded, attempt.scope = True, None
-        self.attempts.remove(attempt)
+        del self.attempts[attempt]
         self.valid[attempt.record.job].discard(attempt)
         self.suspects -= attempt.record.crashes >= SUSPECT_CRASHES
         if attempt.cause is not None:
-            self._station.resolve(attempt.record.job, attempt.record.id)
+            self._runtime.health.resolve(attempt.record.job, attempt.record.id)
         self.outcomes.append((attempt, None if attempt.cause == "revoked" else outcome))
-        self._concluded()
+        self._runtime.topics.attempt_ended.publish()
 
-    def abandon(self) -> None:
-        """Give up on the attempts that did not stop when told to."""
+    def forget_outcomes(self, count: int) -> None:
+        """The oldest `count` have been recorded."""
+        del self.outcomes[:count]
+
+    @property
+    def idle(self) -> bool:
+        return not (self.attempts or self.outcomes)
+
+    async def stop_all(self) -> None:
+        """Tell all attempts to stop, and give up on those that do not."""
         for attempt in list(self.attempts):
-            self._conclude(attempt, after_stop(self._station, attempt, attempt.record))
+            self.stop_attempt(attempt, "leaving")
+        with anyio.move_on_after(STOP_TIMEOUT):
+            await self._runtime.activity.wait_until(lambda: not self.attempts)
+        for attempt in list(self.attempts):
+            self._conclude(attempt, after_stop(self._runtime, attempt, attempt.record))
+
+    async def stop(self) -> None:
+        await self._invoker.aclose()
 
     async def _handle(self, attempt: Attempt, item: Item) -> Record:
-        station, record = self._station, item.record
+        runtime, record = self._runtime, item.record
         result: Any = None
         error: BaseException | None = None
         if attempt.job.timeout is not None:
@@ -98,39 +116,40 @@ class Runner:
         if attempt.cause is None:
             attempt.reached_handler = True
             try:
-                result = await self.invoker.call(attempt, item)
+                result = await self._invoker.call(attempt, item)
             except BaseException as raised:
                 if must_propagate(raised):
                     raise
                 error = raised
         attempt.deadline = None
         if attempt.cause is not None:
-            return after_stop(station, attempt, record)
+            return after_stop(runtime, attempt, record)
         try:
             if (tags := item.encoded_tags()) is not record.tags:
                 record = record._replace(tags=tags)
             if error is None:
-                return after_return(station, attempt, record, result)
+                return after_return(runtime, attempt, record, result)
         except ConfigError as refusal:
             error = Fail(f"The handler's result cannot be stored: {refusal}")
-        return after_error(station, attempt, record, error)
+        return after_error(runtime, attempt, record, error)
 
     def _set_deadline(self, attempt: Attempt, seconds: float) -> None:
-        attempt.deadline = self._station.clock.monotonic() + seconds
+        attempt.deadline = self._runtime.clock.monotonic() + seconds
         if self._next_deadline is None or attempt.deadline < self._next_deadline:
             self._deadline_bell.ring()
 
-    async def enforce_timeouts(self) -> None:
-        clock = self._station.clock
+    async def step(self) -> None:
+        """Stop the attempts that have passed their timeout."""
+        clock = self._runtime.clock
         for attempt in self.attempts:
             if attempt.deadline is not None and attempt.deadline <= clock.monotonic() + ROUNDING:
                 attempt.deadline = None
-                self.stop(attempt, "timeout")
+                self.stop_attempt(attempt, "timeout")
         self._next_deadline = min((a.deadline for a in self.attempts if a.deadline is not None), default=None)
         delay = None if self._next_deadline is None else self._next_deadline - clock.monotonic()
         await clock.wait(delay, self._deadline_bell)
 
-    def stop(self, attempt: Attempt, cause: Cause) -> None:
+    def stop_attempt(self, attempt: Attempt, cause: Cause) -> None:
         if cause == "revoked":  # only valid attempts count towards a job's concurrency
             self.valid[attempt.record.job].discard(attempt)
         attempt.stop(cause)
@@ -140,4 +159,4 @@ class Runner:
                 f"The attempt at item {record.id} of {record.job!r} {why}, and its thread is still running. "
                 "It keeps its slot until it returns: a handler can watch item.should_stop."
             )
-            self._station.report_problem(record.job, record.id, message)
+            self._runtime.health.report_problem(record.job, record.id, message)

@@ -14,6 +14,8 @@ _MOST_SPARES = 256
 
 
 class AttemptTasks:
+    """A pool of tasks that grows while attempts wait, so that none is held up by another."""
+
     def __init__(
         self, tasks: TaskGroup, run: Callable[[Attempt, anyio.CancelScope], Awaitable[None]]
     ) -> None:

@@ -12,7 +12,7 @@ from jobflow.engine.execute.attempt import Attempt
 from jobflow.engine.execute.outcomes import after_stop
 from jobflow.engine.maintenance.mounts import Mounts
 from jobflow.engine.shared.context import JobContext
-from jobflow.engine.shared.runtime import Station
+from jobflow.engine.shared.runtime import Runtime
 from jobflow.model import rules
 from jobflow.model.fileset import RUNNABLE, FileSet
 from jobflow.model.filestore import FileCheck
@@ -30,14 +30,16 @@ UNREACHABLE_DELAY = 5
 
 
 class WithFiles:
-    def __init__(self, station: Station, mounts: Mounts, handle: Handle) -> None:
-        self._station = station
+    """Wraps the call of a handler in the checks of its item's files."""
+
+    def __init__(self, runtime: Runtime, mounts: Mounts, handle: Handle) -> None:
+        self._runtime = runtime
         self._mounts = mounts
         self._handle = handle
 
     async def run(self, attempt: Attempt) -> Record:
         """The outcome to record."""
-        station, record = self._station, attempt.record
+        runtime, record = self._runtime, attempt.record
         if record.file_state not in RUNNABLE:
             return rules.awaiting_files(rules.returned(record))
         try:
@@ -47,10 +49,10 @@ class WithFiles:
         except (OSError, StoreUnavailableError) as error:
             return self._unreachable(record, error)
         if check.result != "intact":
-            return rules.after_check(record, check, attempt.job, station.routes, station.clock.time())
+            return rules.after_check(record, check, attempt.job, runtime.routes, runtime.clock.time())
 
         if check.files != FileSet.of(record):
-            record = rules.checked(record, check.files, station.clock.time())
+            record = rules.checked(record, check.files, runtime.clock.time())
         outcome = None
         with ExitStack() as cleanup:
             handles = context.files.handles(record, cleanup)
@@ -58,14 +60,14 @@ class WithFiles:
             with anyio.CancelScope() as attempt.scope:
                 outcome = await self._handle(attempt, Item(record, handles, attempt))
             look = partial(context.files.before_commit, record, handles)
-            outcome = outcome or after_stop(station, attempt, record)
-            cleanup.callback(station.resolve, record.job, f"files of {record.id}")
+            outcome = outcome or after_stop(runtime, attempt, record)
+            cleanup.callback(runtime.health.resolve, record.job, f"files of {record.id}")
             return await self._verified(attempt, partial(_check, context, look), record, outcome)
 
     async def _verified(
         self, attempt: Attempt, look: Callable[[], Awaitable[FileCheck]], record: Record, outcome: Record
     ) -> Record:
-        station = self._station
+        runtime = self._runtime
         while attempt.cause not in ("revoked", "leaving"):
             try:
                 check = await look()
@@ -76,20 +78,20 @@ class WithFiles:
                 message = (
                     f"Item {record.id} has run, and its files cannot be checked. {describe_error(error)}"
                 )
-                station.report_problem(record.job, f"files of {record.id}", message)
-                self._mounts.doubt(record.origin)
-                await station.clock.wait(1, pace="routine")
+                runtime.health.report_problem(record.job, f"files of {record.id}", message)
+                self._mounts.check_again(record.origin)
+                await runtime.clock.wait(1, pace="routine")
             else:
                 if check.result == "intact":
                     return outcome
-                return rules.after_check(record, check, attempt.job, station.routes, station.clock.time())
-        return after_stop(station, attempt, record)  # its files could not be checked in time
+                return rules.after_check(record, check, attempt.job, runtime.routes, runtime.clock.time())
+        return after_stop(runtime, attempt, record)  # its files could not be checked in time
 
     def _unreachable(self, record: Record, error: Exception) -> Record:
-        self._mounts.doubt(record.origin, record.job)
-        reason = f"{self._station.name} could not reach its files ({describe_error(error)})"
+        self._mounts.check_again(record.origin, record.job)
+        reason = f"{self._runtime.station} could not reach its files ({describe_error(error)})"
         logger.warning("Item %s waits: %r", record.id, reason)
-        return rules.returned(record, self._station.clock.time() + UNREACHABLE_DELAY, reason)
+        return rules.returned(record, self._runtime.clock.time() + UNREACHABLE_DELAY, reason)
 
 
 async def _check(context: JobContext, look: Callable[[float], FileCheck]) -> FileCheck:

@@ -4,14 +4,15 @@ import json
 import math
 from typing import NamedTuple
 
-from jobflow.engine.intake.positions import Owed, finish_if_idle, owed, read_positions
+from jobflow.engine.intake.positions import Owed, finish_if_idle, owed
 from jobflow.engine.shared.context import JobContext
-from jobflow.engine.shared.runtime import Station
+from jobflow.engine.shared.runtime import Runtime
 from jobflow.model.context import Slot
-from jobflow.model.notes import EVENTS, JobEntry, Position, Signal
+from jobflow.model.notes import JobEntry, Position, Signal
 from jobflow.model.slots import owed_signals
 from jobflow.protocols.clock import ROUNDING
-from jobflow.protocols.store import Note
+from jobflow.state.codec import Stored
+from jobflow.state.scopes import EVENTS, POSITIONS
 from jobflow.values.times import from_timestamp
 
 
@@ -26,14 +27,14 @@ class OpenSlot(NamedTuple):
 class PollCursor:
     """The position of a job that has a poller. Only the engine with its lock moves it."""
 
-    def __init__(self, station: Station, context: JobContext) -> None:
-        self._station = station
+    def __init__(self, runtime: Runtime, context: JobContext) -> None:
+        self._runtime = runtime
         self._context = context
         self._name = context.job.name
         self.forget()
 
     def forget(self) -> None:
-        self._note: Note | None = None
+        self._note: Stored[Position] | None = None
         self._position = Position()
         self._events_read = 0
         self._plan: tuple[JobEntry, Owed] | None = None
@@ -46,7 +47,7 @@ class PollCursor:
 
     @property
     def has_signals(self) -> bool:
-        latest = self._station.survey.revisions.get(EVENTS, 0)
+        latest = self._runtime.outlook.revision(EVENTS.name)
         return self.loaded and (bool(self._signals) or latest > self._events_read)
 
     @property
@@ -58,16 +59,17 @@ class PollCursor:
         return self._plan is not None and self._plan[1].exhausted
 
     async def refresh(self) -> None:
-        station = self._station
+        runtime = self._runtime
         if self._note is None:
-            self._note = (await read_positions(station, [self._name]))[self._name]
-            self._position = Position.decode(self._note)
+            self._note = await POSITIONS.get(runtime.store, self._name)
+            self._position = self._note.value
             self._events_read = min(self._position.heard, self._position.drained)
-        latest = station.survey.revisions.get(EVENTS, 0)
+        latest = runtime.outlook.revision(EVENTS.name)
         if latest > self._events_read:
-            notes = await station.store.notes(EVENTS, after=self._events_read)
-            schedule, entries = self._context.job.schedule, station.catalog.entries
-            for revision, signal in owed_signals(self._name, schedule, notes, self._events_read, entries):
+            notes = await EVENTS.read(runtime.store, after=self._events_read)
+            signals = [(note.revision, note.value) for note in notes]
+            schedule, entries = self._context.job.schedule, runtime.catalog.entries
+            for revision, signal in owed_signals(self._name, schedule, signals, self._events_read, entries):
                 if signal.drain and revision > self._position.drained:
                     self.drain_request = revision
                 elif not signal.drain and revision > self._position.heard:
@@ -78,15 +80,15 @@ class PollCursor:
         if not self._signals:
             return None
         revision, signal = self._signals.pop(0)
-        at, now = from_timestamp(signal.at), self._station.clock.time()
+        at, now = from_timestamp(signal.at), self._runtime.clock.time()
         return OpenSlot(
             Slot(at, now, requested=True, data=json.loads(signal.data), adopt=signal.adopt), heard=revision
         )
 
     async def scheduled(self) -> OpenSlot | None:
         """The slot that is due. One look finds all that several would have, so missed ones make one."""
-        station, job, now = self._station, self._context.job, self._station.clock.time()
-        entry = station.catalog.entries.get(self._name)
+        runtime, job, now = self._runtime, self._context.job, self._runtime.clock.time()
+        entry = runtime.catalog.entries.get(self._name)
         if job.schedule is None or entry is None:
             return None
         if (
@@ -95,7 +97,7 @@ class PollCursor:
             or self.next_slot <= now + ROUNDING
             or self._ending()
         ):
-            plan = await self._context.run_sync(owed, job, entry, self._position, now, station.started_at)
+            plan = await self._context.run_sync(owed, job, entry, self._position, now, runtime.started_at)
             # A period of continuous looking that is over leaves nothing to catch up on.
             if plan.slots and not job.schedule.continuous_at(plan.slots[-1]):
                 self._plan = None
@@ -103,7 +105,7 @@ class PollCursor:
             self._plan = entry, plan
             await self._store(plan.position)
         if self.exhausted:
-            await finish_if_idle(station, self._name)
+            await finish_if_idle(runtime, self._name)
         return None
 
     def _ending(self) -> bool:
@@ -120,8 +122,7 @@ class PollCursor:
 
     async def _store(self, position: Position) -> None:
         if self._note is not None and position != self._position:
-            change = self._note.changed_to(position.encode())
-            [self._note] = await self._station.store.write_notes([change], self._station.clock.time())
+            self._note = await self._note.write(self._runtime.store, position, self._runtime.clock.time())
             self._position = position
             if self._note is None:  # another engine has had the lock meanwhile
                 self.forget()

@@ -4,16 +4,21 @@ from collections.abc import Callable, Mapping
 
 import anyio
 
-from jobflow.engine.shared.runtime import Station
+from jobflow.engine.shared.runtime import Runtime
+from jobflow.engine.shared.service import Service
 from jobflow.protocols.clock import Bell
 
 Wake = Callable[[], None]
 
 
-class IdleScanner:
-    def __init__(self, station: Station) -> None:
-        self._station = station
-        self._threads = station.threads(1, patience=2)
+class IdleScanner(Service):
+    """Checks folders in their pollers' place while nothing changes there, and wakes a poller when it does."""
+
+    name = "scan of idle folders"
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._threads = runtime.threads.new(1, patience=2)
         self._watched: dict[Wake, Callable[[], bool]] = {}
         self._bell = Bell()
         self._stalled = False
@@ -30,7 +35,7 @@ class IdleScanner:
         self._watched.pop(wake, None)
 
     async def step(self) -> None:
-        clock, interval = self._station.clock, self._station.settings.poll_interval
+        clock, interval = self._runtime.clock, self._runtime.settings.poll_interval
         while not self._watched:
             await clock.wait(None, self._bell)
         await clock.wait(interval, pace="routine")

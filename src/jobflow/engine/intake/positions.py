@@ -1,20 +1,21 @@
 """What a job with a schedule owes at a moment. Jobs with and without a poller share this."""
 
-from collections.abc import Collection
 from datetime import datetime
 from typing import NamedTuple
 
-from jobflow.engine.shared.runtime import Station
+from jobflow.engine.shared.runtime import Runtime
 from jobflow.model import slots
 from jobflow.model.item import UNFINISHED
 from jobflow.model.job import Job
-from jobflow.model.notes import POSITIONS, JobEntry, Position
+from jobflow.model.notes import JobEntry, Position
 from jobflow.protocols.clock import ROUNDING
-from jobflow.protocols.store import Note, Where
+from jobflow.protocols.store import Where
 from jobflow.values.times import from_timestamp
 
 
 class Owed(NamedTuple):
+    """The slots that a job has to run now."""
+
     slots: list[datetime]
     position: Position  # once they have run
     exhausted: bool  # nothing will follow them
@@ -37,21 +38,16 @@ def owed(job: Job, entry: JobEntry, position: Position, now: float, engine_start
     return Owed(due, position, following is None and schedule.ended_by(max(after, until)))
 
 
-async def read_positions(station: Station, jobs: Collection[str]) -> dict[str, Note]:
-    notes = {note.name: note for note in await station.store.notes(POSITIONS, jobs)}
-    return {job: notes.get(job) or Note(POSITIONS, job, "") for job in jobs}
-
-
-async def finish_if_idle(station: Station, job: str) -> bool:
+async def finish_if_idle(runtime: Runtime, job: str) -> bool:
     """A job whose schedule is exhausted is finished once its items have ended."""
-    since = station.catalog.require(job).since
+    since = runtime.catalog.require(job).since
     for where in (Where(job=job, states=UNFINISHED), Where(origin=job, states=UNFINISHED)):
-        if await station.store.find(where, 1):
+        if await runtime.store.find(where, 1):
             return False
 
     def finished(_: str, entry: JobEntry | None) -> JobEntry:
-        entry = entry or station.catalog.removed[job]
+        entry = entry or runtime.catalog.removed[job]
         return entry._replace(state="finished") if (entry.state, entry.since) == ("active", since) else entry
 
-    await station.catalog.edit([job], finished)
+    await runtime.catalog.edit([job], finished)
     return True

@@ -7,15 +7,17 @@ import heapq
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
-from jobflow.engine.intake.positions import Owed, finish_if_idle, owed, read_positions
-from jobflow.engine.shared.runtime import Station
+from jobflow.engine.intake.positions import Owed, finish_if_idle, owed
+from jobflow.engine.shared.runtime import Runtime
+from jobflow.engine.shared.service import Service
 from jobflow.model import rules
 from jobflow.model.job import Job
-from jobflow.model.notes import EVENTS, JobEntry, Position, Signal
+from jobflow.model.notes import JobEntry, Position, Signal
 from jobflow.model.slots import owed_signals
 from jobflow.protocols.clock import ROUNDING, Bell
-from jobflow.protocols.store import Note, Record
+from jobflow.protocols.store import Record
 from jobflow.runtime.ids import new_ids
+from jobflow.state.scopes import EVENTS, POSITIONS
 from jobflow.values.data import describe_error
 
 _BATCH = 1000
@@ -23,10 +25,14 @@ _BATCH = 1000
 _ERROR_RETRY = 60
 
 
-class Scheduler:
-    def __init__(self, station: Station) -> None:
-        self._station = station
-        self._threads = station.threads(1)
+class Scheduler(Service):
+    """One heap of next slots serves all the jobs."""
+
+    name = "scheduling"
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._threads = runtime.threads.new(1)
         self._bell = Bell()
         self._heap: list[tuple[float, str]] = []
         self._next: dict[str, float] = {}
@@ -34,18 +40,42 @@ class Scheduler:
         self._stalled: set[str] = set()  # waiting for their items to end
         self._listeners: dict[str, int] = {}  # jobs that have events, and the last revision that each saw
         self._advancing = False
-        self.horizon: float | None = None  # while `drain` runs, later slots wait for it
+        self._horizon: float | None = None  # while `drain` runs, later slots wait for it
+        topics = runtime.topics
+        topics.tick.subscribe(self._tick)
+        topics.jobs_changed.subscribe(lambda names, redefined: self._review(names))
+        topics.notes_changed.subscribe(self._notes_changed)
+        topics.outcomes_recorded.subscribe(self._items_ended)
+        topics.drain_began.subscribe(self._hold_later_slots)
+        topics.drains_ended.subscribe(self._allow_later_slots)
+
+    def start(self) -> None:
+        self._review(self._runtime.jobs)
 
     @property
-    def busy(self) -> bool:
-        return self._advancing or bool(self._due) or self._soonest() <= self._now()
+    def idle(self) -> bool:
+        return not (self._advancing or self._due or self._soonest() <= self._now())
 
-    def review(self, jobs: Iterable[str]) -> None:
+    async def catch_up(self) -> bool:
+        activity = self._runtime.activity
+        if self._stalled:
+            self._review(list(self._stalled))
+            await activity.wait_until(lambda: self.idle or activity.leaving)
+        return False
+
+    def _hold_later_slots(self) -> None:
+        self._horizon = self._now()
+
+    def _allow_later_slots(self) -> None:
+        self._horizon = None
+        self._bell.ring()
+
+    def _review(self, jobs: Iterable[str]) -> None:
         """Look at these jobs again: they, their state or their items changed."""
-        station = self._station
+        runtime = self._runtime
         for name in jobs:
-            job = station.jobs.get(name)
-            if job and job.slots_only and station.polls(name) and station.catalog.is_active(name):
+            job = runtime.jobs.get(name)
+            if job and job.slots_only and runtime.jobs.polls(name) and runtime.catalog.is_active(name):
                 self._due[name] = None
                 if job.schedule and job.schedule.events:
                     self._listeners.setdefault(name, 0)
@@ -55,25 +85,21 @@ class Scheduler:
                 self._stalled.discard(name)
         self._bell.ring()
 
-    def events_arrived(self) -> None:
-        self.review(list(self._listeners))
+    def _notes_changed(self, scope: str) -> None:
+        if scope == EVENTS.name:
+            self._review(list(self._listeners))
 
-    def items_ended(self, records: Sequence[Record]) -> None:
+    def _items_ended(self, records: Sequence[Record]) -> None:
         if self._stalled:
-            self.review({record.origin for record in records} & self._stalled)
+            self._review({record.origin for record in records} & self._stalled)
 
-    def review_stalled(self) -> bool:
-        stalled = list(self._stalled)
-        self.review(stalled)
-        return bool(stalled)
-
-    def tick(self) -> None:
+    def _tick(self) -> None:
         """Other engines end items too, and the wall clock may jump."""
         if self._stalled or self._soonest() <= self._now():
-            self.review_stalled()
+            self._review(list(self._stalled))
 
     def _now(self) -> float:
-        return self._station.clock.time() if self.horizon is None else self.horizon
+        return self._runtime.clock.time() if self._horizon is None else self._horizon
 
     def _soonest(self) -> float:
         while self._heap and self._next.get(self._heap[0][1]) != self._heap[0][0]:
@@ -88,16 +114,16 @@ class Scheduler:
             heapq.heappush(self._heap, (when, name))
 
     async def step(self) -> None:
-        station, now = self._station, self._now()
+        runtime, now = self._runtime, self._now()
         self._bell.clear()
         while self._soonest() <= now:
             name = heapq.heappop(self._heap)[1]
             self._due[name] = None
             del self._next[name]
-        if not self._due or station.leaving:
-            station.progress()
-            sleeps = self.horizon is not None or station.leaving or not self._heap
-            return await station.clock.wait(None if sleeps else self._heap[0][0] - now, self._bell)
+        if not self._due or runtime.activity.leaving:
+            runtime.activity.changed()
+            sleeps = self._horizon is not None or runtime.activity.leaving or not self._heap
+            return await runtime.clock.wait(None if sleeps else self._heap[0][0] - now, self._bell)
 
         names = list(islice(self._due, _BATCH))
         for name in names:
@@ -107,16 +133,16 @@ class Scheduler:
         try:
             return await self._advance(names, now)
         except BaseException:
-            self.review(names)
+            self._review(names)
             raise
         finally:
             self._advancing = False
 
     async def _advance(self, names: Sequence[str], now: float) -> None:
-        station = self._station
-        jobs = {name: (station.jobs[name], station.catalog.entries[name]) for name in names}
-        notes = await read_positions(station, names)
-        positions = {name: Position.decode(note) for name, note in notes.items()}
+        runtime = self._runtime
+        jobs = {name: (runtime.jobs[name], runtime.catalog.entries[name]) for name in names}
+        notes = await POSITIONS.read_each(runtime.store, names)
+        positions = {name: note.value for name, note in notes.items()}
         plans = await self._threads.run(self._plan, jobs, positions, now)
         unended = await self._unended(positions[name] for name, plan in plans.items() if _has_slots(plan))
         events = await self._unread_events(positions)
@@ -125,7 +151,7 @@ class Scheduler:
         for name, plan in plans.items():
             if isinstance(plan, Exception):
                 message = f"The schedule of {name!r} raised {describe_error(plan)}"
-                station.report_problem(name, "schedule", message, plan)
+                runtime.health.report_problem(name, "schedule", message, plan)
                 self._wake_at(name, now + _ERROR_RETRY)
                 continue
             position, records = positions[name], []
@@ -139,37 +165,39 @@ class Scheduler:
                 records.append(rules.created(next_id(), name, now, slot=signal.at)._replace(data=signal.data))
                 position = position._replace(heard=revision)
             if position != positions[name]:
-                changes.append(notes[name].changed_to(position.encode(), records))
+                changes.append(notes[name].changed_to(position, records))
 
-        written = await station.store.write_notes(changes, station.clock.time()) if changes else ()
+        written = await runtime.store.write_notes(changes, runtime.clock.time()) if changes else ()
         beaten = {change.note.name for change, note in zip(changes, written, strict=True) if note is None}
-        self.review(beaten)
+        self._review(beaten)
         for name in self._listeners.keys() & set(names) - beaten if events else ():
-            self._listeners[name] = events[-1].revision
+            self._listeners[name] = events[-1][0]
         for name in exhausted:
-            is_ours = name not in beaten and name in station.catalog.entries
-            if is_ours and not await finish_if_idle(station, name):
+            is_ours = name not in beaten and name in runtime.catalog.entries
+            if is_ours and not await finish_if_idle(runtime, name):
                 self._stalled.add(name)
 
     async def _unended(self, positions: Iterable[Position]) -> dict[str | None, Record]:
         """The items of the last slots, if they are still going."""
         ids = [position.last_item for position in positions if position.last_item]
-        records = await self._station.store.get(ids) if ids else {}
+        records = await self._runtime.store.get(ids) if ids else {}
         return {record.id: record for record in records.values() if record.ended is None}
 
     def _stalls(self, name: str, unended: Record | None) -> bool:
         """A slot waits for the item of the last one."""
         if unended is not None and unended.state == "held":
             message = f"{name!r} is missing slots, because item {unended.id} is held in {unended.job!r}."
-            self._station.report_problem(name, "schedule", message)
+            self._runtime.health.report_problem(name, "schedule", message)
         else:
-            self._station.resolve(name, "schedule")
+            self._runtime.health.resolve(name, "schedule")
         if unended is not None:
             self._stalled.add(name)
         return unended is not None
 
-    def _signals_for(self, name: str, events: Sequence[Note], position: Position) -> list[tuple[int, Signal]]:
-        job, entries = self._station.jobs.get(name), self._station.catalog.entries
+    def _signals_for(
+        self, name: str, events: Sequence[tuple[int, Signal]], position: Position
+    ) -> list[tuple[int, Signal]]:
+        job, entries = self._runtime.jobs.get(name), self._runtime.catalog.entries
         if job is None or name not in self._listeners:
             return []
         return owed_signals(name, job.schedule, events, position.heard, entries)
@@ -180,16 +208,17 @@ class Scheduler:
         plans: dict[str, Owed | Exception] = {}
         for name, (job, entry) in jobs.items():
             try:
-                plans[name] = owed(job, entry, positions[name], now, self._station.started_at)
+                plans[name] = owed(job, entry, positions[name], now, self._runtime.started_at)
             except Exception as error:
                 plans[name] = error
         return plans
 
-    async def _unread_events(self, positions: Mapping[str, Position]) -> Sequence[Note]:
+    async def _unread_events(self, positions: Mapping[str, Position]) -> list[tuple[int, Signal]]:
         cursors = [
             max(self._listeners[name], p.heard) for name, p in positions.items() if name in self._listeners
         ]
-        return await self._station.store.notes(EVENTS, after=min(cursors)) if cursors else ()
+        events = await EVENTS.read(self._runtime.store, after=min(cursors)) if cursors else ()
+        return [(event.revision, event.value) for event in events]
 
 
 def _has_slots(plan: Owed | Exception) -> bool:

@@ -4,101 +4,93 @@ Each engine declares its settings in a note. That outlasts the engine, so a rest
 longest setting does not leave the records to the others.
 """
 
-import json
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from datetime import timedelta
-from typing import NamedTuple
 
 from jobflow.engine.maintenance.heartbeat import Heartbeat
 from jobflow.engine.shared.loader import JobLoader
-from jobflow.engine.shared.runtime import Station
+from jobflow.engine.shared.runtime import Runtime
+from jobflow.engine.shared.service import Service
 from jobflow.model.filestore import Lifetimes
-from jobflow.model.notes import RETENTION
-from jobflow.protocols.store import Note, Record
-from jobflow.values.data import to_json
+from jobflow.protocols.store import Record
+from jobflow.state.codec import Stored
+from jobflow.state.scopes import RETENTION, RetentionSettings
 
 #: The seconds for which a declaration counts after its engine has gone, unless a successor replaces it.
 DECLARATION_LIFE = 7 * 86_400
 _RENEWAL = 86_400
 
 
-class Declaration(NamedTuple):
-    """One engine's settings, in seconds. A job that is left out of a mapping keeps for ever."""
-
-    host: str
-    jobs: list[str]  # those that it runs or polls
-    keep_records: float | None
-    keep_failed: Mapping[str, float]
-    keep: Mapping[str, float]  # by the job that took the files
-    at: float = 0
-
-
-class Retention:
+class Retention(Service):
     """This engine's declaration, and the others'."""
 
-    def __init__(self, station: Station, loader: JobLoader, heartbeat: Heartbeat) -> None:
-        self._station = station
+    name = "retention"
+
+    def __init__(self, runtime: Runtime, loader: JobLoader, heartbeat: Heartbeat) -> None:
+        self._runtime = runtime
         self._loader = loader
         self._heartbeat = heartbeat
-        self._own = Declaration("", [], None, {}, {})
-        self._others: dict[str, tuple[Declaration, frozenset[str]]] = {}
+        self._own = RetentionSettings()
+        self._others: dict[str, tuple[RetentionSettings, frozenset[str]]] = {}
         self._read_to = 0
+        runtime.topics.jobs_changed.subscribe(self._jobs_changed)
 
-    def review(self) -> None:
-        """Follow a change of this engine's jobs at once. The others hear of it with the next `declare`."""
-        self._own = self._declaration()
+    async def join(self) -> None:
+        await self.declare()
 
-    def _declaration(self) -> Declaration:
-        station = self._station
-        jobs = [name for name in station.jobs if station.runs(name) or station.polls(name)]
-        if station.settings.run is None:  # nobody else will prune after a job that was removed
-            jobs += station.catalog.removed
-        keeps = ((job.name, job.keep_failed) for job in station.jobs.values())
-        contexts = map(self._loader.files_context, [*station.jobs, *station.catalog.removed])
-        return Declaration(
-            host=station.settings.host,
-            jobs=jobs,
-            keep_records=station.settings.keep_records,
+    def _jobs_changed(self, names: Collection[str], redefined: Collection[str]) -> None:
+        if redefined:  # the other engines hear of it with the next `declare`
+            self._own = self._declaration()
+
+    def _declaration(self) -> RetentionSettings:
+        runtime = self._runtime
+        jobs = [name for name in runtime.jobs if runtime.jobs.runs(name) or runtime.jobs.polls(name)]
+        if runtime.settings.run is None:  # nobody else will prune after a job that was removed
+            jobs += runtime.catalog.removed
+        keeps = ((job.name, job.keep_failed) for job in runtime.jobs.values())
+        contexts = map(self._loader.files_context, [*runtime.jobs, *runtime.catalog.removed])
+        return RetentionSettings(
+            host=runtime.settings.host,
+            jobs=tuple(jobs),
+            keep_records=runtime.settings.keep_records,
             keep_failed={name: keep.total_seconds() for name, keep in keeps if isinstance(keep, timedelta)},
             keep={c.job.name: c.files.keep for c in contexts if c and c.files and c.files.keep is not None},
         )
 
     async def declare(self) -> None:
         """Store this engine's settings if they are news, and drop the declarations that no longer count."""
-        station, own, now = self._station, self._declaration(), self._station.clock.time()
-        is_news = own != self._own._replace(at=0) or abs(now - self._own.at) > _RENEWAL
-        notes = {note.name: note for note in await station.store.notes(RETENTION)}
-        note = notes.pop(station.name, None) or Note(RETENTION, station.name, "")
-        if own.jobs and (is_news or not note.revision):
-            await station.store.write_notes([note.changed_to(to_json(own._replace(at=now)))], now)
-        self._own = own._replace(at=now if is_news else self._own.at)
+        runtime, own, now = self._runtime, self._declaration(), self._runtime.clock.time()
+        notes = {stored.name: stored for stored in await RETENTION.read(runtime.store)}
+        ours = notes.pop(runtime.station, RETENTION.absent(runtime.station))
+        if own.jobs and (own != ours.value._replace(at=0) or abs(now - ours.value.at) > _RENEWAL):
+            await ours.write(runtime.store, own._replace(at=now), now)
 
-        self._others, spent = {}, []
-        self._learn(notes.values())
-        for name, (other, _) in list(self._others.items()):
-            is_replaced = (other.host, other.jobs) == (own.host, own.jobs) and other.at <= station.started_at
+        spent = []
+        for station, stored in list(notes.items()):
+            other = stored.value
+            is_replaced = (other.host, other.jobs) == (own.host, own.jobs) and other.at <= runtime.started_at
             if (is_replaced or now - other.at > DECLARATION_LIFE) and not await self._heartbeat.is_alive(
-                name
+                station
             ):
-                spent.append(notes[name])
-                del self._others[name]
+                spent.append(notes.pop(station).to_delete())
+        self._own, self._others = own, {}
+        self._learn(notes.values())
         if spent:
-            await station.store.delete_notes(spent)
+            await runtime.store.delete_notes(spent)
 
     async def refresh(self) -> None:
         """Learn of engines that have joined, if this one would delete any files."""
         if self._own.keep or self._own.keep_failed:
-            self._learn(await self._station.store.notes(RETENTION, after=self._read_to))
+            self._learn(await RETENTION.read(self._runtime.store, after=self._read_to))
 
-    def _learn(self, notes: Iterable[Note]) -> None:
-        for note in notes:
-            self._read_to = max(self._read_to, note.revision)
-            if note.name != self._station.name:
-                declaration = Declaration(*json.loads(note.value))
-                self._others[note.name] = declaration, frozenset(declaration.jobs)
+    def _learn(self, notes: Iterable[Stored[RetentionSettings]]) -> None:
+        for stored in notes:
+            self._read_to = max(self._read_to, stored.revision)
+            if stored.name != self._runtime.station:
+                self._others[stored.name] = stored.value, frozenset(stored.value.jobs)
 
-    def _declared_for(self, job: str) -> list[Declaration]:
+    def _declared_for(self, job: str) -> list[RetentionSettings]:
         return [self._own, *(declaration for declaration, jobs in self._others.values() if job in jobs)]
 
     def of_records(self, job: str) -> float | None:

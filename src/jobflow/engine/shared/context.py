@@ -5,12 +5,13 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, TypeVar, TypeVarTuple
 
-from jobflow.engine.shared.runtime import Station
+from jobflow.engine.shared.runtime import Runtime
 from jobflow.model import rules
 from jobflow.model.context import Context, Slot
 from jobflow.model.fileset import FileSet
+from jobflow.model.filestore import FilePoller
+from jobflow.model.found import Found
 from jobflow.model.job import Job
-from jobflow.model.poller import Found
 from jobflow.model.reports import PollReport
 from jobflow.protocols.store import STORE_RETRY, Record, Where
 from jobflow.runtime.ids import new_ids
@@ -31,10 +32,10 @@ class _ForConditions:
     one at a time, which is all that it can cost the others by hanging.
     """
 
-    def __init__(self, context: "JobContext", station: Station) -> None:
+    def __init__(self, context: "JobContext", runtime: Runtime) -> None:
         self._context = context
-        self._shared = station.shared_threads
-        self._own = station.threads(THREADS_PER_JOB, patience=2)
+        self._shared = runtime.threads.shared
+        self._own = runtime.threads.new(THREADS_PER_JOB, patience=2)
         self._borrowing = False
 
     def __getattr__(self, name: str) -> Any:
@@ -55,28 +56,30 @@ class _ForConditions:
 
 
 class JobContext:
-    def __init__(self, station: Station, job: Job) -> None:
-        self._station = station
-        self._threads = station.threads(THREADS_PER_JOB, patience=2)
+    """One job's `FileContext`. It also holds what the poller asked for in its latest look."""
+
+    def __init__(self, runtime: Runtime, job: Job) -> None:
+        self._runtime = runtime
+        self._threads = runtime.threads.new(THREADS_PER_JOB, patience=2)
         self.job = job
-        self.station = station.name
-        self.clock = station.clock
-        self.store = station.store
+        self.station = runtime.station
+        self.clock = runtime.clock
+        self.store = runtime.store
         self.memory: dict[Any, Any] = {}
         self.slot = Slot(self.now, self.clock.time())
-        self.max_per_poll = job.max_per_poll or station.settings.max_per_poll
+        self.max_per_poll = job.max_per_poll or runtime.settings.max_per_poll
         self.next_look: float | None = None
         self.unchanged: Callable[[], bool] | None = None
         self.warning: str | None = None
-        self.files = job.poller.item_files(self) if job.poller else None
+        self.files = job.poller.item_files(self) if isinstance(job.poller, FilePoller) else None
 
     @cached_property
     def for_conditions(self) -> Context:
-        return _ForConditions(self, self._station)
+        return _ForConditions(self, self._runtime)
 
     @property
     def jobs(self) -> Mapping[str, Job]:
-        return self._station.jobs
+        return self._runtime.jobs
 
     @property
     def now(self) -> datetime:
@@ -87,18 +90,24 @@ class JobContext:
         if self.job.poll_interval is not None:
             return self.job.poll_interval.total_seconds()
         least = self.job.poller.default_interval if self.job.poller else None
-        return max(least or 0, self._station.settings.poll_interval)
+        return max(least or 0, self._runtime.settings.poll_interval)
 
     async def run_sync(self, function: Callable[[*Args], T], *args: *Args) -> T:
         return await self._threads.run(function, *args)
 
     async def count_ready(self, job: str | None, tags: Mapping[str, Collection[Tag]], limit: int) -> int:
-        station, total = self._station, 0
-        for name in list(station.work) if job is None else [job]:
-            if total < limit and name in station.work and station.catalog.is_active(name):
+        runtime, total = self._runtime, 0
+        for name in list(runtime.outlook.work) if job is None else [job]:
+            if total < limit and name in runtime.outlook.work and runtime.catalog.is_active(name):
                 known = limit == 1 and not tags  # by the last survey
                 total += 1 if known else await self.store.count_ready(name, tags, limit - total)
         return total
+
+    def begin_slot(self, slot: Slot) -> None:
+        self.slot = slot
+
+    def begin_look(self) -> None:
+        self.next_look = self.warning = self.unchanged = None
 
     def look_again(self, after: float | None = None) -> None:
         self.next_look = self.interval if after is None else max(0, min(after, self.interval))
@@ -109,8 +118,8 @@ class JobContext:
     def warn(self, message: str) -> None:
         self.warning = message
 
-    def report(self, intake: PollReport) -> None:
-        self._station.intakes[self.job.name] = intake
+    def report(self, report: PollReport) -> None:
+        self._runtime.health.report_poll(self.job.name, report)
 
     async def unseen(self, keys: Collection[str]) -> set[str]:
         holders = await self.store.find(Where(origin=self.job.name, keys=keys))
@@ -134,8 +143,8 @@ class JobContext:
     def announce(self, records: Sequence[Record]) -> None:
         for record in records:
             if record.ended is not None:
-                self._station.ended[record.state] += 1
-                self._station.hooks.ended(record, record)
+                self._runtime.activity.count_outcomes([record])
+                self._runtime.hooks.ended(record, record)
 
     def record_of(
         self,
@@ -161,5 +170,5 @@ class JobContext:
         if files is not None:
             record = rules.with_files(record, files, now)
         if failure is not None:
-            return rules.failed(record, self.job, self._station.routes, now, storable(failure))
+            return rules.failed(record, self.job, self._runtime.routes, now, storable(failure))
         return record

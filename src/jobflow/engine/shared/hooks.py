@@ -89,6 +89,8 @@ class EventStream:
 
 
 class Hooks:
+    """An engine's middleware and subscribers, and the streams that its events go to."""
+
     def __init__(self, clock: Clock, make_item: Callable[[Record], Item]) -> None:
         self._clock = clock
         self._item = make_item

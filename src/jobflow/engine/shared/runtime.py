@@ -1,134 +1,112 @@
-"""The state that the roles of one running engine share."""
+"""What every service of one running engine is given."""
 
-import logging
 import math
 import os
-import random
-from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
+from random import Random
 from weakref import WeakSet
 
+import attrs
 from anyio.abc import TaskGroup
 
+from jobflow.client.catalog import Catalog
 from jobflow.client.session import Session
+from jobflow.engine.shared.activity import Activity
+from jobflow.engine.shared.eligibility import Eligibility
 from jobflow.engine.shared.guard import must_propagate
+from jobflow.engine.shared.health import Health
 from jobflow.engine.shared.hooks import Hooks
+from jobflow.engine.shared.jobs import LoadedJobs, Outlook
 from jobflow.engine.shared.settings import Settings
-from jobflow.model.events import ProblemRaised, ProblemResolved
-from jobflow.model.job import Job
-from jobflow.model.reports import RATE_WINDOW, PollReport, Report, ReportedProblem, Wait
-from jobflow.protocols.clock import Bell
-from jobflow.protocols.store import STORE_RETRY, Survey
+from jobflow.engine.shared.topics import Topics
+from jobflow.model.reports import Report
+from jobflow.model.rules import Routes
+from jobflow.protocols.clock import Clock
+from jobflow.protocols.store import STORE_RETRY, Store
 from jobflow.runtime.ids import random_hex
 from jobflow.runtime.threads import AnyioThreads, Threads, start_thread
-from jobflow.values.data import describe_error, storable
+from jobflow.values.data import describe_error
 from jobflow.values.errors import StoreUnavailableError
 
-logger = logging.getLogger("jobflow.engine")
 
-_BUCKET = 10
+class ThreadPools:
+    """Makes the pools of threads that end with the engine."""
 
+    def __init__(self, clock: Clock, tasks: TaskGroup) -> None:
+        self._clock = clock
+        self._tasks = tasks
+        self._pools: WeakSet[Threads] = WeakSet()
+        self.shared = self.new(math.inf, patience=2)
 
-class Station:
-    def __init__(self, session: Session, settings: Settings, hooks: Hooks, tasks: TaskGroup) -> None:
-        self.name = f"{settings.host}:{os.getpid()}:{random_hex(3)}"
-        self.settings = settings
-        self.hooks = hooks
-        self.session = session
-        self.store = session.store
-        self.clock = session.clock
-        self.catalog = session.catalog
-        self.routes = session.routes._replace(on_error=settings.on_error)
-        self.tasks = tasks
-        self.random = random.Random(settings.seed)
-        self.started_at = self.clock.time()
-
-        self.ended: Counter[str] = Counter()  # the outcomes that this engine recorded, by state
-        self.pools: WeakSet[Threads] = WeakSet()
-        self.shared_threads = self.threads(math.inf, patience=2)
-        self.jobs: dict[str, Job] = {}
-        self.work: dict[str, int] = {}  # the jobs that have due items, with their top priority
-        self.survey = Survey({}, (), None, {})
-        self.seated = settings.seats is None or settings.run == frozenset()
-        self.leaving = False
-        self.draining = 0  # how many drains are waiting
-        self.onlookers: set[Bell] = set()
-
-        self.paused: dict[str, Wait] = {}  # jobs whose items this engine cannot run for now
-        self.waits: dict[str, Wait] = {}  # and those that its lanes are keeping back
-        self.intakes: dict[str, PollReport] = {}
-        self._problems: dict[tuple[str | None, str], ReportedProblem] = {}
-        self._passed: deque[tuple[float, Counter[str]]] = deque()
-
-    def threads(self, limit: float, *, patience: float = 10, for_handlers: bool = False) -> Threads:
-        """Threads that end with the engine."""
-        start = AnyioThreads(self.tasks).start if for_handlers else start_thread
-        self.pools.add(pool := Threads(limit, self.clock, patience=patience, start=start))
+    def new(self, limit: float, *, patience: float = 10, for_handlers: bool = False) -> Threads:
+        start = AnyioThreads(self._tasks).start if for_handlers else start_thread
+        self._pools.add(pool := Threads(limit, self._clock, patience=patience, start=start))
         return pool
 
-    def runs(self, job: str) -> bool:
-        return job in self.jobs and (self.settings.run is None or job in self.settings.run)
+    def retire(self) -> None:
+        for pool in self._pools:
+            pool.retire()
 
-    def polls(self, job: str) -> bool:
-        return job in self.jobs and (self.settings.poll is None or job in self.settings.poll)
 
-    def may_run(self, job: str) -> bool:
-        return self.seated and self.runs(job) and job not in self.paused and self.catalog.is_active(job)
+@attrs.frozen(kw_only=True, eq=False)
+class Runtime:
+    """The parts that services share. Each piece of state has one owner here, and changes through it."""
 
-    def progress(self) -> None:
-        """Something ended that a drain, or leaving, may be waiting for."""
-        for bell in self.onlookers:
-            bell.ring()
+    station: str  # this engine's name in the store
+    started_at: float
+    settings: Settings
+    session: Session
+    store: Store
+    clock: Clock
+    routes: Routes
+    random: Random
+    tasks: TaskGroup
+    threads: ThreadPools
+    hooks: Hooks
+    topics: Topics
 
-    def report_problem(
-        self, job: str | None, topic: str, message: str, error: BaseException | None = None
-    ) -> None:
-        """Show a problem in `status()` until it is resolved. It is logged once."""
-        message, earlier = storable(message, 2000), self._problems.get((job, topic))
-        if earlier is None or earlier.message != message:
-            # Names and errors are users' text, and must not be able to forge a line of the log.
-            logger.warning("%s", message if message.isprintable() else repr(message), exc_info=error)
-            self.hooks.emit(ProblemRaised(self.clock.now(), job, message))
-            self._problems[job, topic] = ReportedProblem(
-                job, message, earlier.since if earlier else self.clock.time()
-            )
+    catalog: Catalog
+    jobs: LoadedJobs
+    outlook: Outlook
+    eligibility: Eligibility
+    health: Health
+    activity: Activity
 
-    def resolve(self, job: str | None, topic: str) -> None:
-        if problem := self._problems.pop((job, topic), None):
-            self.hooks.emit(ProblemResolved(self.clock.now(), job, problem.message))
-
-    def forget(self, job: str) -> None:
-        self._problems = {key: problem for key, problem in self._problems.items() if key[0] != job}
-        for facts in (self.paused, self.waits, self.intakes):
-            facts.pop(job, None)
-
-    def count_passed(self, jobs: Collection[str]) -> None:
-        now = self.clock.monotonic()
-        if not self._passed or now - self._passed[-1][0] >= _BUCKET:
-            self._passed.append((now, Counter()))
-        counts = self._passed[-1][1]
-        for job in jobs:
-            counts[job] += 1
-
-    def report(self) -> Report:
-        now = self.clock.monotonic()
-        while self._passed and now - self._passed[0][0] > RATE_WINDOW:
-            self._passed.popleft()
-        passed = sum((counts for _, counts in self._passed), Counter[str]())
-        buckets = max(1, (self.clock.time() - self.started_at) // _BUCKET + 1)
-        minutes = min(RATE_WINDOW, buckets * _BUCKET) / 60
-        return Report(
-            problems=[*filter(None, [self.session.link.problem]), *self._problems.values()],
-            waits=self.waits | self.paused,
-            intakes=dict(self.intakes),
-            recent={job: round(count / minutes, 1) for job, count in passed.items()},
-            seated=self.seated,
+    @classmethod
+    def of(cls, session: Session, settings: Settings, hooks: Hooks, tasks: TaskGroup) -> "Runtime":
+        clock, jobs = session.clock, LoadedJobs(settings)
+        return cls(
+            station=f"{settings.host}:{os.getpid()}:{random_hex(3)}",
+            started_at=clock.time(),
+            settings=settings,
+            session=session,
+            store=session.store,
+            clock=clock,
+            routes=session.routes._replace(on_error=settings.on_error),
+            random=Random(settings.seed),
+            tasks=tasks,
+            threads=ThreadPools(clock, tasks),
+            hooks=hooks,
+            topics=Topics(),
+            catalog=session.catalog,
+            jobs=jobs,
+            outlook=Outlook(),
+            eligibility=Eligibility(settings, session.catalog, jobs),
+            health=Health(clock, hooks),
+            activity=Activity(clock),
         )
 
-    async def keep_doing(
-        self, topic: str, step: Callable[[], Awaitable[object]], job: str | None = None
-    ) -> None:
-        """Repeat a role's step for ever. Whatever goes wrong in it is shown, and stops nothing else."""
+    def report(self) -> Report:
+        return Report(
+            problems=(*filter(None, [self.session.link.problem]), *self.health.problems),
+            waits=self.eligibility.waits,
+            polls=self.health.polls,
+            recent=self.activity.recent_rates(),
+            seated=self.eligibility.seated,
+        )
+
+    async def repeat(self, name: str, step: Callable[[], Awaitable[object]], job: str | None = None) -> None:
+        """Repeat a step for ever. Whatever goes wrong in it shows in `status()`, and stops nothing else."""
         failing = False
         while True:
             try:
@@ -139,12 +117,11 @@ class Station:
                 if must_propagate(error):
                     raise
                 failing = True
-                self.report_problem(
-                    job, topic, f"The engine's {topic} failed: {describe_error(error)}", error
-                )
-                self.progress()
+                message = f"The engine's {name} failed: {describe_error(error)}"
+                self.health.report_problem(job, name, message, error)
+                self.activity.changed()
                 await self.clock.wait(1, pace="routine")
             else:
                 if failing:
                     failing = False
-                    self.resolve(job, topic)
+                    self.health.resolve(job, name)

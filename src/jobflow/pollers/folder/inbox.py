@@ -15,15 +15,15 @@ from jobflow.files.names import join, leaf
 from jobflow.files.readiness import NotReady, Readiness, ask
 from jobflow.files.verify import given_up
 from jobflow.files.view import FolderView, views_of
-from jobflow.model.context import Context
-from jobflow.model.notes import SIGHTINGS
+from jobflow.model.filestore import FileContext
 from jobflow.model.reports import PollReport, Wait
 from jobflow.pollers.folder.backlog import Sighting
 from jobflow.pollers.folder.scan_state import ScanState
 from jobflow.pollers.folder.takers import Group, Taker
 from jobflow.pollers.folder.units import Batch, Subfolders, Unit
 from jobflow.protocols.filesystem import FileChangedError
-from jobflow.protocols.store import Note
+from jobflow.state.codec import Stored
+from jobflow.state.scopes import UNREADY, UnreadyFiles
 from jobflow.values.data import describe_error
 
 logger = logging.getLogger(__name__)
@@ -41,6 +41,8 @@ _SMALL = 100
 
 @attrs.frozen(kw_only=True)
 class Policy:
+    """A `Folder`'s settings for which files to take, and in what order."""
+
     order: str
     limit: int | None
     ready: Readiness
@@ -49,7 +51,9 @@ class Policy:
 
 
 class Inbox:
-    def __init__(self, view: FolderView, policy: Policy, taker: Taker, context: Context) -> None:
+    """Lists a folder, judges what it finds, and gives the ready files to a `Taker`."""
+
+    def __init__(self, view: FolderView, policy: Policy, taker: Taker, context: FileContext) -> None:
         self._view = view
         self._policy = policy
         self._context = context
@@ -63,7 +67,7 @@ class Inbox:
         self._listed_at = -math.inf
         self._fresh = False  # whether this look made the listing
         self._refusal: str | None = None  # what kept a file of the last listing from being taken
-        self._note: Note | None = None
+        self._note: Stored[UnreadyFiles] | None = None
 
     @property
     def subfolders(self) -> Sequence[str]:
@@ -73,14 +77,14 @@ class Inbox:
         context, taker = self._context, self._taker
         try:
             await taker.prepare()
-            await self._load_sightings()
+            await self._load_unready()
             await self._take_some()
         except BaseException as error:
             self._listed_at = -math.inf
             if isinstance(error, OvertakenError):
                 return context.look_again(0)
             raise
-        await self._save_sightings()
+        await self._save_unready()
         context.report(self._intake())
         if self._refusal is not None:
             context.warn(f"files cannot be moved out of {self._view.root.address!r}. {self._refusal}")
@@ -269,17 +273,15 @@ class Inbox:
     def _wall_offset(self) -> float:
         return self._context.clock.time() - self._context.clock.monotonic()
 
-    async def _load_sightings(self) -> None:
+    async def _load_unready(self) -> None:
         if self._note is None:
-            name = self._context.job.name
-            [self._note] = await self._context.store.notes(SIGHTINGS, [name]) or [Note(SIGHTINGS, name, "{}")]
+            self._note = await UNREADY.get(self._context.store, self._context.job.name)
             self._seen.remember(self._note.value, self._wall_offset())
 
-    async def _save_sightings(self) -> None:
+    async def _save_unready(self) -> None:
         assert self._note is not None
-        if self._line or (not self._unready and self._note.value == "{}"):
-            return
-        value = self._seen.remembered(self._unready, self._wall_offset())
-        if value != self._note.value:
-            change = self._note.changed_to(value)
-            [self._note] = await self._context.store.write_notes([change], self._context.clock.time())
+        if (
+            not self._line
+            and (value := self._seen.remembered(self._unready, self._wall_offset())) != self._note.value
+        ):
+            self._note = await self._note.write(self._context.store, value, self._context.clock.time())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import attrs
 
@@ -18,7 +18,8 @@ from jobflow.files.store import FileStore
 from jobflow.files.systems import Place
 from jobflow.files.view import FolderView
 from jobflow.model.context import Context
-from jobflow.model.poller import Found, Poller
+from jobflow.model.filestore import FileContext, FilePoller
+from jobflow.model.found import Found
 from jobflow.pollers.folder.backlog import ORDERS
 from jobflow.pollers.folder.inbox import Inbox, Policy
 from jobflow.pollers.folder.takers import InPlaceTaker, SpoolTaker, Taker
@@ -53,7 +54,7 @@ def _give_up_after(value: Duration) -> timedelta:
 
 
 @attrs.frozen(eq=False, repr=False)
-class Folder(Poller):
+class Folder(FilePoller):
     """Takes the files that arrive in a folder, and files them in `done` or `failed` when their items end."""
 
     location: Location
@@ -137,7 +138,7 @@ class Folder(Poller):
     def _local_root(self) -> Path | None:
         return self.view.root.filesystem.local_path(self.view.root.path)
 
-    def item_files(self, context: Context) -> FileStore | InPlaceFiles:
+    def item_files(self, context: FileContext) -> FileStore | InPlaceFiles:
         if self.done is None:
             patience, independent = self.give_up_after.total_seconds(), isinstance(self.batch, int)
             return InPlaceFiles(self.view.root, context, patience=patience, independent=independent)
@@ -157,6 +158,7 @@ class Folder(Poller):
 
     async def poll(self, context: Context) -> Iterable[Found]:
         if Inbox not in context.memory:
+            context = cast(FileContext, context)
             policy = Policy(
                 order=self.order,
                 limit=context.job.max_per_poll or self.max_per_poll,
@@ -168,7 +170,7 @@ class Folder(Poller):
         await context.memory[Inbox].look()
         return ()
 
-    def _taker(self, context: Context) -> Taker:
+    def _taker(self, context: FileContext) -> Taker:
         if isinstance(context.files, FileStore):
             return SpoolTaker(context.files, context)
         assert isinstance(context.files, InPlaceFiles)

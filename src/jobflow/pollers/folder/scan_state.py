@@ -1,6 +1,5 @@
 """What has been seen in a folder, and for how long it has been unchanged."""
 
-import json
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +13,8 @@ from jobflow.model.reports import Wait
 from jobflow.pollers.folder.backlog import Backlog, Sighting
 from jobflow.pollers.folder.units import Batch, Companions, Subfolders, Unit
 from jobflow.protocols.filesystem import Entries, Entry
-from jobflow.values.data import describe_error, to_json
+from jobflow.state.scopes import UnreadyFiles
+from jobflow.values.data import describe_error
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +30,8 @@ _NOT_PLAIN = {
 
 
 class _Listing(NamedTuple):
+    """All that one look at a folder showed."""
+
     entries: Entries
     subfolders: list[str]
 
@@ -68,6 +70,8 @@ class _Sieve:
 
 
 class ScanState:
+    """The last listing of a folder, sorted into work that waits, markers, and files that are passed over."""
+
     def __init__(
         self,
         view: FolderView,
@@ -155,16 +159,14 @@ class ScanState:
 
     # A host that runs `drain` from cron must still, one day, give up on a file that never becomes ready.
 
-    def remembered(self, unready: Iterable[str], wall_offset: float) -> str:
+    def remembered(self, unready: Iterable[str], wall_offset: float) -> UnreadyFiles:
         sightings = map(self.backlog.__getitem__, islice(unready, MAX_REMEMBERED))
-        return to_json(
-            {s.unit.name: [digest(s.unit.fingerprint), math.ceil(s.since + wall_offset)] for s in sightings}
+        return UnreadyFiles(
+            {s.unit.name: (digest(s.unit.fingerprint), math.ceil(s.since + wall_offset)) for s in sightings}
         )
 
-    def remember(self, text: str, wall_offset: float) -> None:
-        self._earlier = {
-            name: (mark, since - wall_offset) for name, (mark, since) in json.loads(text).items()
-        }
+    def remember(self, unready: UnreadyFiles, wall_offset: float) -> None:
+        self._earlier = {name: (mark, since - wall_offset) for name, (mark, since) in unready.files.items()}
 
     def forget(self, sightings: Iterable[Sighting]) -> None:
         for sighting in sightings:

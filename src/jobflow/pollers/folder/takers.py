@@ -10,16 +10,17 @@ from jobflow.files.names import folders_of
 from jobflow.files.readiness import NotReady
 from jobflow.files.spool import Manifest, Move, ref_of
 from jobflow.files.store import FileStore
-from jobflow.model.context import Context
 from jobflow.model.fileset import FileSet
-from jobflow.model.poller import Found
+from jobflow.model.filestore import FileContext
+from jobflow.model.found import Found
 from jobflow.pollers.folder.backlog import Sighting
 from jobflow.pollers.folder.scan_state import ScanState
-from jobflow.pollers.folder.seen_versions import SeenVersions, Version, key_of
+from jobflow.pollers.folder.seen_versions import SeenVersions, key_of
 from jobflow.pollers.folder.units import Unit
 from jobflow.protocols.filesystem import Entry
 from jobflow.protocols.store import Note, Record
 from jobflow.runtime.ids import new_ids
+from jobflow.state.scopes import Version
 from jobflow.values.data import Tag, describe_error
 
 
@@ -67,7 +68,7 @@ class Taker(Protocol):
 class SpoolTaker:
     """Hands files over to the job's `FileStore`."""
 
-    def __init__(self, files: FileStore, context: Context) -> None:
+    def __init__(self, files: FileStore, context: FileContext) -> None:
         self._files = files
         self._context = context
         self._connected = False
@@ -135,7 +136,7 @@ class InPlaceTaker:
     def __init__(
         self,
         files: InPlaceFiles,
-        context: Context,
+        context: FileContext,
         priority: int,
         tags: Mapping[str, Tag] | None,
         *,
@@ -150,7 +151,7 @@ class InPlaceTaker:
 
     async def prepare(self) -> None:
         slot = self._context.slot
-        await self._seen_versions.open(doubt=slot.requested and "opened" not in slot.memory)
+        await self._seen_versions.open(recheck=slot.requested and "opened" not in slot.memory)
         slot.memory["opened"] = True
 
     def is_connected(self) -> bool:

@@ -9,15 +9,14 @@ from itertools import islice
 
 from jobflow.files.intake import OvertakenError
 from jobflow.files.store import FileStore
-from jobflow.model.context import Context
+from jobflow.model.filestore import FileContext
 from jobflow.model.reports import PollReport, Wait
-from jobflow.pollers.mail.bookmark import BOOKMARKS, Bookmark
 from jobflow.pollers.mail.letter import read_letter
 from jobflow.pollers.mail.link import Link
 from jobflow.pollers.mail.poller import Mailbox
 from jobflow.pollers.mail.receipts import receipt_for
 from jobflow.pollers.mail.session import Envelope, MailError, Numbering
-from jobflow.protocols.store import Note
+from jobflow.state.scopes import MAIL_BOOKMARKS, Bookmark
 from jobflow.values.data import describe_error, to_json
 from jobflow.values.errors import JobflowError
 
@@ -31,7 +30,7 @@ MAX_NAMED = 200
 
 
 class Collector:
-    def __init__(self, settings: Mailbox, context: Context) -> None:
+    def __init__(self, settings: Mailbox, context: FileContext) -> None:
         assert isinstance(context.files, FileStore)
         self._settings = settings
         self._patterns = settings.patterns
@@ -59,23 +58,29 @@ class Collector:
 
     async def _collect(self, link: Link) -> None:
         context, settings, name = self._context, self._settings, self._context.job.name
-        [note] = await context.store.notes(BOOKMARKS, [name]) or [Note(BOOKMARKS, name, "")]
-        bookmark = Bookmark.resume(note, self._source(link.numbering), link.numbering.next_uid)
+        note = await MAIL_BOOKMARKS.get(context.store, name)
+        bookmark = self._resume(note.value, link.numbering)
         line = await self._line(link, bookmark)
         pace = context.job.max_per_poll or settings.max_per_poll
         uids = list(islice(line, pace or context.max_per_poll))
 
         dealt_with = await self._work_through(link, uids, bookmark)
         bookmark = bookmark._replace(through=max([bookmark.through, *uids[:dealt_with]]))
-        if bookmark.encode() != note.value:
-            # If another engine got there first, its bookmark is as good.
-            change = note.changed_to(bookmark.encode())
-            await context.store.write_notes([change], context.clock.time())
+        if bookmark != note.value:  # if another engine writes one first, that is as good
+            await note.write(context.store, bookmark, context.clock.time())
         for _ in range(dealt_with):
             line.popleft()
         context.report(self._intake(bookmark, len(line)))
         if line:
             context.look_again(None if pace and not context.slot.draining else 0)
+
+    def _resume(self, stored: Bookmark, numbering: Numbering) -> Bookmark:
+        """A copy of the stored bookmark if it still applies, or else one at the start."""
+        source, next_uid = self._source(numbering), numbering.next_uid
+        # A server that was restored from a backup may give out the same UIDs again.
+        if stored.source != source or (next_uid is not None and next_uid <= stored.through):
+            return Bookmark(source, 0, {})
+        return stored._replace(left=dict(stored.left))
 
     def _source(self, numbering: Numbering) -> str:
         settings = self._settings
@@ -148,7 +153,7 @@ class Collector:
         if settings.require_attachment and not data["attachments"] and not data["damage"]:
             return False
         receipt = receipt_for(context.job.name, data)
-        if await context.store.notes(receipt.scope, [receipt.name]):
+        if await receipt.scope.read(context.store, [receipt.name]):
             logger.info("Job %r has taken message %d before.", context.job.name, envelope.uid)
         else:
             await self._files.intake.receive(data, files)

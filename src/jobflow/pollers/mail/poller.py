@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import date, datetime, timedelta
 from functools import partial
 from importlib.util import find_spec
-from typing import Literal
+from typing import Literal, cast
 
 import attrs
 
@@ -16,7 +16,8 @@ from jobflow.files.readiness import Immediately
 from jobflow.files.settings import FileSettings
 from jobflow.files.store import FileStore
 from jobflow.model.context import Context
-from jobflow.model.poller import Found, Poller
+from jobflow.model.filestore import FileContext, FilePoller
+from jobflow.model.found import Found
 from jobflow.pollers.mail.receipts import receipt_for
 from jobflow.values import checks
 from jobflow.values.data import Tag, check_priority, encode_tags
@@ -66,7 +67,7 @@ def _check_line(value: object, name: str) -> None:
 
 
 @attrs.frozen(eq=False, repr=False)
-class Mailbox(Poller):
+class Mailbox(FilePoller):
     """Makes an item of each message in an IMAP mailbox, with the attachments that match as its files.
 
     The store remembers what was taken. The mailbox itself changes only as `mark` and `move_to` ask.
@@ -185,7 +186,7 @@ class Mailbox(Poller):
     def default_interval(self) -> float:
         return INTERVAL
 
-    def item_files(self, context: Context) -> FileStore:
+    def item_files(self, context: FileContext) -> FileStore:
         return FileStore(
             attrs.evolve(self.file_settings, receipt_for=partial(receipt_for, context.job.name)), context
         )
@@ -194,7 +195,7 @@ class Mailbox(Poller):
         from jobflow.pollers.mail.collector import Collector
 
         if Collector not in context.memory:
-            context.memory[Collector] = Collector(self, context)
+            context.memory[Collector] = Collector(self, cast(FileContext, context))
         await context.memory[Collector].look()
         return ()
 

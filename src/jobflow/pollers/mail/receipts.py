@@ -7,10 +7,8 @@ hears of the message only after that, so one that is fetched again meets its rec
 from typing import Any
 
 from jobflow.files.settings import Receipt
-
-#: The scope of the notes that are named by a message's digest and a job, and hold its item's id.
-RECEIPTS = "mail_receipt"
+from jobflow.state.scopes import MAIL_RECEIPTS
 
 
 def receipt_for(job: str, data: dict[str, Any]) -> Receipt:
-    return Receipt(RECEIPTS, f"{data['sha256']} {job}", data["damage"])
+    return Receipt(MAIL_RECEIPTS, f"{data['sha256']} {job}", data["damage"])

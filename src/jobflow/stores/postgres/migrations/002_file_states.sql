@@ -2,6 +2,11 @@
 ALTER TABLE jobflow_records RENAME COLUMN parcel TO files;
 ALTER TABLE jobflow_records RENAME COLUMN chore_at TO finalize_at;
 ALTER TABLE jobflow_records ADD COLUMN file_state text;
+ALTER TABLE jobflow_records ADD COLUMN waits_for text;
+UPDATE jobflow_records SET waits_for = CASE
+    WHEN files LIKE '%"unsettled_since":%' THEN 'not_ready'
+    WHEN reason LIKE 'its last attempt failed with %' THEN 'retry_delay'
+END WHERE phase = 2;
 ALTER INDEX jobflow_chores RENAME TO jobflow_finalizing;
 
 DROP FUNCTION jobflow_exchange, jobflow_write_notes;
@@ -15,7 +20,7 @@ CREATE TYPE jobflow_columns AS (
     key text[], slot float8[], trace text[], job text[], state text[], due float8[], data text[], tags text[],
     attempt integer[], failures integer[], crashes integer[], error text[], reason text[], failed_in text[],
     station text[], started float8[], deadline float8[], ended float8[], files text[], file_state text[],
-    finalize_at float8[], history text[], seq bigint[], version bigint[]
+    finalize_at float8[], waits_for text[], history text[], seq bigint[], version bigint[]
 );
 
 CREATE OR REPLACE FUNCTION jobflow_insert(records jsonb) RETURNS bigint[] LANGUAGE plpgsql AS $$
@@ -27,7 +32,7 @@ BEGIN
         INSERT INTO jobflow_records (
             phase, id, origin, created, priority, key, slot, trace, job, state, due, data, tags, attempt,
             failures, crashes, error, reason, failed_in, station, started, deadline, ended, files, file_state,
-            finalize_at, history
+            finalize_at, waits_for, history
         )
         SELECT
             unnest(c.phase), unnest(c.id), unnest(c.origin), unnest(c.created), unnest(c.priority),
@@ -35,7 +40,7 @@ BEGIN
             unnest(c.data), unnest(c.tags), unnest(c.attempt), unnest(c.failures), unnest(c.crashes),
             unnest(c.error), unnest(c.reason), unnest(c.failed_in), unnest(c.station), unnest(c.started),
             unnest(c.deadline), unnest(c.ended), unnest(c.files), unnest(c.file_state), unnest(c.finalize_at),
-            unnest(c.history)
+            unnest(c.waits_for), unnest(c.history)
         ON CONFLICT DO NOTHING
         RETURNING seq
     )
@@ -140,7 +145,7 @@ BEGIN
                     crashes = r.crashes, error = r.error, reason = r.reason, failed_in = r.failed_in,
                     station = r.station, started = r.started, deadline = r.deadline, ended = r.ended,
                     files = r.files, file_state = r.file_state, finalize_at = r.finalize_at,
-                    history = r.history
+                    waits_for = r.waits_for, history = r.history
                 FROM (
                     SELECT
                         unnest(c.place) AS place, unnest(c.seq) AS seq, unnest(c.version) AS version,
@@ -152,7 +157,7 @@ BEGIN
                         unnest(c.started) AS started, unnest(c.deadline) AS deadline,
                         unnest(c.ended) AS ended, unnest(c.files) AS files,
                         unnest(c.file_state) AS file_state, unnest(c.finalize_at) AS finalize_at,
-                        unnest(c.history) AS history
+                        unnest(c.waits_for) AS waits_for, unnest(c.history) AS history
                 ) AS r
                 WHERE stored.seq = ANY (ARRAY[r.seq]) AND stored.version = r.version
                 AND r.place <> ALL (refused)

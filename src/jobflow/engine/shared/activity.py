@@ -1,0 +1,88 @@
+"""What an engine as a whole is doing, for those who wait for it to finish: `drain`, and leaving."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+
+from jobflow.model.reports import RATE_WINDOW
+from jobflow.protocols.clock import Bell, Clock
+from jobflow.protocols.store import Record
+
+#: The seconds that each count of the recent rate covers.
+_BUCKET = 10
+
+
+class Activity:
+    """Counts the engine's work, and knows whether it is being drained or left."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._started_at = clock.time()
+        self._watchers: list[Bell] = []
+        self._passed: deque[tuple[float, Counter[str]]] = deque()
+        self._grace_ends = 0.0
+        self.leaving = False
+        self.drains = 0  # how many are waiting
+        self.ended: Counter[str] = Counter()  # the outcomes that this engine recorded, by state
+        self.work_done = 0  # only ever compared, to see whether anything happened in between
+
+    def changed(self) -> None:
+        """A service may have become idle."""
+        for bell in self._watchers:
+            bell.ring()
+
+    @contextmanager
+    def _watching(self, bell: Bell) -> Iterator[None]:
+        self._watchers.append(bell)
+        try:
+            yield
+        finally:
+            self._watchers.remove(bell)
+
+    @contextmanager
+    def draining(self, bell: Bell) -> Iterator[None]:
+        """The bell rings at each change."""
+        self.drains += 1
+        try:
+            with self._watching(bell):
+                yield
+        finally:
+            self.drains -= 1
+
+    def begin_leaving(self, grace: float) -> None:
+        self.leaving, self._grace_ends = True, self._clock.monotonic() + grace
+        self.changed()
+
+    async def wait_until(self, condition: Callable[[], bool], *, within_grace: bool = False) -> None:
+        with self._watching(bell := Bell()):
+            while not condition():
+                left = self._grace_ends - self._clock.monotonic() if within_grace else None
+                if left is not None and left <= 0:
+                    return
+                await self._clock.wait(left, bell, pace="eager")
+
+    def count_work(self, amount: int) -> None:
+        self.work_done += amount
+
+    def count_outcomes(self, records: Iterable[Record]) -> None:
+        for record in records:
+            self.ended[record.state] += 1
+
+    def count_passed(self, jobs: Collection[str]) -> None:
+        """An item has left each of these jobs."""
+        now = self._clock.monotonic()
+        if not self._passed or now - self._passed[-1][0] >= _BUCKET:
+            self._passed.append((now, Counter()))
+        counts = self._passed[-1][1]
+        for job in jobs:
+            counts[job] += 1
+
+    def recent_rates(self) -> dict[str, float]:
+        """The items a minute that left each job."""
+        now = self._clock.monotonic()
+        while self._passed and now - self._passed[0][0] > RATE_WINDOW:
+            self._passed.popleft()
+        passed = sum((counts for _, counts in self._passed), Counter[str]())
+        buckets = max(1, (self._clock.time() - self._started_at) // _BUCKET + 1)
+        minutes = min(RATE_WINDOW, buckets * _BUCKET) / 60
+        return {job: round(count / minutes, 1) for job, count in passed.items()}
