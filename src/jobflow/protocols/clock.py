@@ -8,37 +8,47 @@ from typing import Literal, Protocol, TypeAlias
 import anyio
 import anyio.lowlevel
 
-from jobflow.runtime.loops import Wakeup, current_loop
-
+#: How a virtual clock may treat a wait. A real clock ignores it.
+#:
+#: - `"exact"`: the wait ends at its time.
+#: - `"routine"`: it may be stretched, so that a month passes without millions of idle polls.
+#: - `"eager"`: the clock moves time forward by itself until the wait ends.
 Pace: TypeAlias = Literal["exact", "routine", "eager"]
 
-#: A time that was waited for must not look a hair later than now, as sums of floats can make it.
+#: Seconds of tolerance in comparing times. Without it, rounding could leave a deadline just ahead of the
+#: clock after the wait for it has ended.
 ROUNDING = 1e-6
 
 
 class Bell:
-    """Wakes the one task that listens to it. A ring that nobody heard is kept for the next wait."""
+    """Ends a `Clock.wait` early, when there is news for the task that waits.
+
+    One task at a time may wait on a bell. If it rings while nobody waits, `rung` stays true and the next wait
+    returns at once. It is not thread-safe: use it only on its event loop.
+    """
 
     __slots__ = ("_heard", "rung")
 
     def __init__(self) -> None:
         self.rung = False
-        self._heard: Wakeup | None = None
+        self._heard: anyio.Event | None = None
 
     def ring(self) -> None:
+        """Wake the waiting task, or end the next wait if there is none."""
         self.rung = True
         if self._heard is not None:
             self._heard.set()
 
     def clear(self) -> None:
-        """Call this before looking at what a ring is about, so that only later news ends the next wait."""
+        """Forget earlier rings. Call it before checking for work, so that only later news ends a wait."""
         self.rung = False
 
     async def wait(self) -> None:
+        """Return once the bell has rung, and clear it."""
         if self.rung:
             await anyio.lowlevel.checkpoint()
         else:
-            self._heard = Wakeup(current_loop())
+            self._heard = anyio.Event()
             try:
                 await self._heard.wait()
             finally:
@@ -47,6 +57,11 @@ class Bell:
 
 
 class Clock(Protocol):
+    """The source of all times and waits of an engine or a client, which take one as `clock=`.
+
+    The default is the system's. In tests, `jobflow.testing.VirtualClock` makes days pass in moments.
+    """
+
     def now(self) -> datetime:
         """The wall-clock time, in UTC. It may jump."""
 
@@ -59,8 +74,8 @@ class Clock(Protocol):
     async def wait(self, seconds: float | None, bell: Bell | None = None, *, pace: Pace = "exact") -> None:
         """Return when `seconds` have passed (`None` is never) or the bell rings.
 
-        `pace` matters only to a virtual clock. It may stretch a `"routine"` wait, so that a month passes
-        without five million idle polls, and it moves time by itself during an `"eager"` one.
+        `pace` matters only to a virtual clock. It may stretch a `"routine"` wait, and it moves time forward
+        by itself during an `"eager"` one.
         """
 
     def working(self, patience: float) -> AbstractContextManager[object]:
@@ -68,6 +83,8 @@ class Clock(Protocol):
 
 
 class SystemClock:
+    """The real time, and the default `Clock`."""
+
     _NOTHING = nullcontext()
 
     def now(self) -> datetime:

@@ -1,11 +1,10 @@
-"""The little that is done on asyncio or trio directly, where anyio's way costs more than a small item."""
+"""Reaching an event loop from another thread without waiting for it, which anyio does not offer."""
 
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import anyio
 import anyio.lowlevel
 
 
@@ -24,23 +23,3 @@ def call_soon(loop: Any, callback: Callable[[], object]) -> None:
     schedule = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
     with suppress(RuntimeError):  # the loop has ended
         schedule(callback)
-
-
-class Wakeup:
-    """An event for one wait by one task."""
-
-    __slots__ = ("_event", "_future")
-
-    def __init__(self, loop: Any) -> None:
-        self._future = loop.create_future() if hasattr(loop, "create_future") else None
-        if self._future is None:
-            self._event = anyio.Event()
-
-    def set(self) -> None:
-        if self._future is None:
-            self._event.set()
-        elif not self._future.done():
-            self._future.set_result(None)
-
-    def wait(self) -> Awaitable[object]:
-        return self._event.wait() if self._future is None else self._future
