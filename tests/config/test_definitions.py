@@ -271,7 +271,7 @@ def test_an_outline_is_still_checked(monkeypatch):
         "catch_up": -1,
     }
     errors = errors_of(build_job, "job", definition, KINDS, stand_in=True)
-    assert errors.keys() == {"poller.folder", "poller.folder.order", "catch_up"}
+    assert errors.keys() == {"poller.folder.storage_options", "poller.folder.order", "catch_up"}
 
 
 class Colour(enum.Enum):

@@ -23,7 +23,7 @@ def test_the_example_plugin_is_installed_and_its_kinds_run_in_an_engine(tmp_path
     shutil.copytree(EXAMPLE, copy, ignore=shutil.ignore_patterns("ledger"))
 
     def python(*arguments):
-        environment = os.environ | {"PYTHONPATH": str(site)}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), *sys.path])}
         done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout.splitlines()

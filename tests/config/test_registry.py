@@ -42,7 +42,7 @@ def test_every_built_in_kind_is_an_entry_point(module, base):
     group, registry = module.__name__.removeprefix("jobflow."), Registry()
     public = [getattr(module, name) for name in module.__all__]
     kinds = {
-        c for c in public if isinstance(c, type) and issubclass(c, base) and ".core." not in c.__module__
+        c for c in public if isinstance(c, type) and issubclass(c, base) and ".model." not in c.__module__
     }
     assert kinds == {registry.find(group, name) for name in registry.names(group)}
 

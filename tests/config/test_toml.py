@@ -2,10 +2,11 @@ import shutil
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 
+import attrs
 import pytest
 from support.kinds import KINDS, Declined, connect, errors_of, is_busy, read, rows
 
-from jobflow import ConfigError, Exponential, Registry, RetryPolicy, load_jobs
+from jobflow import ConfigError, Exponential, Kind, Registry, RetryPolicy, load_jobs
 from jobflow import schedules as s
 from jobflow.conditions import During, FileAvailable, ItemAvailable, When
 from jobflow.pollers import Companions, Immediately, Marker, Quiet, Subfolders
@@ -214,6 +215,28 @@ def test_a_setting_that_is_wrong_does_not_make_its_neighbours_look_wrong(load):
     assert list(errors) == ["jobs.a.poller.folder", "jobs.a.retry.delay.cap"]
 
 
+def test_the_place_of_an_error_does_not_depend_on_its_wording(load):
+    def even(_, __, value):
+        if value % 2:
+            raise ValueError("pages come in pairs")
+
+    @attrs.frozen
+    class Booklet:
+        sides: int = attrs.field(validator=even)
+        pages: int = 2
+        stapled: bool = False
+
+        def __attrs_post_init__(self):
+            if self.stapled:
+                raise ConfigError("pages cannot be stapled here")
+
+    kinds = {"read": Kind(read, config=Booklet)}
+    for table, place in [("sides = 1", "sides"), ("sides = 2, stapled = true", "stapled")]:
+        assert list(errors_of(load, f"{JOB}config = {{ pages = 4, {table} }}", kinds)) == [
+            f"jobs.a.config.{place}"
+        ]
+
+
 def test_a_manual_step_takes_only_then(load):
     assert list(errors_of(load, '[jobs.a]\nkind = "manual"\ntimeout = 5')) == ["jobs.a.timeout"]
 
@@ -226,6 +249,7 @@ def test_a_manual_step_takes_only_then(load):
         ('[jobs]\nkind = "read"', r"\[jobs.NAME\]"),
         (JOB + r'poller.folder = "C:\inbox"', "line 3.*single quotes"),
         (JOB + "timeout = 5m\n", "line 3.*Put text in quotes"),
+        (JOB + "# None = True\ntimeout = 5m\nthen = “b”\n", "line 4.*Put text in quotes"),
         (JOB + "then = “b”", "straight quotes"),
         (JOB + "concurrency = None", "For none, write false"),
         (JOB + "retry = {\nretries = 1 }", "must end on the line"),

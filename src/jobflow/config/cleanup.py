@@ -57,7 +57,9 @@ class Cleanup:
 
     def _refuse_queue(self, path: str) -> None:
         if _is_ours(path):
-            raise ConfigError(f"folder={self.root.address!r} is in {OURS}, which holds unfinished work.")
+            raise ConfigError(
+                f"folder={self.root.address!r} is in {OURS}, which holds unfinished work.", setting="folder"
+            )
 
     def check_links(self) -> None:
         """The folder itself may be reached through a link, but not one that leads into a queue."""

@@ -10,6 +10,7 @@ import typing
 from collections import abc
 from collections.abc import Callable, Iterator, Mapping
 from datetime import date, datetime, time, timedelta
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
@@ -22,7 +23,7 @@ from jobflow.model.retry import Cause, Exponential, RetryPolicy
 from jobflow.values.checks import Named
 from jobflow.values.times import Duration
 
-# Where a signature says less, or more, than a file may.
+# The settings whose type in a file differs from the one in their class's signature.
 _HINTS: Mapping[tuple[object, str], Any] = {
     (RetryPolicy, "delays"): Mapping[Cause, Duration | Exponential],
     (Lane, "jobs"): list[str],
@@ -49,7 +50,8 @@ class Setting(NamedTuple):
     required: bool
     default: object
     converter: Callable[[Any], Any] | None
-    spread: bool  # *args
+    validator: Callable[[Any], object] | None  # that of an attrs field, called with no instance
+    spread: bool  # whether it is *args
 
 
 def settings_of(target: Callable[..., Any]) -> dict[str, Setting]:
@@ -72,6 +74,7 @@ def settings_of(target: Callable[..., Any]) -> dict[str, Setting]:
             required=parameter.default is parameter.empty,
             default=field.default if field else parameter.default,
             converter=field.converter if field and not isinstance(field.converter, attrs.Converter) else None,
+            validator=partial(field.validator, None, field) if field and field.validator else None,
             spread=spread,
         )
     return settings

@@ -1,7 +1,7 @@
 """Calling a class with settings that were read, and learning of every error instead of the first."""
 
-import re
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
@@ -24,7 +24,7 @@ def gap_among(values: Collection[object]) -> Gap | None:
 def _message(error: Exception, origin: str) -> str:
     if isinstance(error, ConfigError):
         return str(error)
-    # What a validator raises. Those of attrs add more arguments.
+    # Validators raise these. Those of attrs put the field and the value in further arguments.
     if not origin and isinstance(error, ValueError | TypeError) and error.args:
         return str(error.args[0])
     return f"{origin or 'It'} failed: {describe_error(error)}"
@@ -39,7 +39,8 @@ def make(
 ) -> Any:
     """The instance, or a `Gap`. `report` gets each error, with the setting that is to blame if one is.
 
-    A class stops at its first error. So a setting that is wrong is left out, and the class is asked again.
+    A class stops at its first error. To find the others, a setting that is wrong in itself is left out and
+    the class is called again.
     """
     values = dict(given)
     for name, value in given.items():
@@ -51,21 +52,48 @@ def make(
 
     while not any(isinstance(value, Gap) and settings[name].required for name, value in values.items()):
         good = {name: value for name, value in values.items() if not isinstance(value, Gap)}
-        left_out = values.keys() - good.keys()
         try:
             made = _call(target, settings, good)
         except Exception as error:
-            message = _message(error, origin)
+            if culprit := _wrong_in_itself(error, settings, good):
+                values[culprit] = report(culprit, _message(error, origin))
+            elif len(good) < len(values):
+                break  # the error may only be that the class misses a setting that was left out
+            else:
+                return report(_only_obstacle(target, settings, good), _message(error, origin))
         else:
             return gap_among(values.values()) or made
-        if left_out & set(re.findall(r"\w+", message)):
-            break  # it misses what was left out
-        # Errors start with the setting's name, ours and those of attrs' validators.
-        first = re.match(r"'?(\w+)['=\[ ]", message)
-        if first is None or first[1] not in good:
-            return gap_among([report(None, message), *values.values()])
-        values[first[1]] = report(first[1], message)
     return gap_among(values.values())
+
+
+def _wrong_in_itself(
+    error: Exception, settings: Mapping[str, Setting], values: Mapping[str, Any]
+) -> str | None:
+    """The setting that the error carries, or whose attrs validator raises the same error when run alone."""
+    if isinstance(error, ConfigError) and error.setting in values:
+        return error.setting
+    for name, value in values.items():
+        convert, validate = settings[name].converter, settings[name].validator
+        try:
+            if validate:
+                validate(convert(value) if convert else value)
+        except Exception as alone:
+            if (type(alone), alone.args) == (type(error), error.args):
+                return name
+    return None
+
+
+def _only_obstacle(
+    target: Callable[..., Any], settings: Mapping[str, Setting], values: Mapping[str, Any]
+) -> str | None:
+    """The optional setting without which the class accepts the rest, if there is exactly one."""
+    obstacles = []
+    for name in values:
+        if not settings[name].required:
+            with suppress(Exception):
+                _call(target, settings, {other: value for other, value in values.items() if other != name})
+                obstacles.append(name)
+    return obstacles[0] if len(obstacles) == 1 else None
 
 
 def _call(target: Callable[..., Any], settings: Mapping[str, Setting], values: Mapping[str, Any]) -> Any:

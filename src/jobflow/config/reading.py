@@ -17,7 +17,7 @@ from jobflow.config.registry import FAMILIES, Registry
 from jobflow.config.scalars import describe, read_scalar
 from jobflow.model.condition import AllOf, AnyOf, Condition, Not
 from jobflow.model.schedule import Schedule
-from jobflow.values.errors import ConfigError, did_you_mean
+from jobflow.values.errors import ConfigError, closest, did_you_mean
 
 #: Written beside a schedule's kind, and applied in this order.
 LIMITS = ("between", "skipping")
@@ -212,8 +212,8 @@ class Reader:
             nearest = did_you_mean(name.lower(), settings)
             listed = f" Use {', '.join(settings)}." if settings else ""
             self.wrong(places[name], f"There is no such setting.{nearest or listed}")
-            # One slip is one error: what was misspelt is not also missing.
-            values |= {meant: Gap.WRONG for meant in absent if repr(meant) in nearest}
+            if (meant := closest(name.lower(), settings)) in absent:
+                values[meant] = Gap.WRONG  # so that a misspelt setting is not also reported as missing
         for name in absent:
             if settings[name].required and name not in values:
                 values[name] = self.wrong((*place, name), "It is missing, and has no default.")

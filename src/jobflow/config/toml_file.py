@@ -2,6 +2,7 @@
 
 import os
 import re
+from bisect import bisect_left
 from typing import Any
 
 import attrs
@@ -18,7 +19,7 @@ from jobflow.values.errors import ConfigError, did_you_mean
 MAX_FILE_BYTES = 1024 * 1024
 
 _SHAPE = "Start each job with [jobs.NAME], and each lane with [[lanes]]."
-# What a line that TOML refuses most often has.
+# Common mistakes in a line that TOML refuses, each with its fix.
 _SLIPS = {
     r'"[^"]*\\': " Put a path with backslashes in single quotes.",
     "[\u2018\u2019\u201c\u201d\u201e]": " Use straight quotes.",
@@ -87,16 +88,27 @@ def _parse(file: str) -> dict[str, Any]:
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise ConfigError(f"{file} is not valid TOML: {error}.{_advice(text, str(error))}") from None
+        raise ConfigError(f"{file} is not valid TOML: {error}.{_advice(text, error)}") from None
     if _is_too_deep(document):
         raise too_deep
     return document
 
 
-def _advice(text: str, error: str) -> str:
-    """A likely fix. The line is not quoted, since it may hold a password."""
-    number = re.search(r"at line (\d+)", error)
-    line = text.split("\n")[int(number[1]) - 1 if number else -1][:1000]
+def _advice(text: str, error: ValueError) -> str:
+    """A likely fix for the line that TOML refused. The line is not quoted, since it may hold a password."""
+    import tomllib
+
+    lines = text.split("\n")
+
+    def fails_alike(last: int) -> bool:
+        try:
+            tomllib.loads("\n".join(lines[: last + 1]) + "\n")
+        except ValueError as other:
+            return other.args == error.args
+        return False
+
+    # Before Python 3.14 the error has no `lineno`, so find the shortest start of the file that gives it.
+    line = lines[bisect_left(range(len(lines) - 1), True, key=fails_alike)][:1000]
     return next((advice for slip, advice in _SLIPS.items() if re.search(slip, line)), "")
 
 

@@ -131,7 +131,9 @@ class Job:
         checks.optional_count(self.max_per_turn, "max_per_turn")
         checks.optional_count(self.max_per_poll, "max_per_poll")
         if checks.count(self.catch_up, "catch_up", least=0) > MAX_CATCH_UP:
-            raise ConfigError(f"catch_up={self.catch_up} is too many runs. Use at most {MAX_CATCH_UP}.")
+            raise ConfigError(
+                f"catch_up={self.catch_up} is too many runs. Use at most {MAX_CATCH_UP}.", setting="catch_up"
+            )
         if self.poller is not None:
             checks.instance(self.poller, "poller", Poller, "Folder('inbox') or Query(rows, key=...)")
         elif self.schedule is not None and self.schedule.needs_poller:

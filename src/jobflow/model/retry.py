@@ -34,9 +34,13 @@ class Exponential:
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.factor, int | float) or not 1 <= self.factor < math.inf:
-            raise ConfigError(f"factor={self.factor!r} is not allowed. Use a number of 1 or more.")
+            raise ConfigError(
+                f"factor={self.factor!r} is not allowed. Use a number of 1 or more.", setting="factor"
+            )
         if not isinstance(self.jitter, int | float) or not 0 <= self.jitter <= 1:
-            raise ConfigError(f"jitter={self.jitter!r} is not allowed. Use a fraction from 0 to 1.")
+            raise ConfigError(
+                f"jitter={self.jitter!r} is not allowed. Use a fraction from 0 to 1.", setting="jitter"
+            )
         if self.cap < self.first:
             raise ConfigError(f"cap={self.cap} is below first={self.first}. Raise the cap.")
 

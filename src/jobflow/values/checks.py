@@ -22,7 +22,9 @@ class Named(Protocol):
 
 def count(value: int, name: str, *, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise ConfigError(f"{name}={value!r} is not allowed. Use a whole number of {least} or more.")
+        raise ConfigError(
+            f"{name}={value!r} is not allowed. Use a whole number of {least} or more.", setting=name
+        )
     return value
 
 
@@ -32,7 +34,7 @@ def optional_count(value: int | None, name: str) -> int | None:
 
 def flag(value: bool, name: str) -> bool:
     if not isinstance(value, bool):
-        raise ConfigError(f"{name}={value!r} is not allowed. Use True or False.")
+        raise ConfigError(f"{name}={value!r} is not allowed. Use True or False.", setting=name)
     return value
 
 
@@ -40,29 +42,38 @@ def choice(value: T, name: str, allowed: Collection[str]) -> T:
     if not isinstance(value, str) or value not in allowed:
         options = ", ".join(map(repr, allowed))
         raise ConfigError(
-            f"{name}={value!r} is not allowed. Use one of {options}.{did_you_mean(str(value), allowed)}"
+            f"{name}={value!r} is not allowed. Use one of {options}.{did_you_mean(str(value), allowed)}",
+            setting=name,
         )
     return value
 
 
 def instance(value: T, name: str, kind: type, example: str) -> T:
     if not isinstance(value, kind):
-        raise ConfigError(f"{name}={value!r} is not a {kind.__name__}. Use one such as {example}.")
+        raise ConfigError(
+            f"{name}={value!r} is not a {kind.__name__}. Use one such as {example}.", setting=name
+        )
     return value
 
 
 def function(value: T, name: str) -> T:
     if not callable(value):
-        raise ConfigError(f"{name}={value!r} cannot be called. Pass the function itself, without ().")
+        raise ConfigError(
+            f"{name}={value!r} cannot be called. Pass the function itself, without ().", setting=name
+        )
     return value
 
 
 def label(value: str, name: str) -> str:
     """A name that people choose, for a job, an event or a role."""
     if not isinstance(value, str) or not value.strip() or not value.isprintable():
-        raise ConfigError(f"{name}={value!r} is not a name. Use printable text, such as 'invoices'.")
+        raise ConfigError(
+            f"{name}={value!r} is not a name. Use printable text, such as 'invoices'.", setting=name
+        )
     if len(value) > MAX_NAME_LENGTH:
-        raise ConfigError(f"{name}={value[:40]!r}... is too long. Use at most {MAX_NAME_LENGTH} characters.")
+        raise ConfigError(
+            f"{name}={value[:40]!r}... is too long. Use at most {MAX_NAME_LENGTH} characters.", setting=name
+        )
     return value
 
 
@@ -109,7 +120,8 @@ def _accepted_counts(target: Callable[..., Any], name: str, argument: str) -> li
     if not counts:
         raise ConfigError(
             f"{name}={function_name(target)}{signature} must take {argument}, or nothing. "
-            "Bind other arguments with functools.partial."
+            "Bind other arguments with functools.partial.",
+            setting=name,
         )
     return counts
 

@@ -119,7 +119,10 @@ def encode_key(key: object) -> str:
 
 def check_priority(priority: int) -> int:
     if isinstance(priority, bool) or not isinstance(priority, int) or abs(priority) >= 2**31:
-        raise ConfigError(f"priority={priority!r} is not allowed. Use a whole number that fits in 32 bits.")
+        raise ConfigError(
+            f"priority={priority!r} is not allowed. Use a whole number that fits in 32 bits.",
+            setting="priority",
+        )
     return priority
 
 

@@ -8,7 +8,14 @@ class JobflowError(Exception):
 
 
 class ConfigError(JobflowError, ValueError):
-    """A value is wrong. The message names it and says how to fix it."""
+    """A value is wrong. The message names it and says how to fix it.
+
+    `setting` is the name of the argument, if its value is wrong whatever the other arguments are.
+    """
+
+    def __init__(self, *args: object, setting: str | None = None) -> None:
+        super().__init__(*args)
+        self.setting = setting
 
 
 class NotFoundError(JobflowError, LookupError):
@@ -32,11 +39,16 @@ def missing_extra(extra: str, feature: str) -> ConfigError:
     return ConfigError(f"{feature} needs the extra {extra!r}. Install jobflow-engine[{extra}].")
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence to append to an error about an unknown name, or nothing if no name is close."""
+def closest(name: str, known: Iterable[str]) -> str | None:
+    """The known name that a misspelt one most likely means, if any is close."""
     from difflib import get_close_matches
 
-    return "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, list(known), n=1))
+    return next(iter(get_close_matches(name, list(known), n=1)), None)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error about an unknown name, or nothing if no name is close."""
+    return "" if (match := closest(name, known)) is None else f" Did you mean {match!r}?"
 
 
 def ungrouped(error: BaseException) -> BaseException:

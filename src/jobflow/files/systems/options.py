@@ -56,7 +56,10 @@ def check_names(options: Mapping[str, Any], known: Collection[str], subject: str
     for name in options:
         if name not in known:
             fix = f"Use {', '.join(sorted(known))}." if known else "Leave storage_options out."
-            raise ConfigError(f"{subject} has no storage option {name!r}. {fix}{did_you_mean(name, known)}")
+            raise ConfigError(
+                f"{subject} has no storage option {name!r}. {fix}{did_you_mean(name, known)}",
+                setting="storage_options",
+            )
 
 
 def check_login(options: Mapping[str, Any]) -> None:

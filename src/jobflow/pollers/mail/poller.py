@@ -62,7 +62,9 @@ def _mark(value: str | None) -> str | None:
 
 def _check_line(value: object, name: str) -> None:
     if not isinstance(value, str) or not value or re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", value):
-        raise ConfigError(f"{name} is empty, or is not one line of text. Use a str with no line end.")
+        raise ConfigError(
+            f"{name} is empty, or is not one line of text. Use a str with no line end.", setting=name
+        )
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -128,7 +130,9 @@ class Mailbox(Poller):
         self._check_login()
         self._check_mailboxes()
         if self.since is not None and (not isinstance(self.since, date) or isinstance(self.since, datetime)):
-            raise ConfigError(f"since={self.since!r} is not a day. Use a date, such as date(2027, 1, 31).")
+            raise ConfigError(
+                f"since={self.since!r} is not a day. Use a date, such as date(2027, 1, 31).", setting="since"
+            )
         checks.count(self.max_size, "max_size")
         checks.optional_count(self.max_per_poll, "max_per_poll")
         for name in ("ignore_case", "require_attachment", "original"):
@@ -140,11 +144,14 @@ class Mailbox(Poller):
         if not isinstance(self.host, str) or not _HOST.fullmatch(self.host):
             raise ConfigError(
                 "host is not a server's name. Use one such as 'imap.example.com', "
-                "and give port=, username= and password= on their own."
+                "and give port=, username= and password= on their own.",
+                setting="host",
             )
         checks.choice(self.tls, "tls", PORTS)
         if self.port is not None and checks.count(self.port, "port") > 65_535:
-            raise ConfigError(f"port={self.port} is not a port. Use a number from 1 to 65535.")
+            raise ConfigError(
+                f"port={self.port} is not a port. Use a number from 1 to 65535.", setting="port"
+            )
         if self.tls == "none" and self.ca_file is not None:
             raise ConfigError("ca_file has no effect with tls='none'. Leave one of them out.")
 
