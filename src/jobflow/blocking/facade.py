@@ -1,10 +1,9 @@
-"""The async classes, one line for each method. Signatures and docstrings come from there."""
+"""Blocking wrappers of the async `Client` and `Engine`, from which they take signatures and docstrings."""
 
 import atexit
-import copy
 import inspect
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial, wraps
 from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeAlias, TypeVar
@@ -13,9 +12,14 @@ import anyio
 
 from jobflow.blocking.loop_thread import LoopThread, Task
 from jobflow.client.client import Client as AsyncClient
+from jobflow.client.items import Items
 from jobflow.engine.engine import Engine as AsyncEngine
 from jobflow.engine.shared import hooks
 from jobflow.model.events import Event
+from jobflow.model.item import Item
+from jobflow.model.job import Job
+from jobflow.protocols.store import Record
+from jobflow.values.checks import job_name
 from jobflow.values.errors import ConfigError, StateError
 
 P = ParamSpec("P")
@@ -46,29 +50,26 @@ def _on_the_loop(method: Method[P, T]) -> Method[P, T]:
     return call
 
 
-def _on_this_thread(method: Method[P, Coroutine[Any, Any, T]]) -> Method[P, T]:
-    """For a submit. Connections, cursors and Django's querysets belong to the thread that made them."""
+def _blocking_form_of(
+    method: Method[P, Coroutine[Any, Any, T]],
+) -> Callable[[Callable[..., T]], Method[P, T]]:
+    """Give a method that is written out here the signature and docstring of the async one."""
+    return wraps(method)
 
-    @wraps(method)
-    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        if inspect.iscoroutinefunction(getattr(kwargs.get("connection"), "commit", None)):
-            raise ConfigError("connection= is async. Use a blocking connection, or jobflow.Client.")
 
-        async def send_to_the_loop(part: Callable[[], Awaitable[Any]]) -> Any:
-            return self._loop.run(part)
+def _run_without_loop(write: Coroutine[Any, Any, T]) -> T:
+    """Run `Store.add(connection=...)` on this thread, which owns the connection.
 
-        here: Any = copy.copy(self.asynchronous)
-        here._on_loop = send_to_the_loop
-        coroutine = method(here, *args, **kwargs)
-        try:
-            coroutine.send(None)
-        except StopIteration as end:
-            result: T = end.value
-            return result
-        coroutine.close()
-        raise StateError("The store's add() waited for an event loop, which it must not with connection=.")
-
-    return call
+    The protocol makes it a coroutine, but with a blocking connection it never suspends. An event loop is no
+    alternative: this thread may be running one already, and Django refuses queries under one.
+    """
+    try:
+        write.send(None)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    write.close()
+    raise StateError("The store's add() waited for an event loop, which it must not with connection=.")
 
 
 def _takes_the_arguments_of(model: Method[P, None]) -> Callable[[Callable[..., None]], Method[P, None]]:
@@ -112,8 +113,33 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    submit = _on_this_thread(AsyncClient.submit)
-    submit_many = _on_this_thread(AsyncClient.submit_many)
+    # Records are made on the caller's thread, which has the tracing context and owns any cursor or queryset.
+
+    @_blocking_form_of(AsyncClient.submit)
+    def submit(self, job: Job | str, data: Any = None, *, connection: object = None, **options: Any) -> Item:
+        record = self.asynchronous._submitter.record(job_name(job), data, **options)
+        return self._add(record.job, [record], connection)[0]
+
+    @_blocking_form_of(AsyncClient.submit_many)
+    def submit_many(
+        self, job: Job | str, many_data: Iterable[Any], *, connection: object = None, **options: Any
+    ) -> Items:
+        name = job_name(job)
+        return self._add(
+            name, list(self.asynchronous._submitter.records(name, many_data, **options)), connection
+        )
+
+    def _add(self, job: str, records: Sequence[Record], connection: object) -> Items:
+        submitter = self.asynchronous._submitter
+        if connection is None:
+            stored = self._loop.run(partial(submitter.add, job, records))
+        elif inspect.iscoroutinefunction(getattr(connection, "commit", None)):
+            raise ConfigError("connection= is async. Use a blocking connection, or jobflow.Client.")
+        else:
+            prepared = self._loop.run(partial(submitter.prepare, job, records))
+            stored = _run_without_loop(submitter.write(prepared, connection))
+        return Items(stored, self.asynchronous._session.item)
+
     item = _blocking(AsyncClient.item)
     items = _blocking(AsyncClient.items)
     release = _blocking(AsyncClient.release)
@@ -171,7 +197,7 @@ class Engine(Client):
     def stop(self) -> None:
         """Leave as `async with` does: running items get their grace period, and the rest are returned."""
         if self._loop.inherited:
-            return  # it is the parent's to stop
+            return  # this is a forked child, and the engine runs in the parent
         self._loop.check_caller()
         if self._host is not None:
             self._host.cancel()
@@ -189,7 +215,7 @@ class Engine(Client):
 
 
 class EventStream:
-    """It ends when the engine is stopped, or at `close()`."""
+    """An iterator over an engine's events. It ends when the engine is stopped, or at `close()`."""
 
     def __init__(self, engine: Engine, stream: hooks.EventStream) -> None:
         self._engine = engine

@@ -4,7 +4,7 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
-from typing import Any, Literal, Self, TypeAlias, TypeVar
+from typing import Any, Literal, Self, TypeAlias
 
 import anyio
 import anyio.lowlevel
@@ -15,6 +15,7 @@ from jobflow.client.items import Items
 from jobflow.client.monitored_store import PAGE, pages
 from jobflow.client.session import Session
 from jobflow.client.status import Status, gather_status
+from jobflow.client.submitter import Submitter
 from jobflow.config import Kinds, Registry, as_registry, resolve_store
 from jobflow.model import rules
 from jobflow.model.item import Item, State
@@ -22,19 +23,13 @@ from jobflow.model.job import Job
 from jobflow.model.notes import JobState, Signal
 from jobflow.protocols.clock import Clock, SystemClock
 from jobflow.protocols.store import Record, Store, Where
-from jobflow.runtime.ids import new_ids
 from jobflow.values import checks
 from jobflow.values.checks import job_name
 from jobflow.values.data import Tag, encode_data
-from jobflow.values.errors import ConfigError, StateError
+from jobflow.values.errors import StateError
 from jobflow.values.times import Duration, duration
 
-T = TypeVar("T")
-
 StoreLocation: TypeAlias = Store | str | os.PathLike[str]
-
-#: The most items in one `submit_many`, which is one transaction.
-MAX_SUBMITTED = 10_000_000
 
 
 class Client:
@@ -57,12 +52,11 @@ class Client:
         self._owns_store = resolved is not store
         seconds = duration(patience, "patience").total_seconds()
         self._session = self._make_session(resolved, clock or SystemClock(), registry, seconds)
-
-        self._trace: Callable[[], str | None] = lambda: None
+        self._submitter = Submitter(self._session, self._admit)
 
     def trace_with(self, context: Callable[[], str | None]) -> None:
         """Store the caller's tracing context with each submitted item, where it is `item.trace`."""
-        self._trace = context
+        self._submitter.trace = context
 
     def _make_session(self, store: Store, clock: Clock, registry: Registry, patience: float) -> Session:
         return Session(store, clock, registry, patience)
@@ -100,19 +94,8 @@ class Client:
 
         With the host's database `connection`, the item is added inside that connection's transaction.
         """
-        now = self._session.clock.time()
-        record = rules.created(
-            new_ids()(),
-            job_name(job),
-            now,
-            data,
-            key=key,
-            priority=priority,
-            at=at,
-            tags=tags,
-            trace=self._trace(),
-        )
-        [stored] = await self._add(record.job, [record], connection)
+        record = self._submitter.record(job_name(job), data, key=key, priority=priority, at=at, tags=tags)
+        [stored] = await self._submitter.add(record.job, [record], connection)
         return self._session.item(stored)
 
     async def submit_many(
@@ -127,44 +110,12 @@ class Client:
         connection: object = None,
     ) -> Items:
         """Add an item for each value, all or none. `key` is a function of the value."""
-        if not isinstance(many_data, Iterable) or isinstance(many_data, str | bytes | Mapping):
-            raise ConfigError(
-                f"many_data is a {type(many_data).__name__}. Use a list, or submit for one item."
-            )
-        if key is not None:
-            checks.function(key, "key")
-        next_id, records = new_ids(), list[Record]()
-        template = rules.created(
-            "",
-            job_name(job),
-            self._session.clock.time(),
-            priority=priority,
-            at=at,
-            tags=tags,
-            trace=self._trace(),
-        )
-        for data in many_data:
-            if len(records) == MAX_SUBMITTED:
-                raise ConfigError(f"many_data has over {MAX_SUBMITTED:,} values. Submit them in parts.")
-            try:
-                records.append(rules.like(template, next_id(), data, None if key is None else key(data)))
-            except ConfigError as error:
-                raise ConfigError(f"many_data[{len(records)}]: {error} Nothing was submitted.") from None
+        name, records = job_name(job), list[Record]()
+        for record in self._submitter.records(name, many_data, key=key, priority=priority, at=at, tags=tags):
+            records.append(record)
             if connection is None and not len(records) % PAGE:
-                await self._on_loop(anyio.lowlevel.checkpoint)
-        return Items(await self._add(template.job, records, connection), self._session.item)
-
-    async def _add(self, job: str, records: Sequence[Record], connection: object) -> Sequence[Record]:
-        session, admitted = self._session, partial(self._admit, job, records)
-        if connection is None:
-            return await self._on_loop(partial(session.add, job, admitted))
-        # Only the host can repeat a write in its own transaction.
-        await self._on_loop(partial(session.do, session.store.open, job))
-        return await session.store.add(admitted(), session.clock.time(), connection=connection)
-
-    async def _on_loop(self, part: Callable[[], Awaitable[T]]) -> T:
-        """All that a submit may suspend for. `jobflow.blocking` runs the rest on its caller's thread."""
-        return await part()
+                await anyio.lowlevel.checkpoint()
+        return Items(await self._submitter.add(name, records, connection), self._session.item)
 
     def _admit(self, job: str, records: Sequence[Record]) -> Sequence[Record]:
         """A job that no engine has registered yet may be about to start, so its items are accepted."""
