@@ -64,15 +64,12 @@ def test_a_mailbox_loads_from_toml(tmp_path, monkeypatch):
     assert (poller.since, poller.mark) == (date(2027, 1, 31), "\\Seen")
 
 
-def test_the_mail_libraries_are_not_imported_until_a_look_and_a_missing_extra_is_named():
+def test_the_mail_libraries_are_not_imported_until_a_look():
     program = f"""if True:
         import sys
         from jobflow.pollers import Mailbox
         Mailbox(**{SETTINGS})
-        print([name for name in ("imap_tools", "imaplib", "ssl") if name in sys.modules])
-        sys.modules["imap_tools"] = None
-        Mailbox(**{SETTINGS})
+        print([name for name in ("imaplib", "ssl") if name in sys.modules])
     """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout == "[]\n"
-    assert "Install jobflow-engine[imap]" in result.stderr

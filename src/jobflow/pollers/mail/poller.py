@@ -5,7 +5,6 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import date, datetime, timedelta
 from functools import partial
-from importlib.util import find_spec
 from typing import Literal
 
 import attrs
@@ -20,7 +19,7 @@ from jobflow.model.poller import Found, Poller
 from jobflow.pollers.mail.receipts import receipt_for
 from jobflow.values import checks
 from jobflow.values.data import Tag, check_priority, encode_tags
-from jobflow.values.errors import ConfigError, missing_extra
+from jobflow.values.errors import ConfigError
 from jobflow.values.times import Duration, Forever, duration, retention
 
 #: Each look logs in, and providers limit how often an account may.
@@ -124,8 +123,6 @@ class Mailbox(Poller):
         )
 
     def __attrs_post_init__(self) -> None:
-        if find_spec("imap_tools") is None:
-            raise missing_extra("imap", "Mailbox")
         self._check_server()
         self._check_login()
         self._check_mailboxes()

@@ -1,10 +1,8 @@
-"""One IMAP connection, and the few commands that a look needs.
-
-The commands are imaplib's: imap-tools expunges everyone's deleted mail whenever it sets a flag.
-"""
+"""One IMAP connection, and the few commands that a look needs."""
 
 import base64
 import imaplib
+import io
 import re
 import socket
 import ssl
@@ -15,8 +13,6 @@ from datetime import UTC, date, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
-from imap_tools.utils import encode_folder
-
 from jobflow.pollers.mail.poller import Mailbox
 from jobflow.values.data import describe_error, storable
 from jobflow.values.errors import JobflowError
@@ -26,6 +22,8 @@ Args = TypeVarTuple("Args")
 
 #: Servers limit the length of a command.
 _UIDS_PER_COMMAND = 500
+#: The most bytes in a line from the server. A search gives all its UIDs on one line.
+_MAX_LINE = 20 * 1024 * 1024
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 
 
@@ -34,6 +32,8 @@ class MailError(JobflowError):
 
 
 class Numbering(NamedTuple):
+    """How the server numbers the messages of a mailbox: its UIDVALIDITY and UIDNEXT."""
+
     validity: int  # a UID means the same message for as long as this stays the same
     next_uid: int | None
 
@@ -48,16 +48,41 @@ class Envelope(NamedTuple):
 
 
 class _Client(imaplib.IMAP4):
+    """imaplib's client, on a socket that is already connected, and with a higher limit on a line's length.
+
+    It does its own reading, because imaplib's limit of 1 MB can only be raised for the whole process.
+    """
+
     def __init__(self, connection: socket.socket, host: str, port: int) -> None:
         self._connection = connection
+        self._incoming = connection.makefile("rb")
         super().__init__(host, port)
 
     def _create_socket(self, timeout: float | None) -> socket.socket:
         return self._connection
 
+    def _reader(self) -> io.BufferedReader:
+        if self._connection is not self.sock:  # STARTTLS has replaced the socket
+            self._incoming.close()
+            self._connection, self._incoming = self.sock, self.sock.makefile("rb")
+        return self._incoming
+
+    def read(self, size: int) -> bytes:
+        return self._reader().read(size)
+
+    def readline(self) -> bytes:
+        line = self._reader().readline(_MAX_LINE + 1)
+        if len(line) > _MAX_LINE:
+            raise self.error(f"it sent a line of over {_MAX_LINE:,} bytes.")
+        return line
+
+    def shutdown(self) -> None:
+        self._incoming.close()
+        super().shutdown()
+
 
 class ImapSession:
-    """Its commands block, and are made through `call`. Any thread may `close` it at any time."""
+    """One IMAP connection. Its commands block, and are made through `call`. Any thread may `close` it."""
 
     _client: _Client
 
@@ -78,7 +103,7 @@ class ImapSession:
         finally:
             if self._closed:
                 self.close()
-        # Outside the handler, since the original error may quote what was sent.
+        # Raised outside `except`, so that the original error, which may quote a password, is not attached.
         raise MailError(f"{self._settings.address} failed while {doing}: {cause}")
 
     def _describe(self, error: Exception) -> str:
@@ -169,7 +194,7 @@ class ImapSession:
         for chunk in _sets(uids):
             lines = _accepted(self._client.uid("FETCH", chunk, "(UID RFC822.SIZE FLAGS INTERNALDATE)"))
             found |= {envelope.uid: envelope for envelope in map(_envelope, lines) if envelope}
-        # Silence is no proof that a message has gone.
+        # A server may leave a message out of its answer, so search for those before taking them as gone.
         for chunk in _sets([uid for uid in uids if uid not in found]):
             found |= {uid: Envelope(uid, 0, False, None) for uid in self._search(chunk)}
         return [found[uid] for uid in uids if uid in found]
@@ -220,7 +245,12 @@ def _accepted(answer: tuple[str, list[Any]]) -> list[Any]:
 
 
 def _name(mailbox: str) -> str:
-    return encode_folder(mailbox).decode()
+    """A mailbox's name as a command takes it: quoted, and in the modified UTF-7 of RFC 3501, 5.1.3."""
+
+    def shifted(run: re.Match[str]) -> str:
+        return "&" + base64.b64encode(run[0].encode("utf-16-be"), b"+,").decode().rstrip("=") + "-"
+
+    return _quoted(re.sub(r"[^ -~]+", shifted, mailbox.replace("&", "&-")))
 
 
 def _quoted(text: str) -> str:
@@ -233,7 +263,7 @@ def _sets(uids: Sequence[int]) -> Iterator[str]:
 
 
 def _envelope(line: object) -> Envelope | None:
-    """None for the news that a server slips in when someone else changes a flag."""
+    """Parse a line of a FETCH answer. None for an unasked one, sent when another client changes a flag."""
     text = line.decode(errors="replace").upper() if isinstance(line, bytes) else ""
     facts = re.sub(r"FLAGS \([^)]*\)", "", text)  # anyone can invent a flag, such as UID
     uid, size = re.search(r"UID (\d+)", facts), re.search(r"RFC822\.SIZE (\d+)", facts)
