@@ -1,6 +1,7 @@
 """File events, in real time. The engines here would not poll again for an hour."""
 
 import itertools
+import logging
 import os
 import shutil
 import sys
@@ -13,7 +14,7 @@ from support.flows import drop, eventually, files_in, nothing, problems
 from jobflow import ConfigError, Engine, Job
 from jobflow.pollers import Folder, Immediately
 
-rust = pytest.importorskip("watchfiles._rust_notify")
+watchfiles = pytest.importorskip("watchfiles")
 
 
 def engine_for(*folders, clock=None, poll_interval="1h", **options):
@@ -62,11 +63,19 @@ async def test_events_resume_after_an_odd_name_and_after_the_folder_is_replaced(
         await until_noticed(inbox, inbox / "done")
 
 
+async def test_events_add_nothing_to_the_hosts_log(inbox, caplog):
+    caplog.set_level(logging.INFO)
+    async with engine_for(inbox) as engine:
+        await engine.drain()
+        await until_noticed(inbox, inbox / "done")
+    assert [record for record in caplog.records if record.name.startswith("watchfiles")] == []
+
+
 async def test_with_every_event_lost_nothing_else_changes(inbox, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise OSError("OS file watch limit reached")
 
-    monkeypatch.setattr(rust, "RustNotify", refuse)
+    monkeypatch.setattr(watchfiles, "watch", refuse)
     async with engine_for(inbox, poll_interval=0.1) as engine:
         await until_noticed(inbox, inbox / "done")
         assert await problems(engine) == ""

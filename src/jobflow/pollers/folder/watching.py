@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 import anyio
@@ -18,22 +18,31 @@ import anyio.to_thread
 
 logger = logging.getLogger(__name__)
 
-#: The milliseconds between the watcher's looks at its events, and the longest that it gathers a burst.
+#: In milliseconds: how often the watcher checks for events, and how long it may gather a burst of them.
 _STEP, _BURST = 25, 200
 #: The seconds between checks for folders that have appeared or were replaced.
 _RECHECK = 2
-#: The seconds for which leaving waits for the watcher, whose native code must not outlive the interpreter.
+#: The seconds that a shutdown waits for the watcher, whose native code must not outlive the interpreter.
 _PARTING = 0.2
-_DELETED = 3
+_THREAD = "jobflow-watch"
+
+# watchfiles logs each burst of changes as INFO. Drop those of our thread, and leave the host's own alone.
+logging.getLogger("watchfiles.main").addFilter(
+    lambda record: record.levelno > logging.INFO or threading.current_thread().name != _THREAD
+)
 
 
 class Listener(NamedTuple):
-    folders: Callable[[], Collection[str]]  # called in the watcher's thread, like `wants`
-    wants: Callable[[str], bool]  # a file's name
-    changed: Callable[[], None]
+    """A poller's interest in file events. `folders` and `wants` are called in the watcher's thread."""
+
+    folders: Callable[[], Collection[str]]  # the folders to watch
+    wants: Callable[[str], bool]  # whether a file of this name matters
+    changed: Callable[[], None]  # called on the event loop when such a file appears or changes
 
 
 class _Hub:
+    """The listeners of one event loop, and the thread that watches all their folders."""
+
     def __init__(self) -> None:
         self.listeners: tuple[Listener, ...] = ()
         self.turn = anyio.Lock()
@@ -49,7 +58,7 @@ class _Hub:
             finally:
                 ended.set()
 
-        threading.Thread(target=run, name="jobflow-watch", daemon=True).start()
+        threading.Thread(target=run, name=_THREAD, daemon=True).start()
         try:
             await anyio.sleep_forever()
         finally:
@@ -74,18 +83,30 @@ class _Hub:
                 stop.wait(_RECHECK)
 
     def _watch_until_stale(self, stop: threading.Event, call: Callable[[Callable[[], None]], None]) -> None:
-        # `watchfiles.watch` logs every change, and falls back to a polling of its own where we have ours.
-        from watchfiles._rust_notify import RustNotify
+        """Pass on events until the listeners or their folders change, which calls for a new watcher."""
+        from watchfiles import Change, watch
 
         listeners, checked = self.listeners, time.monotonic()
         plan = _plan(listeners)
         audiences: dict[str, list[Listener]] = {}
         for folder, _, listener in plan:
             audiences.setdefault(folder, []).append(listener)
-        with RustNotify(list(audiences), False, False, 1000, False, True) as notify:
-            while not stop.is_set() and listeners is self.listeners:
-                events = notify.watch(_BURST, _STEP, _BURST, stop)
-                paths = (path for kind, path in events if kind != _DELETED) if isinstance(events, set) else ()
+        bursts = watch(
+            *audiences,
+            watch_filter=None,  # the default one hides names that a job may want
+            debounce=_BURST,
+            step=_STEP,
+            stop_event=stop,
+            rust_timeout=_BURST,
+            yield_on_timeout=True,
+            debug=False,
+            force_polling=False,  # the engine polls already
+            recursive=False,
+            ignore_permission_denied=True,
+        )
+        with closing(bursts):
+            for events in bursts:
+                paths = (path for change, path in events if change != Change.deleted)
                 for listener in {
                     listener
                     for folder, name in map(os.path.split, paths)
@@ -93,6 +114,8 @@ class _Hub:
                     if listener.wants(name)
                 }:
                     call(listener.changed)
+                if listeners is not self.listeners:
+                    return
                 if time.monotonic() - checked >= _RECHECK:
                     checked = time.monotonic()
                     if _plan(listeners) != plan:
@@ -100,7 +123,7 @@ class _Hub:
 
 
 def _plan(listeners: Collection[Listener]) -> set[tuple[str, object, Listener]]:
-    """The folders that exist, each with what tells it from a successor: a watch does not follow a name."""
+    """The folders that exist, each with its inode: a folder that is replaced needs a new watch."""
     plan: set[tuple[str, object, Listener]] = set()
     for listener in listeners:
         for folder in listener.folders():
@@ -115,7 +138,7 @@ _hubs: anyio.lowlevel.RunVar[_Hub] = anyio.lowlevel.RunVar("jobflow watch")
 
 
 async def listen(listener: Listener) -> None:
-    """Pass on events until cancelled. The first listener runs the watcher for all, and then the next."""
+    """Pass on events until cancelled. One listener runs the shared watcher; when it ends, another does."""
     hub = _hubs.get(None)
     if hub is None:
         _hubs.set(hub := _Hub())
