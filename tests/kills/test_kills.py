@@ -1,8 +1,17 @@
 import itertools
-import math
 
 import pytest
-from support.kills import THOROUGH, Disk, Scenario, World, kill_at_each_step, pause_at_each_step, sample
+from support.kills import (
+    THOROUGH,
+    Disk,
+    Event,
+    Scenario,
+    World,
+    kill_at_each_step,
+    pause_at_each_step,
+    race,
+    sample,
+)
 
 from jobflow.pollers import Companions, Marker, Subfolders
 
@@ -60,10 +69,38 @@ def test_nor_does_one_that_wakes_to_the_unfinished_work_of_its_successor(make_wo
     assert pause_at_each_step(make_world, sample(5), lambda step: 1 + step % 7)
 
 
+SPOOL, WITHDRAWN = r".*/\.jobflow/read/.*", r".*/failed/\.jobflow-work/.*"
+TAKE = rf"move (?!{SPOOL} -> ).* -> {SPOOL}"
+FIRST_TAKE = Event("the first move into the spool", TAKE)
+SECOND_TAKE = Event("the second move into the spool", TAKE, nth=2)
+ADOPTION = Event("the adoption of a file in the spool", rf"move {SPOOL} -> {SPOOL}")
+WITHDRAWAL = Event("the withdrawal from failed", rf"move .* -> {WITHDRAWN}")
+REASON_WITHDRAWAL = Event("the withdrawal of the reason", rf"move .* -> {WITHDRAWN}\.reason\.txt")
+RESTORE = Event("the move back into the spool", rf"move {WITHDRAWN} -> {SPOOL}")
+REASON_REMOVAL = Event("the removal of the withdrawn reason", rf"remove {WITHDRAWN}\.reason\.txt")
+
+
 @pytest.mark.parametrize(
     ("make_world", "paused_at", "killed_at"),
-    [("batch", 12, 6), ("subfolder", 26, 6), ("retried", 25, 5)],
+    [
+        ("batch", FIRST_TAKE, SECOND_TAKE),
+        ("batch", SECOND_TAKE, SECOND_TAKE),
+        ("batch", SECOND_TAKE, ADOPTION),
+        ("subfolder", FIRST_TAKE, SECOND_TAKE),
+        ("subfolder", SECOND_TAKE, ADOPTION),
+        ("retried", WITHDRAWAL, REASON_WITHDRAWAL),
+        ("retried", WITHDRAWAL, REASON_REMOVAL),
+        ("retried", REASON_WITHDRAWAL, RESTORE),
+    ],
     indirect=["make_world"],
+    ids=lambda value: getattr(value, "name", None),
 )
 def test_nor_two_engines_that_are_halfway_through_one_take_or_one_retry(make_world, paused_at, killed_at):
-    assert pause_at_each_step(make_world, [paused_at, math.inf], lambda _: killed_at) == 1
+    race(make_world(), paused_at, killed_at)
+
+
+@pytest.mark.parametrize("make_world", ["one file"], indirect=True)
+@pytest.mark.parametrize("events", [(WITHDRAWAL, FIRST_TAKE), (FIRST_TAKE, WITHDRAWAL)])
+def test_a_race_fails_if_its_event_never_comes(make_world, events):
+    with pytest.raises(AssertionError, match="never came to the withdrawal from failed"):
+        race(make_world(), *events)

@@ -4,6 +4,9 @@ A step is any call that changes a file or an item. The engine knows nothing of t
 filesystem and a store that count such calls. Each process starts an hour after the last on a virtual
 clock, so its predecessor's lease has lapsed and nobody waits.
 
+A test that tries every step chooses them by number. A test of one race names an `Event`, which stays the
+same when the code makes one more call.
+
 With JOBFLOW_TEST_THOROUGH=1, tests that try a sample of the steps try them all.
 """
 
@@ -11,6 +14,7 @@ import gc
 import io
 import itertools
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -64,23 +68,38 @@ class SleepersClock(VirtualClock):
         return super().now() + timedelta(seconds=self._wire.slept)
 
 
+@attrs.frozen
+class Event:
+    """The moment before the `nth` step that matches `pattern`, a regular expression.
+
+    A step on files reads as its call and its paths, such as `move /inbox/a -> /inbox/.jobflow/read/1/a`.
+    Any other is the name of the store's method, `handler` or `linked`.
+    """
+
+    name: str
+    pattern: str = attrs.field(repr=False)
+    nth: int = attrs.field(default=1, repr=False)
+
+
 class Tripwire:
-    """Sends this process a signal at its Nth step. No other step or transaction is under way just then."""
+    """Sends this process a signal at a step's number or an `Event`, with no other step under way."""
 
     def __init__(self, at, signal_number):
-        self._at, self._signal, self._steps = at, signal_number, 0
+        self._event = at if isinstance(at, Event) else Event(f"step {at}", ".*", at)
+        self._signal, self._matches = signal_number, 0
         self._gate = threading.RLock()
         self._transactions = self.slept = 0
 
-    def step(self):
-        self._steps += 1
-        if self._steps == self._at:
-            os.kill(os.getpid(), self._signal)
-            self.slept = 5400
+    def step(self, what):
+        if re.fullmatch(self._event.pattern, what):
+            self._matches += 1
+            if self._matches == self._event.nth:
+                signal.raise_signal(self._signal)  # to this thread, which `os.kill` would let run on a little
+                self.slept = 5400
 
     @contextmanager
-    def change(self):
-        """For threads. Dying after one step is dying before the next, but a pause also splits the reads."""
+    def change(self, what):
+        """A step in a thread. A pause is also tried right after it, since reads follow before the next."""
         while True:
             self._gate.acquire()
             if not self._transactions:
@@ -88,30 +107,32 @@ class Tripwire:
             self._gate.release()
             threading.Event().wait(0.0002)
         try:
-            self.step()
+            self.step(what)
             yield
             if self._signal == signal.SIGSTOP:
-                self.step()
+                self.step(f"after {what}")
         finally:
             self._gate.release()
 
     @asynccontextmanager
-    async def transaction(self, counts):
+    async def transaction(self, what, counts):
         while self._transactions or not self._gate.acquire(blocking=False):
             await anyio.sleep(0.0002)
         self._transactions = 1
         self._gate.release()
         try:
             if counts:
-                self.step()
+                self.step(what)
             yield
             if counts and self._signal == signal.SIGSTOP:
-                self.step()
+                self.step(f"after {what}")
         finally:
             self._transactions = 0
 
 
 class TrippingFileSystem:
+    """A filesystem whose changes are steps of a `Tripwire`."""
+
     def __init__(self, inner, wire):
         self.remote, self.renames = inner.remote, inner.renames
         self.list, self.stat, self.open, self.local_path = (
@@ -135,7 +156,8 @@ class TrippingFileSystem:
 
     def _counted(self, call, has_effect=lambda path: True):
         def counted(*args):
-            with self._wire.change() if has_effect(args[0]) else nullcontext():
+            what = f"{call.__name__} {' -> '.join(arg for arg in args if isinstance(arg, str))}"
+            with self._wire.change(what) if has_effect(args[0]) else nullcontext():
                 return call(*args)
 
         return counted
@@ -147,6 +169,8 @@ class TrippingFileSystem:
 
 
 class TrippingStore:
+    """A store whose changes to items and to notes about files are steps of a `Tripwire`."""
+
     def __init__(self, inner, wire):
         self._inner, self._wire = inner, wire
         self.watch = inner.watch
@@ -156,7 +180,7 @@ class TrippingStore:
             counts = name in ("add", "update", "delete", "exchange", "commit") and bool(args[0])
             if name == "write_notes":
                 counts = args[0][0].note.scope.startswith(("folder", "seen", "content"))
-            async with self._wire.transaction(counts):
+            async with self._wire.transaction(name, counts):
                 return await getattr(self._inner, name)(*args, **kwargs)
 
         return call
@@ -202,6 +226,8 @@ class Below:
 
 @attrs.frozen
 class Scenario:
+    """The files that arrive, and the settings and circumstances in which they are processed."""
+
     batches: list  # the names that each item should have
     options: dict = attrs.Factory(dict)  # for the Folder
     markers: tuple = ()
@@ -277,13 +303,13 @@ class World:
         if self.scenario.links:
             link = local._link
             local._rename_without_replacing = lambda *_: False
-            local._link = lambda *paths: (link(*paths), wire.step())
+            local._link = lambda *paths: (link(*paths), wire.step("linked"))
         return Folder(path, filesystem=filesystem, order="name", **options)
 
     async def _live(self, wire, hour):
         def handle(item):
             contents = {file.relative_path: file.read_bytes() for file in item.files}
-            with wire.change(), (self.home / "calls").open("a") as calls:
+            with wire.change("handler"), (self.home / "calls").open("a") as calls:
                 print(item.id, ",".join(contents), contents.items() <= self.sent.items(), file=calls)
             if self.scenario.fails and not any(entry.what == "retried" for entry in item.history):
                 raise Fail("not yet")
@@ -360,6 +386,19 @@ def pause_at_each_step(make_world, steps, successor_killed_at=lambda step: None)
             assert world.run()
             world.check()
     raise AssertionError("the steps ran out before the work did")
+
+
+def race(world, paused_at, killed_at):
+    """Stop a process at one `Event`, kill its successor at another, and continue the first."""
+    sleeper = world.start(paused_at, signal.SIGSTOP)
+    assert not world.wait(sleeper), f"the first process never came to {paused_at.name}"
+    try:
+        assert not world.run(killed_at), f"the successor never came to {killed_at.name}"
+    finally:
+        os.kill(sleeper, signal.SIGCONT)
+        assert world.wait(sleeper)
+    assert world.run()
+    world.check()
 
 
 def sample(every):
