@@ -55,7 +55,7 @@ def test_an_engine_lives_through_cells_that_block_and_are_interrupted(kernel):
     draining = "threading.Timer(0.5, print, ['waiting'], {'flush': True}).start()\n"
     draining += "item = engine.submit('slow'); engine.drain()"
     assert kernel(draining, interrupt_at="waiting") == "KeyboardInterrupt: "
-    assert kernel("assert not engine.asynchronous._session.crew.station.draining") is None
+    assert kernel("assert not engine.asynchronous._session.supervisor.station.draining") is None
     assert kernel("assert engine.item(item).state == 'running'") is None
     assert kernel("gate.set(); engine.drain(); assert engine.item(item).state == 'done'") is None
 

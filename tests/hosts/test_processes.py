@@ -42,7 +42,7 @@ def start_script(folder, text, *arguments):
     return subprocess.Popen(
         [sys.executable, *(arguments or ["script.py"])],
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(Path(heavy.__file__).parents[1])},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(heavy.__file__).parents[1]), *sys.path])},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -383,8 +383,16 @@ async def test_it_can_be_called_while_an_event_loop_is_running():
     assert result.jobs["a"].done == 5
 
 
+@pytest.fixture
+def interruptible():
+    """Ctrl-C as at a terminal. A background shell starts Python with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.skipif(os.name == "nt", reason="sends a signal to its own thread")
-def test_an_interrupt_ends_the_simulation():
+def test_an_interrupt_ends_the_simulation(interruptible):
     draws = []
 
     def handling(random):
