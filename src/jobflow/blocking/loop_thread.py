@@ -1,4 +1,4 @@
-"""An event loop in a background thread, which starts when it is needed and gets out of a fork's way."""
+"""An event loop in a background thread, which starts when it is needed and stops before a fork."""
 
 import logging
 import os
@@ -46,19 +46,21 @@ class Task(Generic[T]):
     def cancel(self) -> None:
         if self.portal is None or self.outcome.done() or self.outcome.cancel():
             return
-        with suppress(RuntimeError):  # it has just ended, and so has the loop
+        with suppress(RuntimeError):  # the call has just ended, and so has the loop
             self.portal.call(lambda: self._scope.cancel())
         wait([self.outcome])
 
 
 class LoopThread:
+    """Runs the async calls of one blocking client on an event loop in a background thread."""
+
     def __init__(
         self, backend: str, close: Callable[[], Awaitable[None]], working: Callable[[], bool]
     ) -> None:
         self._backend = backend
         self._close = close
         self._working = working  # whether an engine runs on it, which a fork must not disturb
-        self.inherited = False  # by a fork, in the middle of such work
+        self.inherited = False  # whether this process was forked while an engine ran on it
         self._reset()
         with _forks.lock:
             _forks.loops.add(self)
@@ -101,7 +103,7 @@ class LoopThread:
 
     def _open(self) -> BlockingPortal:
         opened: Future[BlockingPortal] = Future()
-        self.dismiss()  # a thread whose start was interrupted
+        self.dismiss()  # end an earlier thread, in case its start was interrupted
         self._dismissal = SimpleQueue()
         self._keeper = Thread(target=self._keep, args=(opened, self._dismissal), name="jobflow", daemon=True)
         self._keeper.start()
@@ -114,7 +116,7 @@ class LoopThread:
                 self._ident = portal.call(get_ident)
                 opened.set_result(portal)
                 dismissal.get()
-                self._ident = None  # the next thread to start may be given the same one
+                self._ident = None  # a later thread may be given the same id
                 portal.call(self._close)
         except Exception as error:
             if opened.done():
@@ -152,7 +154,7 @@ class LoopThread:
 
 
 class _Forks:
-    """One set of hooks for all the loops, since a hook cannot be taken back."""
+    """Pauses every `LoopThread` around a fork. They share these hooks, which cannot be unregistered."""
 
     def __init__(self) -> None:
         self.lock = Lock()

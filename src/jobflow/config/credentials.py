@@ -21,6 +21,8 @@ _SIGNATURE = re.compile(r"(^|-)sig(nature)?$", re.IGNORECASE)
 
 
 class Credential(NamedTuple):
+    """A password or a token that was found written out in a job's settings."""
+
     place: Place
     text: str
     embedded: bool  # in a URL or a connection string
@@ -55,7 +57,7 @@ def credentials_in_text(text: str) -> Iterator[str]:
 
 
 def find_credentials(value: object, place: Place = ()) -> Iterator[Credential]:
-    """Those in the plain form of a job's settings."""
+    """The credentials that are written out anywhere in a job's settings, given as JSON values."""
     if isinstance(value, dict):
         for name, member in value.items():
             yield from find_credentials(member, (*place, name))

@@ -88,20 +88,21 @@ def read_job(reader: Reader, name: str, table: dict[str, Any], place: Place) -> 
     build = partial(Job, name, kind.handler if kind else _not_here)
     known = {setting: value for setting, value in values.items() if value is not Gap.UNKNOWN}
     job: Job | Gap = reader.make(build, settings, known, places, place)
-    if job is Gap.UNKNOWN:  # a placeholder was refused, as "$TIMEOUT" is
+    if job is Gap.UNKNOWN:  # `Job` refused a placeholder such as "$TIMEOUT", so try without them
         known = {setting: value for setting, value in known.items() if not isinstance(value, Placeholder)}
         job = reader.make(build, settings, known, places, place)
     return job
 
 
 def _job_settings() -> dict[str, Setting]:
-    """Those of `Job`, with the name of a kind in place of the handler."""
+    """The settings of `Job`, with the name of a kind in place of the handler."""
     settings = settings_of(Job)
     del settings["name"]
     return {"kind": settings.pop("handler")._replace(hint=str), **settings}
 
 
 def _any_name_but(taken: object) -> str:
+    """A name under which to check a definition. A job may not be its own `on_error`."""
     return "the job" if taken != "the job" else "this job"
 
 
@@ -132,6 +133,8 @@ def _not_here() -> NoReturn:
 
 
 class _UnknownPoller(Poller):
+    """Stands for a poller that cannot be made here, because it needs a variable that is not set."""
+
     async def poll(self, context: object) -> Iterable[Found]:
         raise ConfigError("This job is an outline: its poller needs a variable that is not set here.")
 

@@ -11,7 +11,7 @@ from jobflow.values.errors import ConfigError
 
 
 class Gap(Enum):
-    """Stands where a value could not be made."""
+    """Takes the place of a value that could not be made, so that reading can go on."""
 
     WRONG = "an error has been noted"
     UNKNOWN = "it needs an environment variable that only the engine has"

@@ -16,6 +16,8 @@ PREFIX = "jobflow."
 
 
 class Plugin(NamedTuple):
+    """One entry point, and the name of the installed distribution that offers it."""
+
     entry: "EntryPoint"
     distribution: str
 
@@ -54,7 +56,7 @@ def scan() -> dict[str, dict[str, list[Plugin]]]:
 
 
 def choose(rivals: list[Plugin]) -> Plugin:
-    """The one that a name means. Installing a package never changes what a working name does."""
+    """Pick among plugins of one name. A built-in one wins, and any other clash is an error."""
     rivals = [plugin for plugin in rivals if plugin.package == "jobflow"] or rivals
     if len({plugin.entry.value for plugin in rivals}) > 1:
         raise ConfigError(

@@ -31,6 +31,8 @@ def without(secrets: Iterable[str], message: str) -> str:
 
 
 class Problems:
+    """Gathers the errors of one file or definition, and keeps secrets out of their messages."""
+
     def __init__(self) -> None:
         self._found: dict[tuple[Place, str], None] = {}
         self._secrets: dict[Place, set[str]] = {}

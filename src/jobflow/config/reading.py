@@ -28,7 +28,10 @@ class Placeholder(str):
 
 
 class Reader:
-    """Relative paths start at `base`. With `stand_in`, an unset variable is not an error."""
+    """Turns TOML or JSON values into the objects that settings take, and gathers the errors in `problems`.
+
+    Relative paths start at `base`. With `stand_in`, an unset environment variable is not an error.
+    """
 
     def __init__(self, registry: Registry, *, base: str | None = None, stand_in: bool = False) -> None:
         self.registry = registry
@@ -136,7 +139,7 @@ class Reader:
             raise ConfigError(self._not_one_kind(names, form))
         made = self._kind(names[0], table[names[0]], form, (*place, names[0]))
         for name in limits:
-            if isinstance(made, Gap):  # the limit's own errors can still be found
+            if isinstance(made, Gap):  # the schedule is wrong, but its limit can still be checked
                 self.arguments(settings_of(getattr(UnknownSchedule(), name)), table[name], (*place, name))
             else:
                 made = self.instance(getattr(made, name), table[name], (*place, name))
@@ -230,7 +233,8 @@ class Reader:
     ) -> Any:
         def report(name: str | None, message: str) -> Gap:
             where = places.get(name or "", place)
-            # It may be a placeholder that is refused. Unless told otherwise, any text passes for a password.
+            # The class may have refused the placeholder of an unset variable, which is not the user's error.
+            # Any text passes for a password, so its placeholder is suspected only if it is blamed itself.
             inside = [unset for unset in self._unset if unset[: len(where)] == where]
             if where in inside or not all(map(names_a_secret, inside)):
                 return Gap.UNKNOWN

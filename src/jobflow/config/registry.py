@@ -106,7 +106,7 @@ class Registry:
             raise ConfigError(f"{plugin} cannot be used: {error}") from None
 
     def origin(self, group: Group, name: str) -> str:
-        """Whom to blame for a name that was found, as the subject of a sentence."""
+        """Who registered a name, the host or a plugin, worded as the subject of an error message."""
         if name in getattr(self, group):
             return f"The host's {group}[{name!r}]"
         return str(plugins.choose(self._installed[group][name]))

@@ -50,7 +50,7 @@ def _converter() -> "Converter":
         converter.register_structure_hook(wanted, hook)
 
     def list_of(value: Any, wanted: Any) -> list[Any]:
-        """Inside a TypedDict, where "abc" would otherwise be three letters."""
+        """Read a list inside a TypedDict. By default cattrs would take "abc" as three letters."""
         return [converter.structure(member, get_args(wanted)[0]) for member in _only(list)(value, list)]
 
     converter.register_structure_hook_func(lambda hint: _class_of(hint) is list, list_of)
@@ -62,9 +62,9 @@ def read_scalar(value: object, form: Form) -> Any:
     if type(value) in form.scalars:
         return value
     if isinstance(value, _TEMPORAL) and form.takes_text and any(t in form.scalars for t in _TEMPORAL):
-        return value.isoformat()  # as a store has it: `date | str` also takes an instant that way
+        return value.isoformat()  # as in a stored definition, so that `date | str` takes a datetime too
     if isinstance(value, str) and form.scalars == [timedelta]:
-        return duration(value)  # for its own account of what is wrong
+        return duration(value)  # called directly, since its errors say more than the one below
     for wanted in form.scalars:
         if isinstance(value, list) or not issubclass(_class_of(wanted), tuple):
             with suppress(Exception):

@@ -29,13 +29,15 @@ TOO_DEEP = f"It contains itself, or is nested over {MAX_DEPTH} deep."
 
 
 class Writer:
+    """Turns a job's settings into JSON values, and gathers the errors in `problems`."""
+
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self.problems = Problems()
 
     def write(self, value: object, hint: Any, place: Place) -> Any:
         if len(place) > MAX_DEPTH:
-            raise RecursionError  # not noted and passed over: a value may contain itself many times
+            raise RecursionError  # stop altogether: going on could take for ever if a value contains itself
         try:
             return self._write(value, Form(hint), place)
         except ConfigError as error:
@@ -91,7 +93,7 @@ class Writer:
         return written
 
     def _body(self, name: Any, body: object, form: Form, place: Place) -> Any:
-        """What a plain table gives a kind. It may have values in it."""
+        """Write the settings in `{kind: settings}`, which may still hold Python objects."""
         place = (*place, str(name))
         if form.family and (form.family, name) in COMBINATIONS:
             return self.write(body, COMBINATIONS[form.family, name][0], place)

@@ -30,12 +30,13 @@ Args = TypeVarTuple("Args")
 
 #: The seconds after which a thread with nothing to do ends.
 IDLE_LIFE = 3
+#: The size above which `run_if_large` uses a thread.
 _LARGE = 200
 _SORTED_AT_ONCE = 5000
 
 
 def sorted_gently(values: Iterable[T], key: Callable[[T], Any]) -> Iterator[T]:
-    """For a thread. `sorted` keeps the GIL to its end, so over a backlog it would stop the event loop."""
+    """Sort in parts, in a thread. One `sorted` of a backlog would hold the GIL and stall the event loop."""
     rest = iter(values)
     return heapq.merge(*iter(lambda: sorted(islice(rest, _SORTED_AT_ONCE), key=key), []), key=key)
 
@@ -88,6 +89,8 @@ class _Mailbox:
 
 
 class _Call:
+    """One blocking call on its way to a worker thread, and then its result or error."""
+
     __slots__ = ("args", "context", "done", "error", "function", "mailbox", "result", "wanted")
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], mailbox: _Mailbox) -> None:
@@ -102,12 +105,12 @@ class _Call:
 
     def make(self) -> None:
         try:
-            if sniffio := sys.modules.get("sniffio"):  # or the function could not run a loop of its own
+            if sniffio := sys.modules.get("sniffio"):  # so that the function may run its own loop
                 self.context.run(sniffio.current_async_library_cvar.set, None)
             if self.wanted:
                 self.result = self.context.run(self.function, *self.args)
         except (KeyboardInterrupt, GeneratorExit) as error:
-            # The loop would take these as its own.
+            # Raised again on the event loop, these would end the loop or close the calling coroutine.
             self.error = RuntimeError(f"{type(error).__name__} was raised in a worker thread")
             self.error.__cause__ = error
         except BaseException as error:
@@ -150,7 +153,7 @@ class Threads:
             return await substitute.run_blocking(function, *args)
         loop, mailbox = current_loop(), self._mailbox
         if mailbox is None or mailbox.loop is not loop:
-            if self._process != os.getpid():  # a fork has none of the threads
+            if self._process != os.getpid():  # a forked child has none of its parent's threads
                 self._reset()
             mailbox = self._mailbox = _Mailbox(loop)
         call = _Call(function, args, mailbox)
@@ -167,10 +170,10 @@ class Threads:
         try:
             raise call.error
         finally:
-            call.error = None  # the traceback holds this frame
+            call.error = None  # breaks a reference cycle through the traceback
 
     async def run_if_large(self, size: int, function: Callable[[*Args], T], *args: *Args) -> T:
-        """For computing that is brief unless it covers thousands of things, and would then stall the host."""
+        """Compute on the event loop if `size` is small, and in a thread if that would stall the loop."""
         return await self.run(function, *args) if size > _LARGE else function(*args)
 
     def _summon(self) -> None:
