@@ -17,7 +17,7 @@ from jobflow.config.registry import FAMILIES, Registry
 from jobflow.config.scalars import describe, read_scalar
 from jobflow.model.condition import AllOf, AnyOf, Condition, Not
 from jobflow.model.schedule import Schedule
-from jobflow.values.errors import ConfigError, did_you_mean
+from jobflow.values.errors import ConfigError, closest, did_you_mean
 
 #: Written beside a schedule's kind, and applied in this order.
 LIMITS = ("between", "skipping")
@@ -28,7 +28,10 @@ class Placeholder(str):
 
 
 class Reader:
-    """Relative paths start at `base`. With `stand_in`, an unset variable is not an error."""
+    """Turns TOML or JSON values into the objects that settings take, and gathers the errors in `problems`.
+
+    Relative paths start at `base`. With `stand_in`, an unset environment variable is not an error.
+    """
 
     def __init__(self, registry: Registry, *, base: str | None = None, stand_in: bool = False) -> None:
         self.registry = registry
@@ -136,7 +139,7 @@ class Reader:
             raise ConfigError(self._not_one_kind(names, form))
         made = self._kind(names[0], table[names[0]], form, (*place, names[0]))
         for name in limits:
-            if isinstance(made, Gap):  # the limit's own errors can still be found
+            if isinstance(made, Gap):  # the schedule is wrong, but its limit can still be checked
                 self.arguments(settings_of(getattr(UnknownSchedule(), name)), table[name], (*place, name))
             else:
                 made = self.instance(getattr(made, name), table[name], (*place, name))
@@ -212,8 +215,8 @@ class Reader:
             nearest = did_you_mean(name.lower(), settings)
             listed = f" Use {', '.join(settings)}." if settings else ""
             self.wrong(places[name], f"There is no such setting.{nearest or listed}")
-            # One slip is one error: what was misspelt is not also missing.
-            values |= {meant: Gap.WRONG for meant in absent if repr(meant) in nearest}
+            if (meant := closest(name.lower(), settings)) in absent:
+                values[meant] = Gap.WRONG  # so that a misspelt setting is not also reported as missing
         for name in absent:
             if settings[name].required and name not in values:
                 values[name] = self.wrong((*place, name), "It is missing, and has no default.")
@@ -230,7 +233,8 @@ class Reader:
     ) -> Any:
         def report(name: str | None, message: str) -> Gap:
             where = places.get(name or "", place)
-            # It may be a placeholder that is refused. Unless told otherwise, any text passes for a password.
+            # The class may have refused the placeholder of an unset variable, which is not the user's error.
+            # Any text passes for a password, so its placeholder is suspected only if it is blamed itself.
             inside = [unset for unset in self._unset if unset[: len(where)] == where]
             if where in inside or not all(map(names_a_secret, inside)):
                 return Gap.UNKNOWN

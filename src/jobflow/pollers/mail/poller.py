@@ -5,7 +5,6 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import date, datetime, timedelta
 from functools import partial
-from importlib.util import find_spec
 from typing import Literal, cast
 
 import attrs
@@ -21,7 +20,7 @@ from jobflow.model.found import Found
 from jobflow.pollers.mail.receipts import receipt_for
 from jobflow.values import checks
 from jobflow.values.data import Tag, check_priority, encode_tags
-from jobflow.values.errors import ConfigError, missing_extra
+from jobflow.values.errors import ConfigError
 from jobflow.values.times import Duration, Forever, duration, retention
 
 #: Each look logs in, and providers limit how often an account may.
@@ -63,7 +62,9 @@ def _mark(value: str | None) -> str | None:
 
 def _check_line(value: object, name: str) -> None:
     if not isinstance(value, str) or not value or re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", value):
-        raise ConfigError(f"{name} is empty, or is not one line of text. Use a str with no line end.")
+        raise ConfigError(
+            f"{name} is empty, or is not one line of text. Use a str with no line end.", setting=name
+        )
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -123,13 +124,13 @@ class Mailbox(FilePoller):
         )
 
     def __attrs_post_init__(self) -> None:
-        if find_spec("imap_tools") is None:
-            raise missing_extra("imap", "Mailbox")
         self._check_server()
         self._check_login()
         self._check_mailboxes()
         if self.since is not None and (not isinstance(self.since, date) or isinstance(self.since, datetime)):
-            raise ConfigError(f"since={self.since!r} is not a day. Use a date, such as date(2027, 1, 31).")
+            raise ConfigError(
+                f"since={self.since!r} is not a day. Use a date, such as date(2027, 1, 31).", setting="since"
+            )
         checks.count(self.max_size, "max_size")
         checks.optional_count(self.max_per_poll, "max_per_poll")
         for name in ("ignore_case", "require_attachment", "original"):
@@ -141,11 +142,14 @@ class Mailbox(FilePoller):
         if not isinstance(self.host, str) or not _HOST.fullmatch(self.host):
             raise ConfigError(
                 "host is not a server's name. Use one such as 'imap.example.com', "
-                "and give port=, username= and password= on their own."
+                "and give port=, username= and password= on their own.",
+                setting="host",
             )
         checks.choice(self.tls, "tls", PORTS)
         if self.port is not None and checks.count(self.port, "port") > 65_535:
-            raise ConfigError(f"port={self.port} is not a port. Use a number from 1 to 65535.")
+            raise ConfigError(
+                f"port={self.port} is not a port. Use a number from 1 to 65535.", setting="port"
+            )
         if self.tls == "none" and self.ca_file is not None:
             raise ConfigError("ca_file has no effect with tls='none'. Leave one of them out.")
 
