@@ -211,7 +211,8 @@ async def test_a_message_that_was_half_taken_becomes_one_item(
             break
 
 
-async def test_submitted_items_and_a_schedule_carry_on_where_they_were(release, new_store):
+async def test_submitted_items_and_a_schedule_carry_on_where_they_were(release, new_store, monkeypatch):
+    monkeypatch.setattr(Every, "__str__", lambda self: "reworded since the first release")
     store, seen, clock = new_store(), [], VirtualClock(datetime.now(UTC) + timedelta(minutes=30))
     assert not release("plain", store)["finished"]
     jobs = [

@@ -5,11 +5,15 @@ from typing import Any, Literal, TypeAlias
 
 from jobflow.files.view import view_of
 from jobflow.model.job import Job
-from jobflow.model.notes import JOBS, JobEntry
+from jobflow.model.notes import JOBS, POSITIONS, JobEntry, Position
+from jobflow.model.schedule import Schedule
+from jobflow.model.slots import next_slot
 from jobflow.protocols.clock import Clock
 from jobflow.protocols.store import Note, NoteChange, Store
 from jobflow.runtime.threads import Threads
+from jobflow.values.calendar import TICK
 from jobflow.values.errors import NotFoundError, did_you_mean
+from jobflow.values.times import from_timestamp
 
 Edit: TypeAlias = Callable[[str, JobEntry | None], JobEntry]
 
@@ -26,15 +30,22 @@ def entry_for(
     earlier: JobEntry | None,
     now: float,
     *,
+    position: Position | None = None,
     source: Literal["code", "stored"] = "code",
     state: str = "active",
     definition: dict[str, Any] | None = None,
 ) -> JobEntry:
-    """A job's outline. It keeps its state and its place in its schedule, unless that schedule is new."""
-    schedule = None if job.schedule is None else str(job.schedule)
+    """The catalog entry for a job. It keeps its state and its place in its schedule, unless that has changed.
+
+    `position` is needed only for an earlier entry without a schedule identity: see `Catalog.old_positions`.
+    """
+    identity = None if job.schedule is None else job.schedule.identity
     since = active_since = now
     if earlier is not None:
-        unchanged = earlier.schedule == schedule
+        if job.schedule is not None and _lacks_identity(earlier):
+            unchanged = _continues(job.schedule, earlier, position or Position(), now)
+        else:
+            unchanged = earlier.schedule_identity == identity and not _lacks_identity(earlier)
         state = earlier.state if unchanged or earlier.state != "finished" else "active"
         since, active_since = earlier.since if unchanged else now, earlier.active_since
     view, listened = view_of(job), earlier.events if earlier else {}
@@ -44,7 +55,7 @@ def entry_for(
         state=state,
         since=since,
         active_since=active_since,
-        schedule=schedule,
+        schedule=None if job.schedule is None else str(job.schedule),
         events={event: listened.get(event, now) for event in events},
         poller=None if job.poller is None else str(job.poller),
         patterns=view.patterns.globs if view else (),
@@ -53,7 +64,39 @@ def entry_for(
         then=job.then,
         concurrency=job.concurrency,
         definition=definition,
+        schedule_identity=identity,
     )
+
+
+def _lacks_identity(entry: JobEntry) -> bool:
+    """Whether the entry has a schedule, and was stored by a release that recorded only its wording."""
+    return entry.schedule is not None and entry.schedule_identity is None
+
+
+def _continues(schedule: Schedule, earlier: JobEntry, position: Position, now: float) -> bool:
+    """Whether `schedule` is the one of an entry that has no identity.
+
+    The same wording proves that it is. Other wording proves nothing, so the schedule must then have the same
+    events and lead to the stored next slot. If that cannot be tested it counts as the same: the worst result
+    is a catch-up run, where a wrong restart would lose a run.
+    """
+    if str(schedule) == earlier.schedule:
+        return True
+    if schedule.events != set(earlier.events):
+        return False
+    finished, expected = earlier.state == "finished", from_timestamp(position.next_slot)
+    if not (position.through or expected or earlier.events or finished):
+        return True  # no engine has worked out a slot for it yet
+    after = from_timestamp(max(position.through, earlier.since, earlier.active_since))
+    if expected is not None:
+        after = min(after, expected - TICK)  # the stored slot may since have run, or fallen in a hold
+    try:
+        schedule = schedule.anchored(from_timestamp(earlier.since))
+        return next_slot(schedule, after) == expected and (
+            not finished or schedule.ended_by(from_timestamp(now))
+        )
+    except Exception:  # the scheduler reports a schedule that raises, and it must not stop other jobs
+        return True
 
 
 class Catalog:
@@ -75,6 +118,12 @@ class Catalog:
     def is_active(self, name: str) -> bool:
         entry = self.entries.get(name)
         return entry is not None and entry.state == "active"
+
+    async def old_positions(self, names: Iterable[str]) -> dict[str, Position]:
+        """The positions of those jobs whose entries have no schedule identity yet, for `entry_for`."""
+        old = [name for name in names if name in self.entries and _lacks_identity(self.entries[name])]
+        notes = await self._store.notes(POSITIONS, old) if old else ()
+        return {note.name: Position.decode(note) for note in notes}
 
     async def refresh(self) -> None:
         notes = await self._store.notes(JOBS, after=self.revision)

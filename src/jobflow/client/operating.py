@@ -14,7 +14,16 @@ from jobflow.model import rules
 from jobflow.model.fileset import TAKEN
 from jobflow.model.history import with_entry
 from jobflow.model.item import UNFINISHED, Item
-from jobflow.model.notes import FINAL_STATES, LOCKS, PROFILES, SYSTEM_PREFIX, JobEntry, JobState, Signal
+from jobflow.model.notes import (
+    FINAL_STATES,
+    LOCKS,
+    PROFILES,
+    SYSTEM_PREFIX,
+    JobEntry,
+    JobState,
+    Position,
+    Signal,
+)
 from jobflow.model.reports import Profile
 from jobflow.protocols.store import Record, Where
 from jobflow.runtime.ids import new_ids
@@ -102,7 +111,7 @@ async def define(
     definition = make_definition(checks.label(kind, "kind"), settings, session.registry)
     job = build_job(name, definition, session.registry, stand_in=True)
 
-    def edit(_: str, earlier: JobEntry | None) -> JobEntry:
+    def edit(position: Position | None, _: str, earlier: JobEntry | None) -> JobEntry:
         _require_stored(name, earlier)
         if earlier is not None and earlier.state in FINAL_STATES:
             raise StateError(f"{name!r} is {earlier.state}, which is final. Remove it, and define it anew.")
@@ -113,13 +122,16 @@ async def define(
             if fault.certain:
                 raise ConfigError(fault.message)
         now = session.clock.time()
-        entry = entry_for(job, earlier, now, source="stored", state="new", definition=definition)
+        entry = entry_for(
+            job, earlier, now, position=position, source="stored", state="new", definition=definition
+        )
         return _in_state(entry, name, wanted or entry.state, now)
 
     async def store() -> None:
         if not session.registry.has_handler(kind):
             await _require_kind_elsewhere(session, kind)
-        await session.catalog.edit([name], edit)
+        old = await session.catalog.old_positions([name])
+        await session.catalog.edit([name], partial(edit, old.get(name)))
 
     await session.do(store)
 

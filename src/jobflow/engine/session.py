@@ -39,7 +39,10 @@ class EngineSession(Session):
             if (run is None or job.name in run) and (why := refusal(job)):
                 raise ConfigError(why)
         now, by_name = self.clock.time(), {job.name: job for job in jobs}
-        await self.catalog.edit(by_name, lambda name, earlier: entry_for(by_name[name], earlier, now))
+        old = await self.catalog.old_positions(by_name)
+        await self.catalog.edit(
+            by_name, lambda name, earlier: entry_for(by_name[name], earlier, now, position=old.get(name))
+        )
 
     async def audit(self, arrived: Iterable[str | bytes] | None) -> Audit:
         """Not through `do`, which would register this engine's jobs."""

@@ -54,6 +54,7 @@ class JobEntry(NamedTuple):
     then: str | None = None
     concurrency: int | None = 1
     definition: dict[str, Any] | None = None  # for a stored job
+    schedule_identity: str | None = None  # `Schedule.identity`; `schedule` is its wording, for display
 
     @property
     def slots_only(self) -> bool:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, MappingView
 from datetime import UTC, date, datetime, tzinfo
+from hashlib import sha256
 from typing import Any, TypeAlias
 
 import attrs
@@ -10,12 +11,16 @@ import attrs
 from jobflow.display.runs import Runs
 from jobflow.values import calendar, checks, times
 from jobflow.values.calendar import DAY, TICK, Zone
+from jobflow.values.data import to_json
 from jobflow.values.errors import ConfigError
 
 Dates: TypeAlias = Container[date] | Iterable[date | str]
 
 # `skipping` gives up after this many skipped days with no slot between them: ten years of a daily schedule.
 MOST_SKIPPED_DAYS = 3_660
+
+# A longer identity, as of a schedule with many dates, is replaced by its digest.
+_LONGEST_IDENTITY = 200
 
 # The span in which every zone's clock can be read without overflow.
 EARLIEST = datetime(1, 1, 5, tzinfo=UTC)
@@ -33,6 +38,15 @@ class Schedule(ABC):
     @abstractmethod
     def next_after(self, instant: datetime) -> datetime | None:
         """The first slot strictly later than `instant`, or None if none follows."""
+
+    @property
+    def identity(self) -> str:
+        """Text that is the same for the same schedule in every process and every release.
+
+        A job keeps its place in its schedule for as long as this stays the same. The default is `str(self)`.
+        Override it with text made from the schedule's values, and `__str__` is then free to change.
+        """
+        return str(self)
 
     @property
     def events(self) -> frozenset[str]:
@@ -95,7 +109,7 @@ class Schedule(ABC):
         return self
 
     def __str__(self) -> str:
-        # The engine compares this text over restarts, so it must not hold a memory address.
+        # This is also the default identity, so it must not hold a memory address.
         return type(self).__name__
 
 
@@ -113,6 +127,21 @@ class CheckedSchedule(Schedule):
     @abstractmethod
     def _next(self, after: datetime) -> datetime | None:
         """`next_after`, from UTC to UTC."""
+
+    @property
+    def identity(self) -> str:
+        describer = next(cls for cls in type(self).__mro__ if "__str__" in vars(cls))
+        if not describer.__module__.startswith("jobflow."):
+            return str(self)  # a user's subclass may have values of its own, which only its text shows
+        text = to_json(self._identity_values())
+        return text if len(text) <= _LONGEST_IDENTITY else sha256(text.encode()).hexdigest()
+
+    @abstractmethod
+    def _identity_values(self) -> tuple[object, ...]:
+        """A name for the kind, and the JSON values that decide its slots.
+
+        Stores hold the result, so a change here restarts the schedule of every job that uses this kind.
+        """
 
 
 def _read_schedule(value: Schedule) -> Schedule:
@@ -169,6 +198,9 @@ class AnyOf(CheckedSchedule):
 
     def _with_first_slot(self, first: datetime) -> Schedule:
         return AnyOf(entry._with_first_slot(first) for entry in self.entries)
+
+    def _identity_values(self) -> tuple[object, ...]:
+        return "any_of", *sorted({entry.identity for entry in self.entries})
 
     def __str__(self) -> str:
         return "; or ".join(map(str, self.entries))
@@ -274,6 +306,12 @@ class Between(_Limited):
         instant = max(times.instant(instant), self._opens - TICK)
         return instant >= self._closes or super().ended_by(instant)
 
+    def _identity_values(self) -> tuple[object, ...]:
+        ends = self.first, self.last
+        has_date = any(end and not isinstance(end, datetime) for end in ends)
+        zone = calendar.zone_identity(self._require_zone()) if has_date else None
+        return "between", self.schedule.identity, *(end and end.isoformat() for end in ends), zone
+
     def __str__(self) -> str:
         ends = {word: end for word, end in (("from", self.first), ("through", self.last)) if end}
         if not ends:
@@ -303,7 +341,7 @@ def _read_date(value: Any) -> date:
 
 
 def _name_of(dates: Container[date]) -> str:
-    """Text that is the same in every process, however much of a lazy calendar has been filled in."""
+    """The dates in words, which do not depend on how much of a lazy calendar has been filled in."""
     if type(dates) is tuple:
         return calendar.format_dates(dates)
     if parts := getattr(dates, "holidays", None) if isinstance(dates, dict) else None:
@@ -316,6 +354,24 @@ def _name_of(dates: Container[date]) -> str:
     if type(dates).__str__ is not object.__str__:
         return str(dates)
     return f"the dates in {type(dates).__name__}"
+
+
+def _identity_of(dates: Container[date]) -> object:
+    """JSON values that name the dates. A calendar that fills itself lazily is named by its settings."""
+    kind = type(dates)
+    if type(dates) is tuple:
+        return [day.isoformat() for day in dates]
+    if isinstance(stated := getattr(dates, "identity", None), str):
+        return stated
+    if parts := getattr(dates, "holidays", None) if isinstance(dates, dict) else None:
+        return sorted(map(_identity_of, parts), key=to_json)  # a sum of holidays calendars
+    if hasattr(dates, "subdiv"):  # a holidays calendar
+        code = getattr(dates, "country", None) or getattr(dates, "market", None)
+        # That package has several classes for each place, such as DE and Germany.
+        place = code if code and kind.__module__.startswith("holidays.") else kind.__name__
+        categories = sorted(getattr(dates, "categories", ()))
+        return [place, dates.subdiv, categories, bool(getattr(dates, "observed", True))]
+    return kind.__name__ if kind.__str__ is object.__str__ else str(dates)
 
 
 @attrs.frozen
@@ -349,6 +405,14 @@ class Skipping(_Limited):
             next_day = slot.astimezone(self._zone).date() + DAY
             after = max(slot, calendar.start_of_day(next_day, self._zone) - TICK)
         return None
+
+    def _identity_values(self) -> tuple[object, ...]:
+        return (
+            "skipping",
+            self.schedule.identity,
+            _identity_of(self.dates),
+            calendar.zone_identity(self._zone),
+        )
 
     def __str__(self) -> str:
         return self._describe(f"except on {_name_of(self.dates)}", self._zone)

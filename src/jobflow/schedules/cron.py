@@ -74,6 +74,9 @@ class Cron(Zoned):
             return _next_in_named_zone(self._pattern, self.tz, after)
         return _next_slot(self._pattern, self._zone, after)
 
+    def _identity_values(self) -> tuple[object, ...]:
+        return "cron", self.expression, calendar.zone_identity(self.tz)
+
     def __str__(self) -> str:
         return f"{_in_words(self._pattern)} (cron {self.expression!r}, {self._zone_in_words})"
 

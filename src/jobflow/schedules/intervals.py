@@ -56,6 +56,9 @@ class Every(CheckedSchedule):
     def _with_first_slot(self, first: datetime) -> Schedule:
         return self if self.start else attrs.evolve(self, start=first)
 
+    def _identity_values(self) -> tuple[object, ...]:
+        return "every", self.interval // calendar.TICK, self.start and self.start.isoformat()
+
     def __str__(self) -> str:
         start = f" starting at {calendar.format_exactly(self.start)}" if self.start else ""
         return f"every {_in_words(self.interval)}{start}"
@@ -84,6 +87,9 @@ class Hourly(CheckedSchedule):
 
     def _next(self, after: datetime) -> datetime:
         return _next_on_grid(self._origin, timedelta(hours=self.hours), after)
+
+    def _identity_values(self) -> tuple[object, ...]:
+        return "hourly", self.hours, self.minute, calendar.zone_identity(self.tz or UTC)
 
     def __str__(self) -> str:
         hours = "hour" if self.hours == 1 else f"{self.hours} hours"

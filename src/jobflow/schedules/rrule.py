@@ -88,5 +88,12 @@ class RRule(CheckedSchedule):
                     return
                 yield wall
 
+    def _identity_values(self) -> tuple[object, ...]:
+        rules = self._rules
+        start, *parts = attrs.astuple(rules.rule)
+        dates = [start], [rules.until], rules.added, rules.excluded, rules.excluded_days
+        spelled = [sorted(when.isoformat() for when in each if when) for each in dates]
+        return "rrule", parts, rules.count, spelled, calendar.zone_identity(rules.zone)
+
     def __str__(self) -> str:
         return rrule_text.describe(self._rules)

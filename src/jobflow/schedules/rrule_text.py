@@ -238,7 +238,7 @@ def _read_weekdays(parts: dict[str, str]) -> tuple[tuple[int, int], ...]:
 
 
 def describe(rules: RuleSet) -> str:
-    """Say every part that affects a slot, so that rules which differ read differently."""
+    """The rule in words, with every part that affects a slot."""
     rule, unit = rules.rule, _UNITS[rules.rule.frequency]
     weekdays = format_list(
         f"the {format_ordinal(which)} {WEEKDAYS[day]}" if which else WEEKDAYS[day]

@@ -28,6 +28,9 @@ class Always(CheckedSchedule):
     def needs_poller(self) -> bool:
         return True
 
+    def _identity_values(self) -> tuple[object, ...]:
+        return ("always",)
+
     def __str__(self) -> str:
         return "always"
 
@@ -44,6 +47,9 @@ class Once(CheckedSchedule):
 
     def _next(self, after: datetime) -> datetime | None:
         return self.at if self.at > after else None
+
+    def _identity_values(self) -> tuple[object, ...]:
+        return "once", self.at.isoformat()
 
     def __str__(self) -> str:
         return f"once at {calendar.format_exactly(self.at)}"
@@ -69,6 +75,9 @@ class OnEvent(CheckedSchedule):
     @property
     def events(self) -> frozenset[str]:
         return frozenset({self.event})
+
+    def _identity_values(self) -> tuple[object, ...]:
+        return "on_event", self.event
 
     def __str__(self) -> str:
         return f"on the event {self.event!r}"

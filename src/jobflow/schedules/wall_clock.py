@@ -77,6 +77,9 @@ class Daily(_OnDates):
     def _falls_on(self, day: date) -> bool:
         return True
 
+    def _identity_values(self) -> tuple[object, ...]:
+        return "daily", self.at, calendar.zone_identity(self.tz)
+
     def _dates_in_words(self) -> str:
         return "every day"
 
@@ -89,6 +92,9 @@ class Weekdays(_OnDates):
 
     def _falls_on(self, day: date) -> bool:
         return day.weekday() < 5
+
+    def _identity_values(self) -> tuple[object, ...]:
+        return "weekdays", self.at, calendar.zone_identity(self.tz)
 
     def _dates_in_words(self) -> str:
         return "Monday to Friday"
@@ -107,6 +113,9 @@ class Weekly(_OnDates):
 
     def _falls_on(self, day: date) -> bool:
         return WEEKDAYS[day.weekday()].lower() in self.day
+
+    def _identity_values(self) -> tuple[object, ...]:
+        return "weekly", self.day, self.at, calendar.zone_identity(self.tz)
 
     def _dates_in_words(self) -> str:
         return f"every {calendar.format_list(self.day.title().split(','))}"
@@ -139,6 +148,9 @@ class Monthly(_OnDates):
     def _falls_on(self, day: date) -> bool:
         return _is_day_of_month(day, self.day)
 
+    def _identity_values(self) -> tuple[object, ...]:
+        return "monthly", self.day, self.at, calendar.zone_identity(self.tz)
+
     def _dates_in_words(self) -> str:
         return f"on {_day_in_words(self.day)} of every month"
 
@@ -165,6 +177,9 @@ class Yearly(_OnDates):
 
     def _falls_on(self, day: date) -> bool:
         return day.month == self.month and _is_day_of_month(day, self.day)
+
+    def _identity_values(self) -> tuple[object, ...]:
+        return "yearly", self.month, self.day, self.at, calendar.zone_identity(self.tz)
 
     def _dates_in_words(self) -> str:
         return f"every year on {_day_in_words(self.day)} of {MONTHS[self.month - 1]}"

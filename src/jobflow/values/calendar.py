@@ -161,6 +161,15 @@ def optional_zone(value: Zone | None) -> Zone | None:
     return None if value is None else plain_zone(value)
 
 
+def zone_identity(value: Zone) -> str:
+    """A zone's name. A `tzinfo` that has none is known by its offsets through one fixed year."""
+    plain = plain_zone(value)
+    if isinstance(plain, str):
+        return plain
+    offsets = (offset_at(datetime(2025, month, 1, tzinfo=UTC), plain) for month in range(1, 13))
+    return ",".join(str(int(offset.total_seconds())) for offset in offsets)
+
+
 def format_zone(value: Zone) -> str:
     text = str(plain_zone(value))
     return type(value).__name__ if " at 0x" in text else text
