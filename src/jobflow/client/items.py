@@ -1,18 +1,19 @@
 """A list of items."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any, overload
 
-from jobflow.display.blocks import Block, counted
-from jobflow.display.items import items_table
+from jobflow.display.blocks import Block, Table, counted, json_text, marked
+from jobflow.display.characters import fitted
 from jobflow.display.printable import Printable
-from jobflow.display.timeline import Timeline, spans_of
-from jobflow.model.item import Item, State
+from jobflow.display.timeline import Span, Timeline
+from jobflow.model.item import Item, State, files_text, tags_text
 from jobflow.protocols.store import Record
 from jobflow.values import calendar
 from jobflow.values.calendar import Zone
+from jobflow.values.times import from_timestamp
 
 
 class Items(Printable, Sequence[Item]):
@@ -66,3 +67,38 @@ class Items(Printable, Sequence[Item]):
 
     def __repr__(self) -> str:
         return repr(list(self))
+
+
+def items_table(items: Sequence[Item]) -> Table:
+    return Table(
+        items,
+        {
+            "id": lambda item: item.id,
+            "job": lambda item: item.job,
+            "state": lambda item: marked(item.state),
+            "file": lambda item: files_text(item, 1),
+            "data": lambda item: fitted(json_text(item.data) or "", 40),
+            "tags": tags_text,
+            "attempt": lambda item: item.attempt if item.attempt > 1 else None,
+            "due or ended": lambda item: None if item.state == "running" else item.scheduled.at,
+            "note": lambda item: fitted(item.reason or item.error or "", 200),
+        },
+    )
+
+
+def spans_of(items: Iterable[Item], now: float | None = None) -> list[Span]:
+    """The attempts in the items' histories, and those that are running, up to `now`."""
+    spans, running = [], []
+    for item in items:
+        file = item.file.relative_path if item.files else None
+        for entry in item.attempts:
+            if entry.started_at is not None:
+                times = entry.started_at.timestamp(), entry.at.timestamp()
+                spans.append(Span(entry.station or "", entry.job, *times, entry.what, item.id, file))
+        if item.state == "running" and (started := item.record.started) is not None:
+            started = from_timestamp(started).timestamp()  # rounded as the others are
+            running.append(
+                Span(item.record.station or "", item.job, started, started, "running", item.id, file)
+            )
+    latest = max([now or 0, *(span.ended for span in spans + running)])
+    return spans + [span._replace(ended=latest) for span in running]

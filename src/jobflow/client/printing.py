@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jobflow.display.blocks import Block, Cell, Marked, Table, counted
-from jobflow.display.items import marked
+from jobflow.display.blocks import Block, Cell, Marked, Table, counted, marked
 from jobflow.display.printable import Printable
 from jobflow.model.item import State
 from jobflow.values.times import format_instant, from_timestamp

@@ -1,5 +1,6 @@
 """What there is to show, apart from how it is drawn."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -15,6 +16,12 @@ TONES: Mapping[Tone, str] = {
     "waiting": "#d29200",
     "bad": "#e5484d",
     "quiet": "#8b8b8b",
+}
+_STATE_TONES: Mapping[str, Tone] = {
+    **dict.fromkeys(("done", "active", "released"), "good"),
+    **dict.fromkeys(("failed", "error", "crashed"), "bad"),
+    **dict.fromkeys(("waiting", "held", "hold"), "waiting"),
+    "running": "busy",
 }
 
 
@@ -119,3 +126,12 @@ def rough_duration(length: timedelta) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def marked(state: str) -> Marked:
+    """A state of an item or a job, or the outcome of an attempt."""
+    return Marked(str(state), _STATE_TONES.get(state, "quiet"))
+
+
+def json_text(value: object) -> str | None:
+    return None if value is None else json.dumps(value, ensure_ascii=False, default=repr)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from itertools import groupby, islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -16,9 +16,6 @@ from jobflow.values import calendar
 from jobflow.values.calendar import Zone
 from jobflow.values.errors import ConfigError
 from jobflow.values.times import from_timestamp
-
-if TYPE_CHECKING:
-    from jobflow.model.item import Item
 
 _MOST_ROWS, _MOST_JOBS_NAMED = 64, 30
 _ROW, _BAR, _LABEL_WIDTH = 26, 19, 28
@@ -45,24 +42,6 @@ class _Bar:
     first: Span
     ended: float
     attempts: int = 1
-
-
-def spans_of(items: Iterable["Item"], now: float | None = None) -> list[Span]:
-    """The attempts in the items' histories, and those that are running, up to `now`."""
-    spans, running = [], []
-    for item in items:
-        file = item.file.relative_path if item.files else None
-        for entry in item.attempts:
-            if entry.started_at is not None:
-                times = entry.started_at.timestamp(), entry.at.timestamp()
-                spans.append(Span(entry.station or "", entry.job, *times, entry.what, item.id, file))
-        if item.state == "running" and (started := item.record.started) is not None:
-            started = from_timestamp(started).timestamp()  # rounded as the others are
-            running.append(
-                Span(item.record.station or "", item.job, started, started, "running", item.id, file)
-            )
-    latest = max([now or 0, *(span.ended for span in spans + running)])
-    return spans + [span._replace(ended=latest) for span in running]
 
 
 def _packed(spans: Iterable[Span]) -> dict[tuple[str, int], list[Span]]:

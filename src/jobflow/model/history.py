@@ -1,15 +1,14 @@
 """What happened to an item, kept in its record as JSON lines."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
 import attrs
 
-from jobflow.display.blocks import Block
-from jobflow.display.items import history_blocks
+from jobflow.display.blocks import Block, Table, Verbatim, json_text, marked
 from jobflow.display.printable import Printable
 from jobflow.protocols.store import Record
 from jobflow.values.data import to_json
@@ -85,3 +84,30 @@ def read_history(history: str) -> History:
         entry.update(at=from_timestamp(entry["at"]), started_at=from_timestamp(entry.get("started_at")))
         entries.append(HistoryEntry(**entry))
     return History(entries)
+
+
+def _detail(entry: HistoryEntry) -> str:
+    changes = [
+        f"{field}: {json_text(before) or 'null'} -> {json_text(after) or 'null'}"
+        for field, (before, after) in (entry.changes or {}).items()
+    ]
+    return "; ".join(filter(None, [entry.error, *changes]))
+
+
+def history_blocks(history: Sequence[HistoryEntry], title: str = "") -> Iterator[Block]:
+    yield Table(
+        history,
+        {
+            "at": lambda entry: entry.at,
+            "job": lambda entry: entry.job,
+            "what": lambda entry: marked(entry.what),
+            "attempt": lambda entry: entry.attempt,
+            "took": lambda entry: entry.started_at and entry.at - entry.started_at,
+            "station": lambda entry: entry.station,
+            "by": lambda entry: entry.by,
+            "detail": _detail,
+        },
+        title,
+    )
+    if traceback := next((entry.traceback for entry in reversed(history) if entry.traceback), None):
+        yield Verbatim("Last traceback", traceback)

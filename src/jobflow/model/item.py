@@ -9,13 +9,12 @@ from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, Protocol
 
 import attrs
 
-from jobflow.display.blocks import Block
-from jobflow.display.items import item_blocks, item_record
+from jobflow.display.blocks import Block, Facts, json_text, marked
 from jobflow.display.printable import Printable
 from jobflow.model.fileset import FileSet
-from jobflow.model.history import History, HistoryEntry, read_history
+from jobflow.model.history import History, HistoryEntry, history_blocks, read_history
 from jobflow.protocols.store import Record
-from jobflow.values.data import NO_TAGS, Tag, encode_tags
+from jobflow.values.data import NO_TAGS, Tag, encode_tags, storable
 from jobflow.values.errors import JobflowError, StateError
 from jobflow.values.times import from_timestamp
 
@@ -102,6 +101,8 @@ class Scheduled(NamedTuple):
 
 
 _UNREAD: Any = object()
+#: The most files that are named when one item is printed.
+_FILES_NAMED = 10
 
 
 class Item(Printable):
@@ -261,10 +262,10 @@ class Item(Printable):
 
     def to_record(self) -> dict[str, Any]:
         """Its fields as a plain dict."""
-        return item_record(self)
+        return _item_record(self)
 
     def _blocks(self) -> Iterator[Block]:
-        return item_blocks(self)
+        return _item_blocks(self)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Item) and self.record == other.record
@@ -275,3 +276,58 @@ class Item(Printable):
     def __repr__(self) -> str:
         files = f" {self.file.relative_path!r}" if self.files else ""
         return f"<Item {self.id} of {self.job!r}{files}: {self.state}>"
+
+
+def files_text(item: Item, most: int) -> str | None:
+    rest = len(item.files) - most
+    names = ", ".join(file.relative_path for file in item.files[:most])
+    return f"{names} and {rest:,} more" if rest > 0 else names or None
+
+
+def tags_text(item: Item) -> str | None:
+    return ", ".join(f"{name}={value}" for name, value in item.tags.items()) or None
+
+
+def _item_blocks(item: Item) -> Iterator[Block]:
+    when = item.scheduled
+    yield Facts(
+        {
+            "item": item.id,
+            "job": item.job,
+            "state": marked(item.state),
+            "file" if len(item.files) == 1 else "files": files_text(item, _FILES_NAMED),
+            "data": json_text(item.data),
+            "tags": tags_text(item),
+            "key": item.key,
+            "priority": item.priority or None,
+            "attempt": item.record.attempt or None,
+            "station": item.record.station if item.state == "running" else None,
+            "slot": item.slot,
+            "created": item.created_at,
+            "ended" if item.ended_at else when.meaning: when.at,
+            "reason": item.reason,
+            "error": item.error,
+        }
+    )
+    yield from history_blocks(item.history, "History")
+
+
+def _item_record(item: Item) -> dict[str, Any]:
+    return {
+        "id": item.id,
+        "job": item.job,
+        "state": item.state.value,
+        # Arrow, which holds text for pandas, refuses the surrogates of an undecodable name.
+        "file": storable(item.file.relative_path) if item.files else None,
+        "files": len(item.files),
+        "data": item.data,
+        "tags": dict(item.tags),
+        "key": item.key,
+        "priority": item.priority,
+        "attempt": item.attempt,
+        "error": item.error,
+        "reason": item.reason,
+        "created_at": item.created_at,
+        "due_at": item.due_at,
+        "ended_at": item.ended_at,
+    }
