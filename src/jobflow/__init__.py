@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from jobflow.client.client import Client
     from jobflow.client.explain import Explanation
     from jobflow.client.items import Items
-    from jobflow.client.status import Status
+    from jobflow.client.status_values import Status
     from jobflow.config import Kind, Registry, load_jobs
     from jobflow.engine import Engine, Summary
     from jobflow.engine.audit import Audit
@@ -84,7 +84,7 @@ _HOMES = {
     "client.client": "Client",
     "client.explain": "Explanation",
     "client.items": "Items",
-    "client.status": "Status",
+    "client.status_values": "Status",
     "config": "Kind Registry load_jobs",
     "protocols.clock": "Clock",
     "model.condition": "Condition",

@@ -11,7 +11,7 @@ from support.flows import drop, forever, nothing
 from wcwidth import wcswidth
 
 from jobflow import Client, ConfigError, Engine, Fail, Hold, Job, Lane, Retry, RetryPolicy, check
-from jobflow.client.printing import Faults
+from jobflow.client.check import Faults
 from jobflow.pollers import Folder, Immediately
 from jobflow.schedules import Daily, Every, Once
 

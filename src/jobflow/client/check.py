@@ -6,8 +6,9 @@ from itertools import combinations, product
 
 import attrs
 
-from jobflow.client.printing import Faults
 from jobflow.conditions import During, FileAvailable, ItemAvailable
+from jobflow.display.blocks import Block, Marked, Table
+from jobflow.display.printable import Printable
 from jobflow.files.view import FolderView, views_of
 from jobflow.model.condition import Condition, judge
 from jobflow.model.job import Job, refusal_of_items
@@ -28,6 +29,22 @@ class Fault:
 
     def __str__(self) -> str:
         return self.message
+
+
+class Faults(Printable, list[Fault]):
+    """A list of what `check` found."""
+
+    def _blocks(self) -> Iterator[Block]:
+        certain, possible = Marked("certain", "bad"), Marked("possible", "waiting")
+        yield Table(
+            self,
+            {
+                "fault": lambda fault: certain if fault.certain else possible,
+                "what": lambda fault: fault.message,
+            },
+        )
+        if not self:
+            yield Marked("No faults found.", "good")
 
 
 def check(jobs_and_lanes: Iterable[Job | Lane], *, elsewhere: Collection[str] = ()) -> list[Fault]:

@@ -14,7 +14,8 @@ from jobflow.client.explain import Explanation, explain
 from jobflow.client.items import Items
 from jobflow.client.monitored_store import PAGE, pages
 from jobflow.client.session import Session
-from jobflow.client.status import Status, gather_status
+from jobflow.client.status import gather_status
+from jobflow.client.status_values import Status
 from jobflow.config import Kinds, Registry, as_registry, resolve_store
 from jobflow.model import rules
 from jobflow.model.item import Item, State

@@ -1,91 +1,19 @@
-"""The state of everything at one moment."""
+"""Working out a `Status` from what the store holds."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime, timedelta
-from typing import Any, Literal
-
-import attrs
+from collections.abc import Iterator
+from datetime import timedelta
 
 from jobflow.client.catalog import SYSTEM_JOBS
 from jobflow.client.explain import job_wait
 from jobflow.client.overview import Overview, read_overview
-from jobflow.client.printing import job_record, status_blocks
 from jobflow.client.session import Session
-from jobflow.display.blocks import Block
-from jobflow.display.printable import Printable
+from jobflow.client.status_values import JobStatus, Lock, Problem, StationStatus, Status
 from jobflow.model.item import State
 from jobflow.model.notes import JobState
-from jobflow.model.reports import PollReport, ReportedProblem
+from jobflow.model.reports import ReportedProblem
 from jobflow.values.errors import StoreUnavailableError
 from jobflow.values.times import from_timestamp
-
-
-@attrs.frozen
-class Problem:
-    """Something that keeps work from being done, or that needs a person."""
-
-    message: str
-    job: str | None
-    station: str | None
-    since: datetime | None
-
-
-@attrs.frozen
-class Lock:
-    what: Literal["poller", "item"]
-    item_id: str | None
-    holder: str
-    until: datetime  # unless its holder renews its lease
-
-
-@attrs.frozen(kw_only=True)
-class JobStatus:
-    name: str
-    state: JobState | None  # None for a job that has items but that no engine has registered
-    source: Literal["code", "stored", "system"] | None
-    doing: str  # what it is doing or waiting for
-    schedule: str | None = None
-    next_slot: datetime | None = None
-    counts: Mapping[str, int] = attrs.Factory(lambda: dict.fromkeys((state.value for state in State), 0))
-    backlog: int = 0  # waiting and due
-    oldest_wait: timedelta | None = None
-    per_minute: float = 0  # items that left this step lately
-    locks: Sequence[Lock] = ()
-    intake: PollReport = attrs.Factory(PollReport)
-
-
-@attrs.frozen(kw_only=True)
-class StationStatus:
-    name: str
-    host: str
-    pid: int
-    alive: bool
-    last_contact: datetime
-    run: Sequence[str]
-    poll: Sequence[str]
-    running: int
-    slots: int
-    seated: bool
-
-
-@attrs.frozen(kw_only=True)
-class Status(Printable):
-    at: datetime
-    jobs: Mapping[str, JobStatus]
-    stations: Sequence[StationStatus]
-    problems: Sequence[Problem]
-
-    @property
-    def healthy(self) -> bool:
-        return not self.problems
-
-    def to_records(self) -> list[dict[str, Any]]:
-        """A plain dict for each job but the system's own, as `pandas.DataFrame` takes them."""
-        return [job_record(job) for job in self.jobs.values() if job.source != "system"]
-
-    def _blocks(self) -> Iterator[Block]:
-        return status_blocks(self)
 
 
 async def gather_status(session: Session) -> Status:

@@ -9,8 +9,8 @@ import attrs
 from jobflow.client.explain import Explanation, explain_job, explain_left_files
 from jobflow.client.monitored_store import pages
 from jobflow.client.overview import Overview, read_overview
-from jobflow.client.printing import problems_table
-from jobflow.client.status import Problem, problems_in
+from jobflow.client.status import problems_in
+from jobflow.client.status_values import Problem, problems_table
 from jobflow.display.blocks import Block, Marked, Table
 from jobflow.display.printable import Printable
 from jobflow.engine.progress import show_progress

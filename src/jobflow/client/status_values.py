@@ -1,21 +1,89 @@
-"""How a status and a check's faults print."""
+"""The values that `status()` returns, and how they print."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any, Literal
+
+import attrs
 
 from jobflow.display.blocks import Block, Cell, Marked, Table, counted, marked
 from jobflow.display.printable import Printable
 from jobflow.model.item import State
+from jobflow.model.notes import JobState
+from jobflow.model.reports import PollReport
 from jobflow.values.times import format_instant, from_timestamp
-
-if TYPE_CHECKING:
-    from jobflow.client.check import Fault
-    from jobflow.client.status import JobStatus, Problem, Status
 
 _NAMES_LISTED = 5
 
 
-def status_blocks(status: "Status") -> Iterator[Block]:
+@attrs.frozen
+class Problem:
+    """Something that keeps work from being done, or that needs a person."""
+
+    message: str
+    job: str | None
+    station: str | None
+    since: datetime | None
+
+
+@attrs.frozen
+class Lock:
+    what: Literal["poller", "item"]
+    item_id: str | None
+    holder: str
+    until: datetime  # unless its holder renews its lease
+
+
+@attrs.frozen(kw_only=True)
+class JobStatus:
+    name: str
+    state: JobState | None  # None for a job that has items but that no engine has registered
+    source: Literal["code", "stored", "system"] | None
+    doing: str  # what it is doing or waiting for
+    schedule: str | None = None
+    next_slot: datetime | None = None
+    counts: Mapping[str, int] = attrs.Factory(lambda: dict.fromkeys((state.value for state in State), 0))
+    backlog: int = 0  # waiting and due
+    oldest_wait: timedelta | None = None
+    per_minute: float = 0  # items that left this step lately
+    locks: Sequence[Lock] = ()
+    intake: PollReport = attrs.Factory(PollReport)
+
+
+@attrs.frozen(kw_only=True)
+class StationStatus:
+    name: str
+    host: str
+    pid: int
+    alive: bool
+    last_contact: datetime
+    run: Sequence[str]
+    poll: Sequence[str]
+    running: int
+    slots: int
+    seated: bool
+
+
+@attrs.frozen(kw_only=True)
+class Status(Printable):
+    at: datetime
+    jobs: Mapping[str, JobStatus]
+    stations: Sequence[StationStatus]
+    problems: Sequence[Problem]
+
+    @property
+    def healthy(self) -> bool:
+        return not self.problems
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """A plain dict for each job but the system's own, as `pandas.DataFrame` takes them."""
+        return [job_record(job) for job in self.jobs.values() if job.source != "system"]
+
+    def _blocks(self) -> Iterator[Block]:
+        return status_blocks(self)
+
+
+def status_blocks(status: Status) -> Iterator[Block]:
     verdict = counted(len(status.problems), "problem") if status.problems else "healthy"
     yield Marked(f"Status at {format_instant(status.at)}: {verdict}", "good" if status.healthy else "bad")
     yield problems_table(status.problems)
@@ -44,12 +112,12 @@ def status_blocks(status: "Status") -> Iterator[Block]:
         yield f"System jobs: {', '.join(system)}"
 
 
-def _is_eventful(job: "JobStatus") -> bool:
+def _is_eventful(job: JobStatus) -> bool:
     unfinished = any(job.counts[state] for state in ("waiting", "running", "held", "failed"))
     return unfinished or any(job.intake) or job.state in ("hold", "failed")
 
 
-def problems_table(problems: Sequence["Problem"]) -> Table:
+def problems_table(problems: Sequence[Problem]) -> Table:
     return Table(
         problems,
         {
@@ -62,7 +130,7 @@ def problems_table(problems: Sequence["Problem"]) -> Table:
     )
 
 
-def _items(jobs: Sequence["JobStatus"]) -> Table:
+def _items(jobs: Sequence[JobStatus]) -> Table:
     return Table(
         [job for job in jobs if any(job.counts.values()) or job.per_minute],
         {
@@ -76,7 +144,7 @@ def _items(jobs: Sequence["JobStatus"]) -> Table:
     )
 
 
-def _files(jobs: Sequence["JobStatus"]) -> Iterator[Table]:
+def _files(jobs: Sequence[JobStatus]) -> Iterator[Table]:
     leaving = [job for job in jobs if any(job.intake)]
     yield Table(
         leaving,
@@ -105,7 +173,7 @@ def _files(jobs: Sequence["JobStatus"]) -> Iterator[Table]:
     )
 
 
-def _locks(jobs: Sequence["JobStatus"]) -> Table:
+def _locks(jobs: Sequence[JobStatus]) -> Table:
     return Table(
         [(job.name, lock) for job in jobs for lock in job.locks],
         {
@@ -118,12 +186,12 @@ def _locks(jobs: Sequence["JobStatus"]) -> Table:
     )
 
 
-def _stations(status: "Status") -> Block:
+def _stations(status: Status) -> Block:
     def listed(names: Sequence[str]) -> str:
         rest = len(names) - _NAMES_LISTED
         return ", ".join(names[:_NAMES_LISTED]) + (f" and {rest:,} more" if rest > 0 else "") or "nothing"
 
-    def state(station: Any) -> Cell:
+    def state(station: StationStatus) -> Cell:
         if not station.alive:
             return Marked("dead", "bad")
         return Marked("alive", "good") if station.seated else Marked("no seat", "waiting")
@@ -145,7 +213,7 @@ def _stations(status: "Status") -> Block:
     )
 
 
-def job_record(job: "JobStatus") -> dict[str, Any]:
+def job_record(job: JobStatus) -> dict[str, Any]:
     files = job.intake._asdict()
     del files["left"]
     return {
@@ -162,19 +230,3 @@ def job_record(job: "JobStatus") -> dict[str, Any]:
         "locks": len(job.locks),
         **{f"files_{name}": count for name, count in files.items()},
     }
-
-
-class Faults(Printable, list["Fault"]):
-    """A list of what `check` found."""
-
-    def _blocks(self) -> Iterator[Block]:
-        certain, possible = Marked("certain", "bad"), Marked("possible", "waiting")
-        yield Table(
-            self,
-            {
-                "fault": lambda fault: certain if fault.certain else possible,
-                "what": lambda fault: fault.message,
-            },
-        )
-        if not self:
-            yield Marked("No faults found.", "good")
