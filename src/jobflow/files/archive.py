@@ -13,11 +13,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple, TypeVar
 
-from jobflow.files.listing import content_hash, make_folder_and_parents, walk
+from jobflow.files.listing import make_folder_and_parents, walk
 from jobflow.files.names import OURS, digest, join
 from jobflow.files.sentinel import MountSentinel
 from jobflow.files.spool import Spool, is_gone, is_same_store
 from jobflow.files.systems import Place
+from jobflow.files.systems.streams import content_hash
 from jobflow.files.transfer import PARTIAL, put_back
 from jobflow.model.context import Context
 from jobflow.model.fileset import ArchiveName, FileRef, FileSet

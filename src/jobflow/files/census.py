@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import attrs
 
 from jobflow.files.archive import PRIVATE, Try
-from jobflow.files.listing import content_hash, read_text, walk
+from jobflow.files.listing import read_text, walk
 from jobflow.files.locations import locations
 from jobflow.files.names import OURS, job_folder, join, leaf
 from jobflow.files.reasons import is_reason
@@ -16,6 +16,7 @@ from jobflow.files.sentinel import MARKER
 from jobflow.files.settings import FileSettings
 from jobflow.files.spool import Unique, is_same_store
 from jobflow.files.systems import Place
+from jobflow.files.systems.streams import content_hash
 from jobflow.files.transfer import PARTIAL
 from jobflow.files.view import FolderView, view_of
 from jobflow.model.fileset import SPOOLED, ArchiveName, FileRef, FileSet, FileState

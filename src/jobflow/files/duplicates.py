@@ -9,8 +9,8 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from jobflow.files.listing import content_hash
 from jobflow.files.steps import Step
+from jobflow.files.systems.streams import content_hash
 from jobflow.model import rules
 from jobflow.model.context import Context
 from jobflow.model.fileset import FileRef, FileSet

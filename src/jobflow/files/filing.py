@@ -14,11 +14,11 @@ from functools import partial
 from jobflow.files import transfer
 from jobflow.files.archive import Archive
 from jobflow.files.claims import Claims
-from jobflow.files.listing import content_hash
 from jobflow.files.names import OURS, digest, fitted, folders_of, leaf, parent, tagged
 from jobflow.files.reasons import reason_names, reason_text
 from jobflow.files.spool import Spool, Unique, ref_of
 from jobflow.files.steps import Step, for_each
+from jobflow.files.systems.streams import content_hash
 from jobflow.files.verify import Verifier
 from jobflow.model import rules
 from jobflow.model.context import Context

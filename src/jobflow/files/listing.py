@@ -1,6 +1,5 @@
 """Walking a folder, and the small file operations that several steps share."""
 
-import hashlib
 import io
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -78,15 +77,6 @@ def unchanged_file(filesystem: FileSystem, path: str, fingerprint: str) -> Entry
     """The entry at a path, if it is still a plain file with that fingerprint."""
     entry = filesystem.stat(path)
     return entry if entry is not None and entry.kind == "file" and entry.fingerprint == fingerprint else None
-
-
-def content_hash(filesystem: FileSystem, path: str) -> bytes:
-    """A file's SHA-256."""
-    content = hashlib.sha256()
-    with filesystem.open(path) as stream:
-        while chunk := stream.read(CHUNK):
-            content.update(chunk)
-    return content.digest()
 
 
 def write_text(filesystem: FileSystem, path: str, text: str) -> None:

@@ -17,10 +17,9 @@ from typing import Any, BinaryIO, TypeVar
 
 from fsspec import AbstractFileSystem
 
-from jobflow.files.listing import content_hash
 from jobflow.files.systems.failures import Guard, changed, not_a_file, os_error, same_version
 from jobflow.files.systems.local import CHUNK
-from jobflow.files.systems.streams import Download, reader
+from jobflow.files.systems.streams import Download, content_hash, reader
 from jobflow.protocols.filesystem import Entry, Kind
 
 T = TypeVar("T")

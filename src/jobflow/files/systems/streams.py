@@ -1,10 +1,14 @@
-"""A seekable file over downloads that only run forward."""
+"""Reading files as streams: a seekable file over downloads that only run forward, and a file's hash."""
 
 import errno
+import hashlib
 import io
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+
+from jobflow.files.systems.local import CHUNK
+from jobflow.protocols.filesystem import FileSystem
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -93,3 +97,12 @@ class _Reader(io.RawIOBase):
         if download:
             with suppress(OSError):  # nothing that was read depends on it
                 download.close()
+
+
+def content_hash(filesystem: FileSystem, path: str) -> bytes:
+    """A file's SHA-256."""
+    content = hashlib.sha256()
+    with filesystem.open(path) as stream:
+        while chunk := stream.read(CHUNK):
+            content.update(chunk)
+    return content.digest()
