@@ -14,9 +14,9 @@ from jobflow.model.reports import PollReport, Wait
 from jobflow.pollers.mail.bookmark import BOOKMARKS, Bookmark
 from jobflow.pollers.mail.letter import read_letter
 from jobflow.pollers.mail.link import Link
-from jobflow.pollers.mail.poller import Mailbox
 from jobflow.pollers.mail.receipts import receipt_for
 from jobflow.pollers.mail.session import Envelope, MailError, Numbering
+from jobflow.pollers.mail.settings import MailSettings
 from jobflow.protocols.store import Note
 from jobflow.values.data import describe_error, to_json
 from jobflow.values.errors import JobflowError
@@ -31,7 +31,7 @@ MAX_NAMED = 200
 
 
 class Collector:
-    def __init__(self, settings: Mailbox, context: Context) -> None:
+    def __init__(self, settings: MailSettings, context: Context) -> None:
         assert isinstance(context.files, FileStore)
         self._settings = settings
         self._patterns = settings.patterns

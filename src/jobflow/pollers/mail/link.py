@@ -6,8 +6,8 @@ from functools import partial
 from typing import TypeVar, TypeVarTuple
 
 from jobflow.model.context import Context
-from jobflow.pollers.mail.poller import Mailbox
 from jobflow.pollers.mail.session import ImapSession, MailError, Numbering
+from jobflow.pollers.mail.settings import MailSettings
 from jobflow.values import checks
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ class Link:
     session: ImapSession
     numbering: Numbering
 
-    def __init__(self, settings: Mailbox, context: Context) -> None:
+    def __init__(self, settings: MailSettings, context: Context) -> None:
         self._settings = settings
         self._context = context
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 from imap_tools.utils import encode_folder
 
-from jobflow.pollers.mail.poller import Mailbox
+from jobflow.pollers.mail.settings import MailSettings
 from jobflow.values.data import describe_error, storable
 from jobflow.values.errors import JobflowError
 
@@ -61,7 +61,7 @@ class ImapSession:
 
     _client: _Client
 
-    def __init__(self, settings: Mailbox, secret: str) -> None:
+    def __init__(self, settings: MailSettings, secret: str) -> None:
         self._settings = settings
         self._secret = secret
         self._capabilities: Sequence[str] = ()
