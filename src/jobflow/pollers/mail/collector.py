@@ -12,8 +12,8 @@ from jobflow.files.store import FileStore
 from jobflow.model.context import Context
 from jobflow.model.reports import PollReport, Wait
 from jobflow.pollers.mail.bookmark import BOOKMARKS, Bookmark
+from jobflow.pollers.mail.connection import MailConnection
 from jobflow.pollers.mail.letter import read_letter
-from jobflow.pollers.mail.link import Link
 from jobflow.pollers.mail.receipts import receipt_for
 from jobflow.pollers.mail.session import Envelope, MailError, Numbering
 from jobflow.pollers.mail.settings import MailSettings
@@ -40,32 +40,32 @@ class Collector:
         self._next_review = -math.inf
 
     async def look(self) -> None:
-        link = Link(self._settings, self._context)
+        imap = MailConnection(self._settings, self._context)
         try:
             await self._files.connect(create=True)
             if self._files.needs_sweep():
                 await self._files.sweep()
-            await link.open()
-            await self._collect(link)
-            await link.call("logging out", link.session.log_out)
+            await imap.open()
+            await self._collect(imap)
+            await imap.call("logging out", imap.session.log_out)
         except OvertakenError:
             self._context.look_again(0)
         finally:
-            link.close()
+            imap.close()
         if obstacle := self._files.intake.obstacle:
             raise JobflowError(
                 f"Mail in its queue folder cannot be recovered yet: {describe_error(obstacle)}"
             )
 
-    async def _collect(self, link: Link) -> None:
+    async def _collect(self, imap: MailConnection) -> None:
         context, settings, name = self._context, self._settings, self._context.job.name
         [note] = await context.store.notes(BOOKMARKS, [name]) or [Note(BOOKMARKS, name, "")]
-        bookmark = Bookmark.resume(note, self._source(link.numbering), link.numbering.next_uid)
-        line = await self._line(link, bookmark)
+        bookmark = Bookmark.resume(note, self._source(imap.numbering), imap.numbering.next_uid)
+        line = await self._line(imap, bookmark)
         pace = context.job.max_per_poll or settings.max_per_poll
         uids = list(islice(line, pace or context.max_per_poll))
 
-        dealt_with = await self._work_through(link, uids, bookmark)
+        dealt_with = await self._work_through(imap, uids, bookmark)
         bookmark = bookmark._replace(through=max([bookmark.through, *uids[:dealt_with]]))
         if bookmark.encode() != note.value:
             # If another engine got there first, its bookmark is as good.
@@ -82,13 +82,13 @@ class Collector:
         wanted = [settings.pattern, settings.ignore_case] if settings.require_attachment else None
         return to_json([settings.address, numbering.validity, settings.since and str(settings.since), wanted])
 
-    async def _line(self, link: Link, bookmark: Bookmark) -> deque[int]:
+    async def _line(self, imap: MailConnection, bookmark: Bookmark) -> deque[int]:
         """What this slot has yet to deal with. It is searched for once, however many looks it takes."""
         context = self._context
         source, line = context.slot.memory.get("mail", (None, None))
         if source != bookmark.source or not bookmark.through:
-            search = link.session.uids_after
-            line = deque(await link.call("searching", search, bookmark.through, self._settings.since))
+            search = imap.session.uids_after
+            line = deque(await imap.call("searching", search, bookmark.through, self._settings.since))
             if context.slot.requested or context.clock.monotonic() >= self._next_review:
                 self._next_review = context.clock.monotonic() + REVIEW_INTERVAL
                 line += sorted(bookmark.left)
@@ -96,18 +96,18 @@ class Collector:
         assert isinstance(line, deque)
         return line
 
-    async def _work_through(self, link: Link, uids: Sequence[int], bookmark: Bookmark) -> int:
+    async def _work_through(self, imap: MailConnection, uids: Sequence[int], bookmark: Bookmark) -> int:
         """Take messages and then tell the server. Gives how many of them were dealt with."""
         if not uids:
             return 0
         settings, clock = self._settings, self._context.clock
-        envelopes = {each.uid: each for each in await link.call("listing", link.session.envelopes, uids)}
+        envelopes = {each.uid: each for each in await imap.call("listing", imap.session.envelopes, uids)}
         stop_at, dealt_with, safe = clock.monotonic() + LOOK_SECONDS, 0, []
         for uid in uids:
             earlier = bookmark.left.pop(uid, None)
             if uid in envelopes:
                 envelope = envelopes[uid]
-                content = await self._fetch(link, envelope)
+                content = await self._fetch(imap, envelope)
                 if isinstance(content, Wait):
                     self._leave(envelope, content, earlier, bookmark)
                 elif await self._take(envelope, content):
@@ -116,12 +116,12 @@ class Collector:
             if clock.monotonic() >= stop_at:
                 break
         if safe and settings.mark:
-            await link.call("marking mail", link.session.mark, safe, settings.mark)
+            await imap.call("marking mail", imap.session.mark, safe, settings.mark)
         if safe and settings.move_to:
-            await link.call(f"moving mail to {settings.move_to!r}", link.session.move, safe, settings.move_to)
+            await imap.call(f"moving mail to {settings.move_to!r}", imap.session.move, safe, settings.move_to)
         return dealt_with
 
-    async def _fetch(self, link: Link, envelope: Envelope) -> bytes | Wait:
+    async def _fetch(self, imap: MailConnection, envelope: Envelope) -> bytes | Wait:
         """The message, or why it stays on the server."""
         limit = self._settings.max_size
         too_large = Wait("too_large", f"it is larger than max_size={limit:_} bytes")
@@ -132,12 +132,12 @@ class Collector:
         for _ in range(2):
             try:
                 # Bounded, because some servers only estimate sizes.
-                raw = await link.call("sending it", link.session.download, envelope.uid, limit + 1)
+                raw = await imap.call("sending it", imap.session.download, envelope.uid, limit + 1)
             except MailError as error:
                 trouble = str(error)
             else:
                 return too_large if len(raw) > limit else raw
-            await link.reopen()  # which raises if the trouble is the server's, and not this message's
+            await imap.reopen()  # which raises if the trouble is the server's, and not this message's
         return Wait("unavailable", trouble)
 
     async def _take(self, envelope: Envelope, raw: bytes) -> bool:

@@ -14,7 +14,7 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 
-class Link:
+class MailConnection:
     session: ImapSession
     numbering: Numbering
 
