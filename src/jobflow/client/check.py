@@ -21,7 +21,10 @@ _MAX_UNKNOWNS = 10
 
 @attrs.frozen
 class Fault:
-    """A `certain` fault stops an engine from starting. The others are logged."""
+    """A mistake that `check` found: a `message`, and the names of the `jobs` that it concerns.
+
+    A `certain` fault stops an engine from starting. The others are logged.
+    """
 
     message: str
     jobs: tuple[str, ...]
@@ -48,7 +51,10 @@ class Faults(Printable, list[Fault]):
 
 
 def check(jobs_and_lanes: Iterable[Job | Lane], *, elsewhere: Collection[str] = ()) -> list[Fault]:
-    """The faults in these jobs and lanes, certain ones first. `elsewhere` names other jobs that exist."""
+    """Find mistakes in `jobs_and_lanes` without running them. Certain faults come first.
+
+    `elsewhere` names jobs that exist but are not given here, so that references to them are no fault.
+    """
     listed, lanes = flatten(jobs_and_lanes)
     jobs = {job.name: job for job in listed}
     views = views_of(listed)

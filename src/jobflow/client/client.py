@@ -39,10 +39,22 @@ MAX_SUBMITTED = 10_000_000
 
 
 class Client:
-    """Works on a store from any process. It connects when first used; `async with` also closes it.
+    """Submits items, reads them and operates jobs, from any process that can reach the store. It runs no job.
 
-    A call waits up to `patience` for a locked, full or unreachable store, and then raises
-    `StoreUnavailableError`.
+        async with Client("jobflow.db") as client:
+            item = await client.submit("invoices", {"number": 1})
+
+    It connects when first used, and `async with` or `aclose` closes it. Its methods take a job as the `Job`
+    or by name, and an item as the `Item` or by id.
+
+    Settings:
+        store: Where items are kept: a SQLite path, ":memory:", a URL such as "postgresql://host/db", or a
+            `Store`. Required.
+        kinds: The handlers and other classes that stored jobs may name: a dict of handlers or `Kind`s by
+            name, or a `Registry`. Default: only the built-in ones and those of installed plugins.
+        clock: Where time comes from, such as a `VirtualClock` in tests. Default: the system's.
+        patience: How long a call waits for a locked, full or unreachable store before it raises
+            `StoreUnavailableError`. Default: "30s".
     """
 
     def __init__(
@@ -62,7 +74,7 @@ class Client:
         self._trace: Callable[[], str | None] = lambda: None
 
     def trace_with(self, context: Callable[[], str | None]) -> None:
-        """Store the caller's tracing context with each submitted item, where it is `item.trace`."""
+        """Call `context` at each submit and store the text that it gives, which becomes `item.trace`."""
         self._trace = context
 
     def _make_session(self, store: Store, clock: Clock, registry: Registry, patience: float) -> Session:
@@ -80,7 +92,7 @@ class Client:
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Close the store's connections, unless the host made the store object."""
+        """Close the store's connections. A `Store` object that was passed in is left open for its owner."""
         self._session.threads.retire()
         if self._owns_store:
             with anyio.move_on_after(5, shield=True):
@@ -97,9 +109,16 @@ class Client:
         tags: Mapping[str, Tag] | None = None,
         connection: object = None,
     ) -> Item:
-        """Add an item, on disk when this returns. A `key` that the job already has gives the earlier item.
+        """Add an item to `job`, and return it. It is on disk when this returns.
 
-        With the host's database `connection`, the item is added inside that connection's transaction.
+        data: Any JSON value of up to 1 MiB, which the handler reads as `item.data`. Default: None.
+        key: Prevents duplicates: while the job has an item with this key, that item is returned and none
+            is added. Default: none.
+        priority: Items with a higher one run first. Default: 0.
+        at: An aware datetime before which the item does not run. Default: now.
+        tags: Named strings, integers or booleans, which conditions can test. Default: none.
+        connection: Your own connection to the store's database. The item is added in its transaction, and
+            exists only once you commit. Default: none.
         """
         now = self._session.clock.time()
         record = rules.created(
@@ -127,7 +146,11 @@ class Client:
         tags: Mapping[str, Tag] | None = None,
         connection: object = None,
     ) -> Items:
-        """Add an item for each value, all or none. `key` is a function of the value."""
+        """Add an item to `job` for each value in `many_data`, all or none.
+
+        `key` is a function that gives a value's key. `priority`, `at`, `tags` and `connection` are as for
+        `submit`, and apply to every item.
+        """
         if not isinstance(many_data, Iterable) or isinstance(many_data, str | bytes | Mapping):
             raise ConfigError(
                 f"many_data is a {type(many_data).__name__}. Use a list, or submit for one item."
@@ -172,12 +195,13 @@ class Client:
         return rules.admitted(records, job, self._session.routes)
 
     async def item(self, item_id: str | Item) -> Item:
+        """Read an item as it is now. Raises `NotFoundError` if there is none."""
         return self._session.item(await self._session.do(partial(self._session.record, item_id)))
 
     async def items(
         self, job: Job | str | None = None, state: str | None = None, limit: int | None = None
     ) -> Items:
-        """Items in order of arrival."""
+        """Read items in order of arrival: all, or only those of a `job` or in a `state`, up to `limit`."""
         where = Where(
             job=None if job is None else job_name(job),
             states=None if state is None else [str(checks.choice(state, "state", [s.value for s in State]))],
@@ -199,7 +223,11 @@ class Client:
         to: Job | str | None = None,
         by: str | None = None,
     ) -> Item:
-        """Send a held item on, to its job's `then` or to `to`. `data` replaces its data; `tags` are added."""
+        """Send a held item on to its job's `then`, or to the job `to`. With neither, it is done.
+
+        Without `to`, an item that was held after a crash runs its step again. `data` replaces the item's
+        data, `tags` are added to its tags, and `by` names the person in its history.
+        """
         session, target, person = self._session, None if to is None else job_name(to, "to"), _person(by)
         seen = item_id.record if isinstance(item_id, Item) and item_id.state == "held" else None
 
@@ -214,23 +242,35 @@ class Client:
         return await self._change(item_id, release)
 
     async def retry(self, item_id: str | Item, *, by: str | None = None) -> Item:
-        """Run a failed, cancelled or held item's step again, or end a waiting item's delay."""
+        """Run a failed, cancelled or held item's step again, or end a waiting item's delay.
+
+        `by` names the person in the item's history.
+        """
         routes, person = self._session.routes, _person(by)
         return await self._change(item_id, lambda record, now: rules.retried(record, routes, now, person))
 
     async def cancel(self, item_id: str | Item, *, by: str | None = None) -> Item:
-        """End an unfinished item. A running attempt is told to stop, and its files go to `failed`."""
+        """End an unfinished item. A running attempt is told to stop, and its files go to `failed`.
+
+        `by` names the person in the item's history.
+        """
         return await self._change(item_id, partial(rules.cancelled, by=_person(by)))
 
     def _change(self, item: str | Item, rule: Callable[[Record, float], Record]) -> Awaitable[Item]:
         return self._session.do(partial(self._session.change, item, rule))
 
     async def run_now(self, job: Job | str) -> Item | None:
-        """Give an active job an extra slot. Returns its item, or None for a job whose poller is to look."""
+        """Run an active job once, outside its schedule, and return the new item.
+
+        A job that has a poller is asked to poll instead, and the result is None.
+        """
         return await operating.run_now(self._session, job_name(job))
 
     async def signal(self, event: str | int, data: Any = None) -> None:
-        """Durably give a slot to each job with `OnEvent(event)`. `data` becomes its item's data."""
+        """Trigger each job whose schedule has `OnEvent(event)`. The signal is on disk when this returns.
+
+        `data` becomes the data of the job's item, or `context.slot.data` for its poller.
+        """
         name = checks.label(str(event) if type(event) is int else event, "event")  # type: ignore[arg-type]
         signal = Signal(self._session.clock.time(), name, encode_data(data))
         await self._session.do(self._session.signal_sender(signal))
@@ -240,33 +280,48 @@ class Client:
         await operating.request_look(self._session, job_name(job), adopt=True)
 
     async def set_state(self, job: Job | str, state: JobState | str) -> None:
-        """Only an `active` job works. `failed` and `finished` are final."""
+        """Change a job's state: "hold" pauses it and "active" lets it work. "failed" and "finished" are
+        final.
+        """
         await operating.set_state(self._session, job_name(job), state)
 
     async def define(
         self, name: str, kind: str, *, state: JobState | str | None = None, **settings: Any
     ) -> None:
-        """Create or reconfigure a stored job, with `Job`'s settings. Without a `state` it starts `new`."""
+        """Create or reconfigure a job that is kept in the store, and not in code.
+
+        `kind` names a registered handler, and `settings` are those of `Job`. They replace all earlier ones.
+        Without a `state`, an existing job keeps its own, and a new one is "new": it does not work until it is
+        made "active".
+        """
         await operating.define(self._session, name, kind, state, settings)
 
     async def remove(
         self, job: Job | str, *, items: Literal["refuse", "cancel"] = "refuse", retired: bool = False
     ) -> None:
-        """Delete a stored job, or a `retired` one from code. `items` says what to do with unfinished ones."""
+        """Delete a stored job or, with `retired=True`, one that is no longer in any engine's code.
+
+        If it has unfinished items, `items="refuse"` raises `StateError` and `items="cancel"` cancels them.
+        """
         await operating.remove(
             self._session, job_name(job), checks.choice(items, "items", ("refuse", "cancel")), retired=retired
         )
 
     async def unlock(self, job: Job | str, item_id: str | Item | None = None) -> int:
-        """Free a job's poll lock and running items, or one item, voiding their tokens. Returns how many."""
+        """Free a job's poll lock and running items, or one item, without waiting for a lease to expire.
+
+        The old attempts are told to stop, and their results are dropped. Returns how many were freed.
+        """
         return await operating.unlock(self._session, job_name(job), item_id)
 
     async def status(self) -> Status:
-        """Jobs, stations and problems. If the store is out of reach, it says so instead of raising."""
+        """The state of all jobs and engines, and any problems. An unreachable store is a problem, not an
+        error.
+        """
         return await gather_status(self._session)
 
     async def explain(self, subject: Job | Item | str | os.PathLike[str]) -> Explanation:
-        """What holds a job, an item or a file, and until when."""
+        """Say what a job, an item or a file (given by name) is waiting for, and until when."""
         return await self._session.do(partial(explain, self._session, subject))
 
 

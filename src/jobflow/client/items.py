@@ -17,7 +17,10 @@ from jobflow.values.times import from_timestamp
 
 
 class Items(Printable, Sequence[Item]):
-    """A read-only list. Each item is made when it is read, so a bulk submit does not pay for them."""
+    """A read-only list of items, which prints as a table. `to_records` and `timeline` give other views.
+
+    Each `Item` is made only when it is read, so a bulk submit does not pay for them.
+    """
 
     def __init__(self, records: Sequence[Record], make: Callable[[Record], Item] = Item) -> None:
         self._records = records

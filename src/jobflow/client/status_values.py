@@ -66,6 +66,11 @@ class StationStatus:
 
 @attrs.frozen(kw_only=True)
 class Status(Printable):
+    """The state of everything `at` one moment: `jobs` by name, `stations` (the engines) and `problems`.
+
+    It prints as tables, in a terminal or a notebook.
+    """
+
     at: datetime
     jobs: Mapping[str, JobStatus]
     stations: Sequence[StationStatus]
@@ -73,6 +78,7 @@ class Status(Printable):
 
     @property
     def healthy(self) -> bool:
+        """Whether there are no problems."""
         return not self.problems
 
     def to_records(self) -> list[dict[str, Any]]:

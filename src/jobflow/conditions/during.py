@@ -38,7 +38,16 @@ def _skipping(dates: Container[date] | Iterable[date | str]) -> Container[date]:
 
 @attrs.frozen
 class During(Condition):
-    """Holds from `start` up to `end` on the wall clock. Equal times mean the whole day.
+    """A condition that holds at certain hours and on certain days, by a time zone's clocks.
+
+        Job("backup", back_up, stop=During("8:00", "18:00", days="mon-fri", tz="Europe/Berlin"))
+
+    Settings:
+        start: The time of day from which it holds. Default: midnight.
+        end: The time of day at which it no longer holds. Equal times mean 24 hours. Default: midnight.
+        days: Days of the week, such as "mon-fri" or "sat,sun". Default: all.
+        tz: The time zone, such as "Europe/Berlin". Required.
+        skipping: Dates on which it does not hold: a list, or a `holidays` calendar. Default: none.
 
     A span across midnight belongs to the day on which it starts, for `days` and for `skipping`.
     """

@@ -33,9 +33,19 @@ class _Search:
 
 @attrs.frozen(repr=False)
 class FileAvailable(Condition):
-    """Holds while a folder has a matching file.
+    """A condition that holds while a folder has a matching file.
 
-    Where a job takes such files, it holds while one is taken and waiting for that job instead.
+    Temporary files, and those in `done` and `failed`, do not count. If one of the engine's jobs takes such
+    files from the folder, it holds while one is taken and waiting for that job instead.
+
+    Settings:
+        location: The folder's path or URL.
+        pattern: The names that count, such as "*.xml, *.pdf". Default: "*".
+        recursive: Look in subfolders too. Default: False.
+        ignore_case: Match `pattern` in any letter case. Default: False.
+        filesystem: An fsspec filesystem or a `FileSystem` that `location` is on. Default: chosen from
+            `location`.
+        storage_options: Settings for a URL's filesystem, such as credentials. Default: none.
     """
 
     location: Location = attrs.field(eq=False)

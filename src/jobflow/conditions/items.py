@@ -30,7 +30,15 @@ def _tags(tags: Mapping[str, Tag | Iterable[Tag]]) -> Mapping[str, Collection[Ta
 
 @attrs.frozen
 class ItemAvailable(Condition):
-    """Holds while an active job, or all together, has `at_least` waiting, due items with these tags."""
+    """A condition that holds while items are waiting and due. Items in a retry delay do not count.
+
+        Job("scan", scan, stop=ItemAvailable("ocr", at_least=100))
+
+    Settings:
+        job: The job, or its name, whose items count while it is active. Default: all active jobs together.
+        tags: Only items with these tags count. Each is a value, or a set of allowed values. Default: none.
+        at_least: How many items there must be. Default: 1.
+    """
 
     job: str | None = attrs.field(default=None, converter=_job)
     tags: Mapping[str, Collection[Tag]] = attrs.field(factory=dict, kw_only=True, converter=_tags)

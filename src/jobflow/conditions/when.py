@@ -18,7 +18,14 @@ def _every(value: Duration) -> timedelta:
 
 @attrs.frozen
 class When(Condition):
-    """Holds while a plain or async function gives a true value. `every` reuses an answer for that long."""
+    """A condition that holds while a function gives a true value.
+
+    Settings:
+        function: A plain or async function that takes nothing, or the `Context`. A plain one runs in a
+            thread.
+        name: What `status` and `explain` call the condition. Default: the function's name.
+        every: An answer is reused for this duration, which suits a slow function. Default: 0.
+    """
 
     function: Callable[..., object]
     name: str = attrs.field(kw_only=True)

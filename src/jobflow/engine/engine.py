@@ -31,7 +31,54 @@ logger = logging.getLogger("jobflow.engine")
 
 
 class Engine(Client):
-    """Runs jobs for as long as its `async with` block lasts. The reference describes each setting."""
+    """Runs jobs in the host's event loop (asyncio or trio), for as long as its `async with` block lasts.
+
+        async with Engine([job], store="jobflow.db") as engine:
+            await engine.submit(job, {"number": 1})
+            await engine.drain()
+
+    Many engines may share one store. An engine is also a `Client`, with all its methods. For code without
+    `await`, use `jobflow.blocking.Engine`. A duration is a `timedelta`, a number of seconds, or text such as
+    "90s", "1h30m" or "7d".
+
+    What it runs:
+        jobs_and_lanes: The `Job`s and `Lane`s that are defined in code. Default: none, which leaves the jobs
+            that `define` has stored.
+        store: Where items are kept: a SQLite path, ":memory:", a URL such as "postgresql://host/db", or a
+            `Store`. Required.
+        run: The jobs, or their names, whose items this engine works on. Default: all.
+        poll: The jobs whose pollers and schedules this engine runs. Default: all.
+        slots: The most items that this engine runs at once. Default: 64.
+        on_error: The job for failed items whose own job names none. Default: none.
+        kinds: The handlers and other classes that stored jobs may name: a dict of handlers or `Kind`s by
+            name, or a `Registry`. Default: only the built-in ones and those of installed plugins.
+        roles: Functions that give a context manager, by the names that `Job(role=...)` uses. Default: none.
+
+    Polling and retention:
+        poll_interval: The duration between polls, unless the job or its poller sets one. Default: 0.5
+            seconds.
+        max_per_poll: The most new items from one poll, unless the job or its poller sets it. It does not
+            apply to a `Folder`. Default: 100.
+        keep_records: The duration after which done and cancelled items are deleted, or "forever". Default:
+            "30d".
+
+    Sharing a store, and stopping:
+        lease: How long after its last heartbeat this engine counts as dead, so that others take over its
+            items. Default: "30s".
+        grace: How long running items get to finish when the block is left. Default: "10s".
+        sync_interval: How often it reads the store when no notification of a change comes. Default: 0.5
+            seconds.
+        patience: How long starting, or a call such as `submit`, waits for an unavailable store before it
+            raises `StoreUnavailableError`. Default: "30s".
+        seats: The most hosts that may work at once, for tools that are licensed by host. Default: no limit.
+        host: The name under which this engine takes a seat. Default: the machine's name.
+
+    Observing and testing:
+        middleware: Async functions that wrap each attempt, as for `add_middleware`. Default: none.
+        subscribers: Functions that are called with each event, as for `subscribe`. Default: none.
+        clock: Where time comes from, such as a `VirtualClock` in tests. Default: the system's.
+        seed: Makes the jitter of retry delays repeatable. Default: random.
+    """
 
     _session: EngineSession
 
@@ -91,6 +138,7 @@ class Engine(Client):
 
     @property
     def running(self) -> bool:
+        """Whether the engine is inside its `async with` block."""
         return self._owner is not None
 
     def add_middleware(self, middleware: Middleware) -> None:
@@ -103,13 +151,16 @@ class Engine(Client):
         self._hooks.middleware.append(middleware)
 
     def subscribe(self, subscriber: Subscriber) -> None:
-        """Call a plain or async function with each event. If it is slow or raises, no job notices."""
+        """Call a plain or async function with each event. A slow or failing subscriber delays no job."""
         self._hooks.subscribers.append(checks.function(subscriber, "subscriber"))
         if self._session.supervisor and self._session.running:
             self._session.supervisor.feed(subscriber)
 
     def events(self, buffer: int = BUFFER) -> EventStream:
-        """This engine's events from now on, for `async for`."""
+        """This engine's events from now on, for `async for`.
+
+        A reader that falls more than `buffer` events behind misses some, and gets an `EventsDropped`.
+        """
         return EventStream(self._hooks, buffer)
 
     def _make_session(self, store: Store, clock: Clock, registry: Registry, patience: float) -> Session:
@@ -143,7 +194,7 @@ class Engine(Client):
             self._owner = None
 
     async def _live(self, leave: anyio.Event, started: anyio.Event, failure: list[Exception]) -> None:
-        """The one task that owns all the others. Shielded, so that a cancelled host leaves in order."""
+        """The one task that owns all the others. It is shielded, so that cancellation stops them in order."""
         session = self._session
         with anyio.CancelScope(shield=True):
             try:
@@ -191,10 +242,14 @@ class Engine(Client):
     async def drain(
         self, *, retries: bool = False, timeout: Duration | None = None, progress: bool = False
     ) -> Summary:
-        """Have each poller look, then work until nothing this engine may run is due, running or being filed.
+        """Poll every source, wait for new files to become ready, and return when no work is left.
 
-        `retries=True` also waits out retry delays and snoozes. When `timeout` passes, the summary says so.
-        Outside `async with`, the engine runs for just this call.
+        Work is left while an item that this engine may run is due, running or having its files moved. Outside
+        `async with`, the engine runs for just this call. The `Summary` says what was done and what remains.
+
+            retries: Also wait for items in a retry delay or a snooze. Default: False.
+            timeout: Return after this duration at the latest, with `timed_out` set. Default: no limit.
+            progress: Show a progress bar, which needs tqdm. Default: False.
         """
         seconds = None if timeout is None else duration(timeout, "timeout").total_seconds()
         if progress:

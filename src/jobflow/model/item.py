@@ -20,6 +20,8 @@ from jobflow.values.times import from_timestamp
 
 
 class State(StrEnum):
+    """Where an item is in its life. `held` waits for a person; the last three are endings."""
+
     WAITING = "waiting"
     RUNNING = "running"
     HELD = "held"
@@ -34,6 +36,8 @@ NOT_DUE = 32_503_680_000.0
 
 
 class File(Protocol):
+    """One of an item's files, wherever it is stored. Handlers read it and must not write to it."""
+
     @property
     def name(self) -> str:
         """The file's name as it arrived."""
@@ -106,8 +110,20 @@ _FILES_NAMED = 10
 
 
 class Item(Printable):
-    """A snapshot of an item. Fields are decoded on first use, since most handlers read few of them."""
+    """One piece of work, as it was when it was read. Read it again with `Client.item` for later changes.
 
+    Handlers are given one, and `submit` and `items` return them.
+
+        What it carries: `id`, `data`, `tags`, `file`, `files`, `key`, `priority` and `trace`.
+        Where it is: `job`, `state`, `attempt`, `error`, `reason`, `history` and `attempts`.
+        Its times: `created_at`, `due_at`, `ended_at`, `slot` and `scheduled`.
+        Only in a handler: `should_stop`, `wait_for_stop`, `turn_ending`, `resource`, `config` and `now`.
+
+    jobflow makes items, from the store's `record`, handles to the `files`, and the `run` of a current
+    attempt.
+    """
+
+    # Fields are decoded on first use, since most handlers read few of them.
     __slots__ = ("_data", "_files", "_run", "_tags", "record")
 
     def __init__(self, record: Record, files: Sequence[File] | None = None, run: Run | None = None) -> None:
@@ -124,30 +140,35 @@ class Item(Printable):
 
     @property
     def job(self) -> str:
+        """The name of the job that the item is in now: its present step."""
         return self.record.job
 
     @property
     def state(self) -> State:
+        """One of waiting, running, held, done, failed and cancelled."""
         return State(self.record.state)
 
     @property
     def data(self) -> Any:
+        """Its JSON value. To change it, a handler returns the new value."""
         if self._data is _UNREAD:
             self._data = json.loads(self.record.data)
         return self._data
 
     @property
     def tags(self) -> dict[str, Tag]:
-        """A handler may change these. They are saved when its attempt ends."""
+        """Named strings, integers or booleans. A handler's changes are saved when its attempt ends."""
         if self._tags is None:
             self._tags = {} if self.record.tags == NO_TAGS else json.loads(self.record.tags)
         return self._tags
 
     def encoded_tags(self) -> str:
+        """Its present tags, as the JSON text that a store keeps."""
         return self.record.tags if self._tags is None else encode_tags(self._tags)
 
     @property
     def key(self) -> str | None:
+        """The key that keeps it from being added twice, as text."""
         return self.record.key
 
     @property
@@ -157,6 +178,7 @@ class Item(Printable):
 
     @property
     def priority(self) -> int:
+        """Within a job, items with a higher priority run first."""
         return self.record.priority
 
     @property
@@ -166,6 +188,7 @@ class Item(Printable):
 
     @property
     def error(self) -> str | None:
+        """The last error, as text."""
         return self.record.error
 
     @property
@@ -175,14 +198,17 @@ class Item(Printable):
 
     @property
     def created_at(self) -> datetime:
+        """When it was added."""
         return from_timestamp(self.record.created)
 
     @property
     def due_at(self) -> datetime:
+        """The earliest time at which it may run."""
         return from_timestamp(self.record.due)
 
     @property
     def ended_at(self) -> datetime | None:
+        """When it became done, failed or cancelled."""
         return from_timestamp(self.record.ended)
 
     @property
@@ -192,6 +218,7 @@ class Item(Printable):
 
     @property
     def scheduled(self) -> Scheduled:
+        """The one time that matters in its present state, and what that time means."""
         match self.state:
             case State.WAITING:
                 return Scheduled(None if self.record.due == NOT_DUE else self.due_at, "due")
@@ -208,6 +235,7 @@ class Item(Printable):
 
     @property
     def history(self) -> History:
+        """Its attempts, and what people and engines did to it, oldest first."""
         return read_history(self.record.history)
 
     @property
@@ -217,6 +245,7 @@ class Item(Printable):
 
     @property
     def files(self) -> Sequence[File]:
+        """Its input files. Through a plain `Client`, only their names and sizes can be read."""
         if self._files is None:
             refs = FileSet.of(self.record).inputs if self.record.files else ()
             self._files = tuple(DistantFile(ref.name, ref.size) for ref in refs)
@@ -247,7 +276,7 @@ class Item(Printable):
 
     @property
     def turn_ending(self) -> bool:
-        """True when a stop condition holds, or a higher job of the lane is waiting for this slot."""
+        """True when a stop condition holds, or a higher job of the lane is waiting to run."""
         return self._run is not None and self._run.turn_ending
 
     @property

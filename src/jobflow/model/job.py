@@ -83,7 +83,51 @@ def _by_people() -> None:
 
 @attrs.frozen(eq=False, repr=False)
 class Job:
-    """One step of work. The reference in the docs describes each setting."""
+    """One step of work: a handler, where its items come from, and what follows success or failure.
+
+        Job("invoices", read_invoice, poller=Folder("inbox", "*.pdf"), then="archive")
+
+    A job is only a description. Give it to an `Engine` to run it. A duration is a `timedelta`, a number of
+    seconds, or text such as "90s", "1h30m" or "7d".
+
+    What it does:
+        name: Identifies the job in the store, in up to 200 printable characters.
+        handler: A plain or async function that takes the `Item`, or nothing. It may return new data for the
+            item, `Hold` or `Goto`, and may raise `Retry`, `Fail` or `Snooze`.
+        run_in: Where a plain handler runs: "thread" (the default), "process", or an `Executor`.
+        config: Any value, which the handler reads as `item.config`. Default: None.
+        role: The name of one of the engine's `roles`. Each attempt runs inside that context manager. Default:
+            none.
+
+    Where its items come from, besides `submit` and other jobs:
+        poller: A source of work, such as a `Folder`, `Mailbox` or `Query`. Default: none.
+        schedule: When the poller polls. With no poller, each scheduled time (a "slot") makes one item, and
+            the job accepts no others. A list means any of them. Default: none, so a poller polls all the
+            time.
+        catch_up: How many of the latest missed slots are run, up to 1,000. With 0, slots from before the
+            engine started are skipped. Default: 1.
+        poll_interval: The duration between polls. Default: the poller's, or else the engine's.
+        max_per_poll: The most new items from one poll. Default: the poller's, or else the engine's.
+
+    When it works (a "turn" is an unbroken stretch in which the job starts items):
+        concurrency: The most items that run at once, over all engines. None is no limit. Default: 1.
+        start: A condition that must hold for a turn to begin. Of a list, all must hold. Default: none.
+        stop: A condition that ends a turn, and keeps one from beginning. Running items finish. Of a list, any
+            one will do. Default: none.
+        max_per_turn: A turn ends once this many attempts have started. Default: no limit.
+        turn: A function that gives a plain or async context manager, which stays open for each turn. The
+            handler reads its value as `item.resource`. Default: none.
+
+    What follows an attempt:
+        then: The job, or its name, that an item goes to after success. Default: none, so the item is done.
+        timeout: The longest duration of one attempt. Default: no limit.
+        retry: The `RetryPolicy` for errors. Default: five retries, with delays that double from one second.
+        on_error: The job that an item goes to when its last attempt has failed. Default: the engine's
+            `on_error`, or else the item ends as failed.
+        on_crash: What becomes of an item whose attempt was cut off, as by a crash: "retry" (the default) runs
+            it again, and "hold" leaves it to a person.
+        keep_failed: The duration after which failed items and their files are deleted. Default: "forever".
+    """
 
     name: str = attrs.field(converter=_name)
     handler: Handler
@@ -150,11 +194,12 @@ class Job:
 
     @classmethod
     def manual(cls, name: str, *, then: str | Named | None = None) -> "Job":
-        """A step that people do. Its items arrive held, and `release` sends them on."""
+        """A step that people do. Its items arrive held, and `release` sends them to `then`, or ends them."""
         return cls(name, _by_people, then=then)
 
     @property
     def is_manual(self) -> bool:
+        """Whether it was made by `Job.manual`."""
         return self.handler is _by_people
 
     @property
@@ -167,6 +212,7 @@ class Job:
 
 
 def refusal_of_items(name: str) -> str:
+    """The error message for an item that is sent to a job which runs only on its schedule."""
     return (
         f"{name!r} has a schedule and no poller, so it runs once for each slot and takes no other items. "
         "To work on items only at certain hours, drop the schedule and use stop=~During(...)."

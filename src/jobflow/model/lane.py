@@ -30,11 +30,17 @@ def _share(share: Mapping[Any, float]) -> Mapping[str, float]:
 
 @attrs.frozen(eq=False)
 class Lane:
-    """Jobs that share `slots` in each engine, in a listed order.
+    """Jobs that share a fixed number of each engine's slots, and the order in which they get them.
 
-    With `"priority"`, each item comes from the first job that has work. With `"restart"` and `"rotate"` a job
-    keeps the lane for its turn; then the lane goes back to the first job, or on to the next. `share` is the
-    least fraction of the items that a job gets while it has work.
+        Engine([Lane([urgent, bulk], share={bulk: 0.2})], store="jobflow.db")
+
+    Settings:
+        jobs: The jobs, or their names, with the most important first.
+        slots: The most items of these jobs that one engine runs at once. Default: 1.
+        order: With "priority" (the default), each item comes from the first job that has work. With "restart"
+            and "rotate", a job keeps the lane until its turn ends; then "restart" goes back to the first job,
+            and "rotate" on to the next.
+        share: By job, the least fraction of the lane's items that it gets while it has work. Default: none.
     """
 
     jobs: tuple[Job | str, ...] = attrs.field(converter=_members)

@@ -12,7 +12,10 @@ from jobflow.values.times import Duration, duration
 
 @attrs.frozen
 class Hold:
-    """Return this to end the step and keep the item for a person, until `release` sends it on."""
+    """Return this to end the step and keep the item for a person, until `release` sends it on.
+
+    `reason` shows as `item.reason`. `data`, unless it is None, replaces the item's data.
+    """
 
     reason: str = attrs.field(converter=str)
     data: Any = None
@@ -20,14 +23,20 @@ class Hold:
 
 @attrs.frozen
 class Goto:
-    """Return this to send the item to another job instead of the one named by `then`."""
+    """Return this to send the item to `job`, instead of the one named by `then`.
+
+    `data`, unless it is None, replaces the item's data.
+    """
 
     job: str = attrs.field(converter=job_name)
     data: Any = None
 
 
 class Retry(Exception):
-    """Raise this to fail the attempt. `code` picks a delay from the retry policy's `delays`."""
+    """Raise this to fail the attempt with a `reason`, and be retried if the policy has retries left.
+
+    `code` picks a delay from the retry policy's `delays`.
+    """
 
     def __init__(self, reason: str = "", *, code: int | str | None = None) -> None:
         if not isinstance(code, int | str | None):
@@ -37,7 +46,10 @@ class Retry(Exception):
 
 
 class Fail(Exception):
-    """Raise this to fail the item with no retry. `to` names the `on_error` job for this failure."""
+    """Raise this to fail the item with a `reason` and no retry.
+
+    `to` names the job that gets the failed item, in place of `on_error`.
+    """
 
     def __init__(self, reason: str = "", *, to: str | Named | None = None) -> None:
         super().__init__(reason)
@@ -45,7 +57,7 @@ class Fail(Exception):
 
 
 class Snooze(Exception):
-    """Raise this to run the item again after a delay. It costs no attempt."""
+    """Raise this to run the item again after `delay`, a duration. It costs no attempt."""
 
     def __init__(self, delay: Duration) -> None:
         self.delay: timedelta = duration(delay, "delay")

@@ -25,7 +25,15 @@ def _cap(value: Duration) -> timedelta:
 
 @attrs.frozen
 class Exponential:
-    """A delay that grows by `factor` up to `cap`. `jitter` takes a random part off, to spread retries."""
+    """A retry delay that grows with each failure.
+
+    Settings:
+        first: The delay after the first failure. Default: 1 second.
+        factor: Each delay is this many times the one before. Default: 2.
+        cap: The longest delay. Default: 1 hour.
+        jitter: A random part of each delay, up to this fraction, is taken off to spread retries. Default:
+            0.2.
+    """
 
     first: timedelta = attrs.field(default=timedelta(seconds=1), converter=_first)
     factor: float = attrs.field(default=2.0, kw_only=True)
@@ -74,10 +82,19 @@ def _error_classes(
 
 @attrs.frozen(kw_only=True)
 class RetryPolicy:
-    """How often and how soon a failed item is tried again. `retries=5` is six attempts.
+    """How often and how soon a failed item is tried again.
 
-    `delays` overrides `delay`: first by the error's `code`, then by its nearest class. Only errors in `on`
-    are retried, and `Retry`. For a rule of your own, subclass this and override `delay_after`.
+        RetryPolicy(retries=3, delay="10s", delays={429: "1m"}, on=OSError)
+
+    Settings:
+        retries: How many attempts may follow the first. Default: 5, which makes six attempts.
+        delay: The wait before a retry: a duration or an `Exponential`. Default: `Exponential()`, which
+            doubles from one second up to an hour.
+        delays: Waits that override `delay`, looked up by the error's `code` attribute and then by its nearest
+            class. Default: none.
+        on: The exception class, or classes, that are retried. `Retry` always is. Default: `Exception`.
+
+    For a rule of your own, subclass this and override `delay_after`.
     """
 
     retries: int = 5

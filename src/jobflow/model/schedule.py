@@ -28,9 +28,10 @@ LATEST = datetime(9999, 12, 27, tzinfo=UTC)
 
 
 class Schedule(ABC):
-    """A pure value that says when a job looks for work. Subclass it and write `next_after`.
+    """When a job looks for work. Each such instant is a "slot". Combine schedules with `a | b`.
 
-    If a subclass has a `tz` attribute, `between` and `skipping` judge dates in that zone.
+    For a kind of your own, subclass it and write `next_after`, and preferably `identity`. If the subclass has
+    a `tz` attribute, `between` and `skipping` judge dates in that zone.
     """
 
     __slots__ = ()
@@ -159,7 +160,7 @@ def _read_entries(values: Iterable[Schedule]) -> tuple[Schedule, ...]:
 
 @attrs.frozen
 class AnyOf(CheckedSchedule):
-    """`a | b`: the slots of all its entries. Slots that coincide are one slot."""
+    """What `a | b` gives: the slots of all its `entries`. Slots that coincide are one slot."""
 
     entries: tuple[Schedule, ...] = attrs.field(converter=_read_entries)
 
@@ -268,7 +269,11 @@ def _read_last(value: date | str | None) -> date | None:
 
 @attrs.frozen
 class Between(_Limited):
-    """`schedule.between(first, last)`."""
+    """What `schedule.between(...)` gives: the slots of `schedule` from `first` to `last`, both included.
+
+    Each is an instant, a whole date, or by default open. Dates are judged in `tz`, by default the schedule's
+    zone.
+    """
 
     first: date | None = attrs.field(default=None, converter=_read_first)
     last: date | None = attrs.field(default=None, converter=_read_last)
@@ -376,7 +381,11 @@ def _identity_of(dates: Container[date]) -> object:
 
 @attrs.frozen
 class Skipping(_Limited):
-    """`schedule.skipping(dates)`."""
+    """What `schedule.skipping(...)` gives: the slots of `schedule`, without those on `dates`.
+
+    `dates` is a collection of dates or a `holidays` calendar. They are judged in `tz`, by default the
+    schedule's zone.
+    """
 
     dates: Container[date] = attrs.field(converter=_read_dates, hash=False)
     _zone: tzinfo = attrs.field(init=False, eq=False, repr=False)

@@ -18,9 +18,19 @@ from jobflow.values.errors import ConfigError
 
 @attrs.frozen(eq=False)
 class Query(Poller):
-    """Makes an item of each new task that `function` gives, plain or async.
+    """Makes an item of each new task that a function gives, such as the rows of a database query.
 
-    `key` names a task: a function of it, or the name of its field. A task may also be a `Found`.
+        Job("book", book_invoice, poller=Query(new_invoices, key="id"), schedule=Every("5m"))
+
+    Settings:
+        function: A plain or async function without arguments that returns or yields tasks. A task is a JSON
+            value, which becomes `item.data`, or a `Found`.
+        key: What identifies a task: the name of one of its fields, or a function of it. Required.
+        max_per_poll: The most new tasks from one call. The job's setting overrides it. Default: the engine's.
+        tags: The tags of each item, or a function of the task that gives them. Default: none.
+
+    A task is passed over while an item with its key is unfinished or failed. One that is done runs again if a
+    later poll still lists it, so the handler should mark it as dealt with at its source.
     """
 
     function: Callable[[], Any]

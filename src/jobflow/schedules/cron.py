@@ -52,7 +52,11 @@ def _read_expression(value: str) -> str:
 
 @attrs.frozen
 class Cron(Zoned):
-    """A cron expression, by the rules of Debian's cron: `Cron("30 2 * * mon-fri", tz="Europe/Berlin")`.
+    """Slots by the rules of Debian's cron: `Cron("30 2 * * mon-fri", tz="Europe/Berlin")`.
+
+    `expression` has the fields minute, hour, day of month, month and day of week, with an optional sixth for
+    seconds in front, or is a shorthand such as "@daily". `tz` is the time zone, such as "Europe/Berlin", and
+    is required.
 
     If the minute or the hour starts with `*`, it follows the clock as it runs: nothing fires in a skipped
     hour, and a repeated one fires on both passes. Any other expression names fixed times, which fire once.

@@ -39,7 +39,10 @@ def _read_start(value: datetime | str | None) -> datetime | None:
 
 @attrs.frozen
 class Every(CheckedSchedule):
-    """Slots a fixed time apart. The first is at `start`, or one interval after the job is first seen."""
+    """Slots a fixed `interval` apart, such as `Every("5m")`, whatever the clocks do.
+
+    The first is at `start`, an aware datetime. By default it is one interval after the job is first seen.
+    """
 
     interval: timedelta = attrs.field(converter=_read_interval)
     start: datetime | None = attrs.field(default=None, kw_only=True, converter=_read_start)
@@ -66,10 +69,10 @@ class Every(CheckedSchedule):
 
 @attrs.frozen
 class Hourly(CheckedSchedule):
-    """Slots `hours` real hours apart, at `minute` past the hour.
+    """Slots `hours` real hours apart (default 1), at `minute` past the hour (default 0).
 
-    They count from a midnight in the winter time of `tz`, or in UTC: `Hourly(6)` fires at 00:00, 06:00, 12:00
-    and 18:00 UTC. To keep to the same local hours through summer time, use `Cron`.
+    They count from a midnight in the winter time of `tz`, or by default in UTC: `Hourly(6)` fires at 00:00,
+    06:00, 12:00 and 18:00 UTC. To keep to the same local hours through summer time, use `Cron`.
     """
 
     hours: int = 1

@@ -18,9 +18,10 @@ MAX_LENGTH = 200_000
 
 @attrs.frozen
 class RRule(CheckedSchedule):
-    """An RFC 5545 recurrence: an `RRULE` line, with any of `DTSTART`, `EXDATE` and `RDATE`.
+    """Slots by an RFC 5545 recurrence, as calendars write it: `RRule("FREQ=DAILY;BYHOUR=2", tz="UTC")`.
 
-    Its times are local to `tz`, which may be left out if `DTSTART` names a zone.
+    `text` has one `RRULE` line, and any of `DTSTART`, `EXDATE` and `RDATE`. Its times are local to the time
+    zone `tz`, which may be left out if `DTSTART` names one.
     """
 
     text: str

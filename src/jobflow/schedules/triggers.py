@@ -41,7 +41,7 @@ def _read_at(value: datetime | str) -> datetime:
 
 @attrs.frozen
 class Once(CheckedSchedule):
-    """One slot, at an aware datetime."""
+    """One slot, `at` an aware datetime or its ISO 8601 text."""
 
     at: datetime = attrs.field(converter=_read_at)
 
@@ -65,7 +65,7 @@ def _read_event(value: str | int) -> str:
 
 @attrs.frozen
 class OnEvent(CheckedSchedule):
-    """A slot whenever the event is signalled. It is given by name or by id: `7` and `"7"` are the same."""
+    """One slot for each `Client.signal(event)`. `event` is a name or a number: `7` and `"7"` are the same."""
 
     event: str = attrs.field(converter=_read_event)
 

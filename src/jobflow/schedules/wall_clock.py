@@ -70,7 +70,11 @@ def _read_time(value: TimeOfDay) -> str:
 
 @attrs.frozen
 class Daily(_OnDates):
-    """Every day at a local time: `Daily("02:00", tz="Europe/Berlin")`."""
+    """Every day at a local time: `Daily("02:00", tz="Europe/Berlin")`.
+
+    `at` is the time of day, such as "02:30" or "2pm", and defaults to midnight. `tz` is the time zone, such
+    as "Europe/Berlin", and is required.
+    """
 
     at: str = attrs.field(default="00:00", converter=_read_time)
 
@@ -86,7 +90,11 @@ class Daily(_OnDates):
 
 @attrs.frozen
 class Weekdays(_OnDates):
-    """Monday to Friday at a local time."""
+    """Monday to Friday at a local time: `Weekdays("09:00", tz="Europe/Berlin")`.
+
+    `at` is the time of day, such as "02:30" or "2pm", and defaults to midnight. `tz` is the time zone, such
+    as "Europe/Berlin", and is required.
+    """
 
     at: str = attrs.field(default="00:00", converter=_read_time)
 
@@ -106,7 +114,11 @@ def _read_weekdays(value: str | Iterable[str]) -> str:
 
 @attrs.frozen
 class Weekly(_OnDates):
-    """On a day of the week, such as `"monday"`, or several, such as `"mon,thu"`, at a local time."""
+    """Each week on a `day`, such as "monday", or on several, such as "mon,thu", at a local time.
+
+    `at` is the time of day, such as "02:30" or "2pm", and defaults to midnight. `tz` is the time zone, such
+    as "Europe/Berlin", and is required.
+    """
 
     day: str = attrs.field(converter=_read_weekdays)
     at: str = attrs.field(default="00:00", converter=_read_time)
@@ -140,7 +152,11 @@ def _day_in_words(day: int | str) -> str:
 
 @attrs.frozen
 class Monthly(_OnDates):
-    """On a day of the month, or `"last"`, at a local time. A month that is too short uses its last day."""
+    """Each month on a `day` from 1 to 31, or "last", at a local time. A shorter month uses its last day.
+
+    `at` is the time of day, such as "02:30" or "2pm", and defaults to midnight. `tz` is the time zone, such
+    as "Europe/Berlin", and is required.
+    """
 
     day: int | str = attrs.field(converter=_read_day_of_month)
     at: str = attrs.field(default="00:00", converter=_read_time)
@@ -161,7 +177,11 @@ def _read_month(value: int | str) -> int:
 
 @attrs.frozen
 class Yearly(_OnDates):
-    """On a month and day, at a local time. The 29th of February is the 28th outside leap years."""
+    """Each year in a `month` (2 or "feb") on a `day` (1 to 31, or "last"), at a local time.
+
+    `at` is the time of day, such as "02:30" or "2pm", and defaults to midnight. `tz` is the time zone, such
+    as "Europe/Berlin", and is required. The 29th of February is the 28th outside leap years.
+    """
 
     month: int = attrs.field(converter=_read_month)
     day: int | str = attrs.field(converter=_read_day_of_month)

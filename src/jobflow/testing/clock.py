@@ -32,7 +32,8 @@ class _Timer:
 class VirtualClock:
     """Time for tests. Give it to `Engine(clock=...)`, and move it with `advance`.
 
-    It also moves by itself while `drain()` waits, or while an engine is left, so that neither hangs.
+    `start` is an aware datetime, by default Monday, 7 January 2030, at 00:00 UTC. The clock also moves by
+    itself while `drain()` waits or an engine shuts down, so that neither hangs.
     """
 
     def __init__(self, start: datetime | None = None) -> None:

@@ -54,7 +54,45 @@ def _give_up_after(value: Duration) -> timedelta:
 
 @attrs.frozen(eq=False, repr=False)
 class Folder(Poller):
-    """Takes the files that arrive in a folder, and files them in `done` or `failed` when their items end."""
+    """Makes an item of each file that arrives in a folder, and moves it to `done` or `failed` when the item
+    ends.
+
+        Job("invoices", read_invoice, poller=Folder("inbox", "*.pdf"))
+
+    Which files it takes:
+        location: A path, or a URL such as "sftp://host/inbox" or "s3://bucket/inbox".
+        pattern: The names to take, such as "*.xml, *.pdf" or a list. Only * and ? are special. Default: "*".
+        recursive: Look in subfolders too. Default: False.
+        ignore_case: Match `pattern` in any letter case. Default: False.
+        ignore: Patterns for files and subfolders that are never taken. Default: `TEMPORARY`, which lists
+            hidden and temporary names.
+        filesystem: An fsspec filesystem or a `FileSystem` that `location` is on. Default: chosen from
+            `location`.
+        storage_options: Settings for a URL's filesystem, such as credentials. Default: none.
+
+    When it takes them:
+        ready: When a file counts as completely written: `Quiet`, `Marker`, `Immediately`, or a function of
+            the file. Default: `Quiet("2s")`.
+        give_up_after: A file that stays unchanged and not ready for this long goes to `failed`. Default:
+            "1h".
+        order: "oldest" (the default), "newest", "name" or "name_descending".
+        max_per_poll: The most items from one poll. The job's setting overrides it. Default: no limit.
+        watch: Whether file events bring the next poll forward. Default: None, which uses them if they are
+            available.
+
+    The items that it makes:
+        batch: Puts several files in one item: a number, `Companions` or `Subfolders`. Default: one file each.
+        deduplicate: A file with the content of an earlier one goes to `done` without being handled. Default:
+            False.
+        priority: The priority of each item. Default: 0.
+        tags: The tags of each item. Default: none.
+
+    Where files go afterwards:
+        done: The folder for the files of done items: a path (a relative one is below `location`), a URL or a
+            `Destination`. None leaves all files in place, and handles each version once. Default: "done".
+        failed: The folder for the files of failed and cancelled items. Default: "failed".
+        keep: How long files stay in `done`. Default: "forever".
+    """
 
     location: Location
     pattern: tuple[str, ...] = attrs.field(default=("*",), converter=split_patterns)

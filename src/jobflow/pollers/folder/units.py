@@ -42,7 +42,11 @@ class Unit(NamedTuple):
 
 @attrs.frozen(init=False)
 class Companions:
-    """Files that share a stem, such as `a.pdf` and `a.xml`, wait for each other and make one item."""
+    """Files that share a stem, such as `a.pdf` and `a.xml`, wait for each other and make one item.
+
+    `suffixes` are the two or more endings that must all be there: `Folder(..., batch=Companions(".pdf",
+    ".xml"))`.
+    """
 
     suffixes: tuple[str, ...]
 

@@ -19,7 +19,40 @@ INTERVAL = 15
 class Mailbox(MailSettings, Poller):
     """Makes an item of each message in an IMAP mailbox, with the attachments that match as its files.
 
-    The store remembers what was taken. The mailbox itself changes only as `mark` and `move_to` ask.
+        Mailbox("imap.example.com", "*.pdf", username="scans", password=secret, folder="mail")
+
+    The store remembers what was taken. The mailbox itself changes only as `mark` and `move_to` ask. It is
+    polled every 15 seconds, unless the job has a `poll_interval` or a schedule.
+
+    The server:
+        host: The server's name.
+        username: The account. Required.
+        password: The account's password. Give either this or `token`.
+        token: An OAuth2 access token, or a plain or async function that gives one at each login.
+        tls: "implicit" (the default), "starttls" or "none".
+        port: Default: 993 with implicit TLS, and otherwise 143.
+        ca_file: A PEM file of the certificate authorities to trust. Default: the system's.
+        timeout: The time limit for connecting, and for each read and write. Default: "30s".
+
+    Which mail it takes:
+        mailbox: The IMAP folder to read. Default: "INBOX".
+        since: A `date`. Mail that was received before that day is passed over. Default: all mail is taken.
+        require_attachment: Pass over a message that has no matching attachment. Default: False.
+        max_size: A message of more bytes than this stays on the server. Default: 64 MiB.
+        max_per_poll: The most messages in each poll interval. Default: no limit.
+        mark: "seen", "flagged", "answered" or a keyword, to set on mail that was taken. Default: none.
+        move_to: An IMAP folder for mail that was taken. Default: none.
+
+    The items and their files:
+        folder: A local or mounted folder in which attachments are kept. Required.
+        pattern: The names of the attachments to take. Default: "*".
+        ignore_case: Match `pattern` in any letter case. Default: True.
+        original: Add the whole message as the last file, `message.eml`. Default: False.
+        done: Where the files of done items go, as for `Folder`. Default: "done", below `folder`.
+        failed: Where the files of failed and cancelled items go. Default: "failed", below `folder`.
+        keep: How long files stay in `done`. Default: "forever".
+        priority: The priority of each item. Default: 0.
+        tags: The tags of each item. Default: none.
     """
 
     @property

@@ -24,9 +24,10 @@ from jobflow.stores.session import compact_json
 
 
 class PostgresStore(SqlStore):
-    """Keeps items in a schema of its own in a PostgreSQL database, which many hosts may share.
+    """Keeps items in a PostgreSQL database, which many hosts may share.
 
-    `url` is a libpq URL. It may name the schema too: `postgresql://host/database?schema=intake`.
+    `url` is a libpq URL. The tables are in a `schema` of their own, by default "jobflow". The URL may name it
+    too: `postgresql://host/database?schema=intake`.
     """
 
     def __init__(self, url: str, *, schema: str = DEFAULT_SCHEMA) -> None:

@@ -24,9 +24,10 @@ MEMORY = ":memory:"
 
 
 class SQLiteStore(SqlStore):
-    """Keeps items in a SQLite file that the processes of one host may share, or in `":memory:"`.
+    """Keeps items in a SQLite file that the processes of one host may share.
 
-    With `threads=False`, a store in memory works on the event loop itself, which suits simulations.
+    `path` is the file, which is created if need be, or ":memory:". With `threads=False`, a store in memory
+    works on the event loop itself and not in threads, which suits simulations.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, threads: bool = True) -> None:

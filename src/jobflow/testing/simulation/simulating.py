@@ -38,10 +38,23 @@ def simulate(
     starved_after: Duration = "15m",
     seed: int = 0,
 ) -> Simulation:
-    """Run real engines on these jobs and lanes for a `duration` of virtual time, and measure each job.
+    """Run real engines on virtual time, and measure how each job is served.
 
-    `arrivals`, `handling`, `failures` and `branches` are by job. `assume` answers the conditions that would
-    ask the world. No real handler, poller, role or turn context is called, and no folder or store is touched.
+    No real handler, poller, role or turn context is called, and no folder or store is touched.
+
+    Settings:
+        jobs_and_lanes: The jobs and lanes, as for `Engine`.
+        arrivals: By job, how its items arrive: one `Arrivals` or several.
+        handling: By job, how long an attempt takes: a duration, a `Varying`, or a function that draws one.
+        failures: By job, the fraction of attempts that fail, or a fraction for each kind of failure.
+        branches: By job, the fraction of its items that go to each other job.
+        assume: The answers of conditions that would ask the real world, by condition or by its name.
+        stations: The engines, as one `Station` or several. Default: one engine.
+        on_error: As for `Engine`. Default: none.
+        duration: How much virtual time passes, up to 92 days. Default: "8h".
+        start: When it begins. Default: Monday, 7 January 2030, at 08:00 UTC.
+        starved_after: A job starves if it has due items and runs none for this long. Default: "15m".
+        seed: The same seed gives the same result. Default: 0.
     """
     listed, lanes = flatten(jobs_and_lanes)
     stations = stations if isinstance(stations, Iterable) else [Station() if stations is None else stations]

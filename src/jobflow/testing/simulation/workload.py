@@ -50,6 +50,7 @@ class Arrivals:
 
     The stream flows from `after` to `until`, both counted from the simulation's start. Items come at random
     (Poisson) unless `evenly`. `file` is the name of their files, for a `FileAvailable` that sees only some.
+    Each item gets `priority` (default 0) and `tags` (default none).
     """
 
     rate: str | None = None
@@ -133,7 +134,11 @@ def _lanes(value: Iterable[Lane] | Lane | None) -> tuple[Lane, ...] | None:
 
 @attrs.frozen
 class Station:
-    """`count` engines with these settings. Their `lanes`, if given, replace those given with the jobs."""
+    """`count` simulated engines (default 1) with the same settings, listed under `name` in the results.
+
+    `run` (default all jobs) and `slots` (default 64) are as for `Engine`. `lanes`, if given, replace those
+    given with the jobs.
+    """
 
     name: str = "station"
     run: frozenset[str] | None = attrs.field(default=None, kw_only=True, converter=_run)
