@@ -37,6 +37,8 @@ _engine_numbers = count(1)
 
 
 class _Blocking(Protocol):
+    """An engine or client from `jobflow.blocking`, which wraps an async one."""
+
     @property
     def asynchronous(self) -> Client: ...
 
@@ -71,6 +73,8 @@ def _current_trace() -> str | None:
 
 
 class _Spans:
+    """Middleware that makes a span for each attempt, linked to the trace of whoever submitted the item."""
+
     def __init__(self, tracer: trace.Tracer) -> None:
         self._tracer = tracer
 
@@ -103,6 +107,8 @@ class _Spans:
 
 
 class _Metrics(Monitor):
+    """A subscriber that turns an engine's events into metrics, and counts the backlog at intervals."""
+
     def __init__(self, meter: metrics.Meter, engine: Engine) -> None:
         self._session = engine._session
         self._waiting: Sequence[Tally] = ()
@@ -136,7 +142,7 @@ class _Metrics(Monitor):
                 self._dropped.add(event.count)
 
     async def run(self) -> None:
-        """The count is kept ready, since a collector may ask from the loop's own thread."""
+        """Count the backlog ahead of time: a gauge's callback may run on the event loop, and cannot wait."""
         session = self._session
         try:
             while True:

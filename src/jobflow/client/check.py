@@ -35,7 +35,7 @@ class Fault:
 
 
 class Faults(Printable, list[Fault]):
-    """A list of what `check` found."""
+    """The list of faults that `check` returns, which prints as a table."""
 
     def _blocks(self) -> Iterator[Block]:
         certain, possible = Marked("certain", "bad"), Marked("possible", "waiting")
@@ -163,7 +163,7 @@ class _Conditions:
         self._views = views
 
     def _implied_by(self, leaf: Condition, busy: Collection[str], *, at_worst: bool) -> bool:
-        """Whether work for these jobs makes a part hold: any work or, `at_worst`, the wrong kind."""
+        """Whether work for the `busy` jobs makes `leaf` hold: for certain or, with `at_worst`, possibly."""
         if isinstance(leaf, ItemAvailable):
             return (leaf.job is None or leaf.job in busy) and (
                 at_worst or (not leaf.tags and leaf.at_least == 1)

@@ -28,6 +28,8 @@ class Problem:
 
 @attrs.frozen
 class Lock:
+    """An engine's hold on a job's poller, or on one of its running items. `holder` names the engine."""
+
     what: Literal["poller", "item"]
     item_id: str | None
     holder: str
@@ -36,6 +38,8 @@ class Lock:
 
 @attrs.frozen(kw_only=True)
 class JobStatus:
+    """One job's part of a `Status`: its state, its items, and what it is waiting for."""
+
     name: str
     state: JobState | None  # None for a job that has items but that no engine has registered
     source: Literal["code", "stored", "system"] | None
@@ -52,6 +56,8 @@ class JobStatus:
 
 @attrs.frozen(kw_only=True)
 class StationStatus:
+    """One engine (a "station") as the store knows it: whether it is alive, and what it runs and polls."""
+
     name: str
     host: str
     pid: int
@@ -168,7 +174,7 @@ def _files(jobs: Sequence[JobStatus]) -> Iterator[Table]:
     intakes = [job.intake for job in leaving]
     known = sum(each.unready + each.queued + each.other_case + each.blocked for each in intakes)
     yield Table(
-        sorted(left, key=lambda each: each[2].reason == "not_ready"),  # those will pass by themselves
+        sorted(left, key=lambda each: each[2].reason == "not_ready"),  # last, as they need no one's help
         {
             "job": lambda each: each[0],
             "file": lambda each: each[1],

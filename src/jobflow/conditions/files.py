@@ -18,13 +18,13 @@ from jobflow.protocols.store import Record, Where
 from jobflow.values.errors import FolderUnavailableError
 
 _PAGE = 500
-#: A search of many entries is repeated no sooner than this many seconds for each entry that it read.
+#: After a search of more than `_MANY` entries, the next waits `_REST` seconds for each entry that was read.
 _REST, _MANY = 0.001, 1000
 
 
 @attrs.define
 class _Search:
-    """What the last search learnt, so that the next does not cost as much as the backlog."""
+    """What the last search for a matching file found, so that the next need not read everything again."""
 
     witness: str | None = None
     searched_to: int = 0
@@ -112,7 +112,8 @@ class FileAvailable(Condition):
 
         search: _Search = context.memory.setdefault((self, job), _Search())
         now = context.clock.monotonic()
-        # Items that come back from a retry have old numbers, so now and then the search starts over.
+        # The search resumes after the last seq that it read. An item that returns from a retry delay has an
+        # earlier seq, so now and then the search starts over.
         from_start, read = now >= search.repeat_at, 0
         if from_start:
             search.searched_to = 0

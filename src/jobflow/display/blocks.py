@@ -1,4 +1,4 @@
-"""What there is to show, apart from how it is drawn."""
+"""Tables and other blocks of content, which can be drawn as text or as HTML."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence

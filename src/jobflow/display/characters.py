@@ -1,4 +1,4 @@
-"""Keeping other people's text harmless, and measuring it."""
+"""Escaping untrusted text for display, and measuring its width."""
 
 from unicodedata import category, east_asian_width
 

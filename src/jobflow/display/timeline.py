@@ -39,6 +39,8 @@ class Span(NamedTuple):
 
 @attrs.define
 class _Bar:
+    """One drawn bar: an attempt, or several neighbours that are too narrow to draw apart."""
+
     first: Span
     ended: float
     attempts: int = 1

@@ -1,4 +1,4 @@
-"""What an engine tells its subscribers. An item's event follows the write that it tells of."""
+"""What an engine tells its subscribers. An item's event is sent after the change is stored."""
 
 from datetime import datetime
 
@@ -9,17 +9,21 @@ from jobflow.model.item import Item
 
 @attrs.frozen
 class Event:
+    """The base of all events. `at` is the time by the engine's clock."""
+
     at: datetime
 
 
 @attrs.frozen
 class ItemEvent(Event):
+    """The base of the events about one `item`."""
+
     item: Item
 
 
 @attrs.frozen
 class AttemptStarted(ItemEvent):
-    pass
+    """An attempt at the item has begun."""
 
 
 @attrs.frozen
@@ -32,22 +36,22 @@ class AttemptEnded(ItemEvent):
 
 @attrs.frozen
 class ItemDone(AttemptEnded):
-    pass
+    """The item has finished its last step."""
 
 
 @attrs.frozen
 class ItemFailed(AttemptEnded):
-    pass
+    """The item has ended as failed, and will not be retried."""
 
 
 @attrs.frozen
 class ItemCancelled(AttemptEnded):
-    pass
+    """The item was cancelled, because a newer version of its file replaced it."""
 
 
 @attrs.frozen
 class ItemHeld(AttemptEnded):
-    pass
+    """The item waits for a person: by `Hold`, in a manual step, or after a crash."""
 
 
 @attrs.frozen
@@ -62,17 +66,21 @@ class ItemRetrying(AttemptEnded):
 
 @attrs.frozen
 class ItemReturned(AttemptEnded):
-    """It waits again at no cost: snoozed, not ready, or given back on leaving."""
+    """The item waits again with no attempt spent: it snoozed, was not ready, or the engine stopped."""
 
 
 @attrs.frozen
 class ProblemRaised(Event):
+    """This engine has a new problem, which `status()` shows too. `job` is None if it concerns no one job."""
+
     job: str | None
     message: str
 
 
 @attrs.frozen
 class ProblemResolved(Event):
+    """A problem that this engine had reported has ended."""
+
     job: str | None
     message: str
 

@@ -35,6 +35,8 @@ class HistoryEntry:
 
 
 class History(Printable, tuple[HistoryEntry, ...]):
+    """An item's history entries, oldest first. It is a tuple that prints as a table."""
+
     __slots__ = ()
 
     def to_records(self) -> list[dict[str, Any]]:
@@ -49,7 +51,7 @@ def with_attempt(record: Record, what: str, now: float, **details: object) -> st
     """The record's history, plus the attempt that is ending."""
     if record.started is None or record.station is None or not record.attempt:
         return with_entry(record, what, now, **details)
-    # Spelled out, since every item comes this way and the encoder would take three times as long.
+    # Formatted by hand: this runs for every item, and the JSON encoder would take three times as long.
     entry = (
         f'{{"what":"{what}","job":{quoted(record.job)},"at":{now!r},"attempt":{record.attempt},'
         f'"started_at":{record.started!r},"station":{quoted(record.station)}'

@@ -72,7 +72,7 @@ class Schedule(ABC):
         return not self.events and not self.needs_poller and self.next_after(instant) is None
 
     def anchored(self, origin: datetime) -> "Schedule":
-        """This schedule for a job that was first seen at `origin`. Intervals count from there."""
+        """This schedule for a job that was first seen at `origin`, from which its intervals count."""
         return self
 
     def next_runs(self, after: datetime, count: int) -> Runs:
@@ -189,7 +189,8 @@ class AnyOf(CheckedSchedule):
         return AnyOf(entry.anchored(origin) for entry in self.entries)
 
     def _limited(self, limit: Callable[[Schedule, Zone | None], Schedule], tz: Zone | None) -> Schedule:
-        # Each entry is limited by itself, since they may be in different zones. One with none borrows theirs.
+        # Each entry is limited by itself, since they may be in different zones. An entry without a zone uses
+        # the one that the others share.
         shared = self._zone_for_dates()
         return AnyOf(limit(entry, shared if tz is None else tz) for entry in self.entries)
 

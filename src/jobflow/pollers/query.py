@@ -68,7 +68,8 @@ class Query(Poller):
         await harvest.keep()
         if harvest.refusal:
             context.warn(harvest.refusal)
-        # Without a schedule the next slot is as soon, and lets finished tasks be new again.
+        # Poll again in this slot while there may be more. A job without a schedule need not, unless it
+        # hit the limit: its next slot comes just as soon, and in that one finished tasks count as new again.
         if len(harvest.new) >= limit or (harvest.new and not context.slot.continuous):
             context.look_again()
         return ()
@@ -92,7 +93,7 @@ _READ = object()
 
 
 class _Harvest:
-    """One pass over the source, which stops at the first task that fills the limit."""
+    """One poll of a query: reads tasks until it has `limit` new ones, and stores them as items."""
 
     def __init__(self, query: Query, context: Context, limit: int) -> None:
         self._query = query
@@ -101,7 +102,7 @@ class _Harvest:
         self._unchecked: dict[str, Found] = {}
         # A duplicate stays one for the rest of the slot, so the store is asked about each key once.
         self._earlier: set[str] = context.slot.memory.get("keys", set())
-        self._known: set[str] = set()  # of those, only what the source still lists is carried on
+        self._known: set[str] = set()  # the duplicates that this poll saw, to remember for the next
         self._loop = anyio.lowlevel.current_token()
         self.new: dict[str, Found] = {}
         self.refusal: str | None = None
@@ -136,7 +137,7 @@ class _Harvest:
                     break
 
     def _add(self, task: object) -> bool:
-        """Whether there might be enough now. A bad task is reported, and stops no other."""
+        """Note a task, and say whether the limit may be reached. A bad task is reported and skipped."""
         try:
             found = self._query.found(task)
             key = str(found.key)

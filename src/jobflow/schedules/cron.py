@@ -98,7 +98,7 @@ def _next_as_the_clock_runs(pattern: str, zone: tzinfo, after: datetime) -> date
     for wall in _walls_after(pattern, calendar.earliest_wall(after, zone)):
         passes = calendar.passes(wall, zone)
         ahead += (slot for slot in passes if slot > after)
-        # A second pass does not end the search: a later time's first pass comes before it.
+        # In a repeated hour, keep searching after a second pass: a later time's first pass comes before it.
         if passes and passes[0] > after:
             break
     return min(ahead, default=None)

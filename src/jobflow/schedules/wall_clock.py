@@ -42,6 +42,8 @@ class Zoned(CheckedSchedule):
 
 
 class _OnDates(Zoned):
+    """The base of the schedules that fire at one time of day. A subclass says on which dates."""
+
     __slots__ = ()
 
     at: str

@@ -1,4 +1,4 @@
-"""The async face of a blocking SQL driver: one thread hop for each transaction."""
+"""An async store over a blocking SQL driver. Each transaction is one call in a worker thread."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -186,7 +186,7 @@ class SqlStore(ABC):
 
         def commit(asked: float) -> T:
             result = self._database.write(tracked, asked)
-            if changed and caller_left:  # it was cancelled, so nobody else will tell
+            if changed and caller_left:  # the caller was cancelled, so it will not notify
                 self._listeners.announce_soon()
             return result
 

@@ -23,12 +23,12 @@ class Listener:
             self._changed(only_added_to)
 
     def call_soon(self, only_added_to: str | None = None) -> None:
-        """From any thread."""
+        """Schedule the listener's callback on its event loop. Safe to call from any thread."""
         call_soon(self.loop, partial(self.call, only_added_to))
 
 
 class Listeners:
-    """All who watch one store object."""
+    """The listeners that are to be told of writes to one store object."""
 
     def __init__(self) -> None:
         self._lock = Lock()

@@ -236,7 +236,7 @@ class SqlSession(ABC):
             f"SELECT count(*), count(*) FILTER (WHERE {has_others}) "
             f"FROM (SELECT seq FROM jobflow_ready_tags WHERE {self._one_of('term')} LIMIT ?) AS led"
         )
-        # Each tag leads in turn, with a growing budget, so the cost follows the rarest of them.
+        # Try each tag's index in turn with a growing row limit, so the cost is that of the rarest tag.
         budget = min(max(limit, 1), 1000)
         while True:
             for position, leader in enumerate(terms):

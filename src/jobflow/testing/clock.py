@@ -22,6 +22,8 @@ _EAGER_PAUSE = 0.05
 
 
 class _Timer:
+    """One task's wait on a `VirtualClock`, which ends at the virtual time `at` or when it is woken."""
+
     def __init__(self, at: int | None, bell: Bell, pace: Pace, *, sleeps: bool) -> None:
         self.at = at
         self.bell = bell
@@ -107,7 +109,7 @@ class VirtualClock:
                     await timer.bell.wait()
                     timer.bell.ring()
             if not timer.bell.rung and not self._advancing and activity == self._activity:
-                # In growing strides, so that a long wait is soon over and a short one trips no timeout.
+                # Steps grow, so that a long wait is soon over while brief real work hits no virtual timeout.
                 stride = self._elapsed + max(0 if target else _SECOND // 2, (self._elapsed - began) // 5)
                 routine = max(self._soonest(("routine",), target or stride), stride)
                 self._move_to(min(routine, self._soonest(("exact", "eager"), target or stride)))

@@ -23,6 +23,8 @@ to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class _NotJsonError(Exception):
+    """A value that JSON cannot hold. `place` is the path to it within an item's data."""
+
     place = ""
 
 

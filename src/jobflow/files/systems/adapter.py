@@ -36,7 +36,7 @@ def protocols(fs: Any) -> tuple[str, ...]:
 
 
 class FsspecAdapter:
-    """Assumes the least: that a move is a copy, a listing is cached, and any call may hang."""
+    """Any fsspec filesystem. It assumes that a move is a copy, a listing is cached, and any call may hang."""
 
     remote = True
     renames = False
@@ -97,7 +97,7 @@ class FsspecAdapter:
 
     def make_folder(self, folder: str) -> None:
         if self._folders_are_prefixes:
-            return  # and mkdir might make a bucket
+            return  # folders are implicit here, and mkdir might make a bucket
         try:
             self._call("mkdir", folder, create_parents=False)
         except OSError:
@@ -127,7 +127,7 @@ class FsspecAdapter:
 
     def remove_folder(self, folder: str) -> bool:
         if self._folders_are_prefixes:
-            return False  # and rmdir might delete a bucket
+            return False  # folders are implicit here, and rmdir might delete a bucket
         try:
             if not self._listing(folder):  # some backends' rmdir takes the contents too
                 self._call("rmdir", folder)

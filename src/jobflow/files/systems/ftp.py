@@ -102,6 +102,8 @@ def _log_in(ftp: ftplib.FTP, username: str, password: str, account: str) -> None
 
 
 class _Tls(ftplib.FTP_TLS):
+    """ftplib's TLS client, with implicit TLS and with session reuse on data connections."""
+
     def __init__(self, context: ssl.SSLContext, *, implicit: bool) -> None:
         super().__init__(context=context, encoding=WIRE_ENCODING)
         self._implicit = implicit

@@ -38,6 +38,8 @@ class _RefusedError(OSError):
 
 
 class FtpSession:
+    """One logged-in FTP connection, with the file operations that the connection pool calls."""
+
     def __init__(self, ftp: ftplib.FTP, encoding: str) -> None:
         self.closed = False
         self._ftp = ftp

@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 
 class _InProcessAdapter(FsspecAdapter):
+    """The base for fsspec filesystems that use no network, so calls need no timeout or lock."""
+
     remote = False
     renames = True
 
@@ -45,6 +47,8 @@ class _InProcessAdapter(FsspecAdapter):
 
 
 class DiskAdapter(_InProcessAdapter):
+    """A user's fsspec filesystem on local disk, with the atomic renames and syncing that fsspec lacks."""
+
     _disk = LocalFileSystem()
 
     def stat(self, path: str) -> Entry | None:
@@ -67,7 +71,7 @@ class DiskAdapter(_InProcessAdapter):
         sync_folder(posixpath.dirname(real))
 
     def move(self, source: str, target: str, expected: Entry | None = None) -> None:
-        self.stat(source)  # gives the user's object its chance to refuse
+        self.stat(source)  # through the user's filesystem, which may refuse access
         self._disk.move(self._real(source), self._real(target))
 
     def publish(self, source: str, target: str) -> None:
@@ -106,7 +110,7 @@ class MemoryAdapter(_InProcessAdapter):
             self._call("mkdir", folder, create_parents=False)
 
     def move(self, source: str, target: str, expected: Entry | None = None) -> None:
-        self._info(source)  # gives the user's object its chance to refuse
+        self._info(source)  # through the user's filesystem, which may refuse access
         store = self._base.store
         try:
             # One call into C, so no other thread can see the file in neither place.

@@ -63,7 +63,7 @@ class LocalFileSystem:
     def make_folder(self, folder: str) -> None:
         try:
             reach(os.mkdir, folder)
-        except OSError:  # a read-only mount may report_problem of that first
+        except OSError:  # a read-only mount may report that it is read-only first
             if not _is_folder(folder):
                 raise
 

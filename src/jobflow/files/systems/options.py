@@ -14,6 +14,8 @@ _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[\w:.%]+)\]|(?P<host>[\w.-]*))(?::(?P<
 
 
 class Url(NamedTuple):
+    """A server's URL, split into its host, its path and the options to connect with."""
+
     host: str
     path: str  # literal: `?`, `#` and `%20` are parts of names
     options: dict[str, Any]  # the storage options, over the URL's port, username and password

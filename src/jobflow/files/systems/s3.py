@@ -104,7 +104,7 @@ class S3FileSystem:
             if not page.get("IsTruncated"):
                 break
             page = self._page(folder, ContinuationToken=page["NextContinuationToken"])
-        # In a path, these would mean some other place.
+        # As part of a path, these names would point to some other place.
         return [
             Entry(entry.name or "/", "unsafe") if entry.name in ("", ".", "..") else entry
             for entry in entries
@@ -180,7 +180,7 @@ class S3FileSystem:
             self._request("delete_object", path)
 
     def remove_folder(self, folder: str) -> bool:
-        """A folder goes with its last key. A marker is somebody else's: we make none."""
+        """A folder vanishes with its last key. Folder marker objects are left, since jobflow makes none."""
         return False
 
     def sync(self, paths: Collection[str]) -> None:

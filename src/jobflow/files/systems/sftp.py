@@ -71,6 +71,8 @@ def _paths(value: Any, name: str) -> list[str]:
 
 
 class _OnlyTheseKeys(paramiko.MissingHostKeyPolicy):
+    """A paramiko policy that refuses a server unless its host key is one of the given keys."""
+
     def __init__(self, keys: Sequence[paramiko.PKey]) -> None:
         self._keys = keys
 

@@ -27,6 +27,8 @@ _POSIX_RENAME, _FSYNC, _STATVFS = b"posix-rename@openssh.com", b"fsync@openssh.c
 
 
 class SftpSession:
+    """One logged-in SFTP connection, with the file operations that the connection pool calls."""
+
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
 

@@ -22,6 +22,8 @@ _OK, _END, _NO_SUCH_FILE, _PERMISSION_DENIED = range(4)
 
 
 class Request(IntEnum):
+    """The packet types of the SFTP requests that are used here."""
+
     OPEN = 3
     CLOSE = 4
     READ = 5
@@ -68,6 +70,8 @@ def deadline(seconds: float, hang_up: Callable[[], None]) -> Iterator[None]:
 
 
 class Wire:
+    """Sends SFTP requests on an SSH channel and matches the answers to them, within a timeout."""
+
     def __init__(self, channel: paramiko.Channel, hang_up: Callable[[], None], timeout: float) -> None:
         self.closed = False
         self._channel = channel

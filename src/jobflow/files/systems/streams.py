@@ -18,6 +18,8 @@ _LARGEST_READ = 1 << 20
 
 
 class Download(NamedTuple):
+    """A transfer in progress, which can only be read forward or closed."""
+
     read: Callable[[int], bytes]  # up to so many bytes; none at the end
     close: Callable[[], None]
 
@@ -28,13 +30,15 @@ def reader(start: Callable[[int], Download], size: int) -> BinaryIO:
 
 
 class _Reader(io.RawIOBase):
+    """A raw file that serves a seek by starting a new download at that offset."""
+
     _download: Download | None = None
 
     def __init__(self, start: Callable[[int], Download], size: int) -> None:
         self._start = start
         self._size = size
         self._position = 0
-        self._download = start(0)  # now, so that it is `open` that fails
+        self._download = start(0)  # started at once, so that errors are raised by `open`
 
     def readable(self) -> bool:
         return True

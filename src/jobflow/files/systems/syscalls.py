@@ -69,7 +69,7 @@ def _approached(*paths: str) -> Iterator[list[tuple[int | None, bytes]]]:
         with ExitStack() as opened:
             yield [_approach(os.fsencode(path), opened) for path in paths]
     except OSError as error:
-        error.filename = paths[0]  # and not the piece at which it failed
+        error.filename = paths[0]  # the whole path, and not the piece at which it failed
         if len(paths) > 1:
             error.filename2 = paths[1]
         raise

@@ -24,13 +24,15 @@ ORDERS: Mapping[str, Callable[[str, float], Any]] = {
     "name_descending": lambda name, modified: name,
 }
 
-# A row is six facts, the fields of an objection, and then those of each file.
+# A row is six values of the sighting, then the fields of its `NotReady`, then the fields of each file.
 _NO_OBJECTION = (None,) * len(NotReady._fields)
 _OBJECTION, _FILES, _WIDTH = 6, 6 + len(NotReady._fields), len(Entry._fields)
 
 
 @attrs.define(eq=False)
 class Sighting:
+    """A unit that was seen and not yet taken: since when it is unchanged, and why it is not ready."""
+
     unit: Unit
     since: float  # on our monotonic clock: a file's own times may be a year old, or another host's
     objection: NotReady | None = None
@@ -38,7 +40,7 @@ class Sighting:
 
 
 class Backlog:
-    """ScanState by their units' names. A change to one counts once it is `put` back."""
+    """Sightings by their units' names. Each read gives a copy, so `put` it back after a change."""
 
     def __init__(self) -> None:
         self._rows: dict[str, tuple[Any, ...]] = {}

@@ -12,6 +12,8 @@ from jobflow.values.errors import ConfigError
 
 
 class Unit(NamedTuple):
+    """Files that become ready together and are taken together: one file, companions or a subfolder."""
+
     name: str
     files: tuple[Entry, ...]
     fingerprint: str

@@ -1,4 +1,4 @@
-"""One engine's looks at a mailbox. Each look has a connection of its own, so none goes stale or leaks."""
+"""Polling a mailbox. Each poll has a connection of its own, so none goes stale or leaks."""
 
 import logging
 import math
@@ -23,14 +23,16 @@ from jobflow.values.errors import JobflowError
 
 logger = logging.getLogger(__name__)
 
-#: A look starts no download after this many seconds, so that its progress is saved.
+#: A poll starts no download after this many seconds, so that its progress is saved.
 LOOK_SECONDS = 10
-#: How often, in seconds, the messages that were left are looked at again.
+#: How often, in seconds, the messages that were left on the server are tried again.
 REVIEW_INTERVAL = 300
 MAX_NAMED = 200
 
 
 class Collector:
+    """Polls one job's mailbox: downloads new messages, makes their items, and saves how far it got."""
+
     def __init__(self, settings: MailSettings, context: Context) -> None:
         assert isinstance(context.files, FileStore)
         self._settings = settings
@@ -68,7 +70,7 @@ class Collector:
         dealt_with = await self._work_through(imap, uids, bookmark)
         bookmark = bookmark._replace(through=max([bookmark.through, *uids[:dealt_with]]))
         if bookmark.encode() != note.value:
-            # If another engine got there first, its bookmark is as good.
+            # A refused write means that another engine saved a bookmark first, which is just as valid.
             change = note.changed_to(bookmark.encode())
             await context.store.write_notes([change], context.clock.time())
         for _ in range(dealt_with):
@@ -78,12 +80,13 @@ class Collector:
             context.look_again(None if pace and not context.slot.draining else 0)
 
     def _source(self, numbering: Numbering) -> str:
+        """An opaque key of all that decides which UIDs are new. A bookmark with another key starts over."""
         settings = self._settings
         wanted = [settings.pattern, settings.ignore_case] if settings.require_attachment else None
         return to_json([settings.address, numbering.validity, settings.since and str(settings.since), wanted])
 
     async def _line(self, imap: MailConnection, bookmark: Bookmark) -> deque[int]:
-        """What this slot has yet to deal with. It is searched for once, however many looks it takes."""
+        """The UIDs that this slot has yet to fetch. One search of the server serves all its polls."""
         context = self._context
         source, line = context.slot.memory.get("mail", (None, None))
         if source != bookmark.source or not bookmark.through:
@@ -97,7 +100,7 @@ class Collector:
         return line
 
     async def _work_through(self, imap: MailConnection, uids: Sequence[int], bookmark: Bookmark) -> int:
-        """Take messages and then tell the server. Gives how many of them were dealt with."""
+        """Make items of these messages, then mark or move them. Returns how many UIDs were dealt with."""
         if not uids:
             return 0
         settings, clock = self._settings, self._context.clock
@@ -141,7 +144,7 @@ class Collector:
         return Wait("unavailable", trouble)
 
     async def _take(self, envelope: Envelope, raw: bytes) -> bool:
-        """Whether the message has an item, from now or from before."""
+        """Make the message's item, unless it has one. Returns False if it is passed over and gets none."""
         context, settings = self._context, self._settings
         read = partial(read_letter, raw, envelope.received, self._patterns, original=settings.original)
         data, files = await context.run_sync(read)

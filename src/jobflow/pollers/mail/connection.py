@@ -15,6 +15,8 @@ Args = TypeVarTuple("Args")
 
 
 class MailConnection:
+    """An `ImapSession` for async code: it logs in, and runs each blocking command in a thread."""
+
     session: ImapSession
     numbering: Numbering
 

@@ -23,6 +23,8 @@ _LENIENT = {"strict": False} if getattr(email.utils, "supports_strict_parsing", 
 
 
 class Letter(NamedTuple):
+    """A parsed message: the data for its item, and the content of its files by name."""
+
     data: dict[str, Any]
     files: dict[str, bytes]
 

@@ -69,6 +69,8 @@ class _Policy(Compat32):
 
 
 class Part(Message):
+    """One MIME part, which limits its own nesting and tolerates malformed headers and encodings."""
+
     depth = 0
     cut_off = False  # the message ends inside it
 
@@ -134,7 +136,7 @@ def parse_headers(raw: bytes) -> Message:
 
 
 class Parser:
-    """For one message, with those that it forwards."""
+    """Parses one message and those that it forwards, with one set of limits for them all."""
 
     def __init__(self) -> None:
         self._parts = 0

@@ -28,6 +28,8 @@ _DEFAULTS = {
 
 @attrs.frozen
 class Address:
+    """Where a store is: libpq's connection parameters and the schema. It prints without the password."""
+
     parameters: dict[str, Any] = attrs.field(repr=False)
     schema: str
 

@@ -30,7 +30,8 @@ _SETTINGS = {
     "tcp_keepalives_idle": "10",
     "tcp_keepalives_interval": "3",
     "tcp_keepalives_count": "3",
-    # A queue outruns its statistics. Every query here has an index made for it, so leave no other choice.
+    # A queue's tables change faster than the planner's statistics. Every query here has an index made for
+    # it, so other plans are switched off.
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
     "enable_sort": "off",
@@ -68,7 +69,7 @@ class Connection(psycopg.Connection[Any]):
     def is_usable(self) -> bool:
         """Notice, without a round trip, that the server hung up while this connection was idle."""
         try:
-            self.pgconn.consume_input()  # its farewell
+            self.pgconn.consume_input()  # the server's last message
             self.pgconn.consume_input()  # the end of the stream
         except psycopg.OperationalError:
             return False

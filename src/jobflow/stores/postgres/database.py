@@ -48,7 +48,7 @@ class PostgresDatabase:
         self._idle: list[PostgresSession] = []
         self._pool_lock = Lock()
         self._process = os.getpid()
-        self._generation = 0  # one more with each `close`
+        self._generation = 0  # raised by each `close`, to tell older connections from new ones
         self._last_outage = (0.0, "")
 
     def read(self, work: Callable[[SqlSession], T], asked: float) -> T:
@@ -56,7 +56,7 @@ class PostgresDatabase:
 
     def write(self, work: Callable[[SqlSession], T], asked: float) -> T:
         failed_at, message = self._last_outage
-        if failed_at > asked:  # it queued behind a call that has just waited in vain
+        if failed_at > asked:  # another call failed to connect while this one waited
             raise StoreUnavailableError(message)
         try:
             while True:
@@ -67,7 +67,7 @@ class PostgresDatabase:
                         raise
         except OUTAGES as error:
             outage = unavailable(self.address, error)
-            if error.sqlstate is None:  # no answer, as against a refusal of this one call
+            if error.sqlstate is None:  # the connection failed, and not just this statement
                 self._last_outage = (monotonic(), str(outage))
         except errors.InsufficientPrivilege as error:
             raise ConfigError(
@@ -160,7 +160,7 @@ class PostgresDatabase:
             if jobs := {job for sender, _, job in news if sender != self._sender}:
                 listener.call_soon((jobs.pop() or None) if len(jobs) == 1 else None)
 
-        # For those that arrive during a statement.
+        # For notifications that arrive during a statement.
         session.connection.add_notify_handler(lambda notification: hear([notification.payload]))
         [(channel,)] = session.rows("SELECT 'jobflow_' || 'jobflow_meta'::regclass::oid")
         session.execute(f"LISTEN {channel}")

@@ -21,7 +21,7 @@ class Anchor:
         self._lost: str | None = None
 
     def holds(self, *, wrote: bool = False) -> bool:
-        """Whether both are still in their places. Once they were not, it never holds again."""
+        """Whether the file and its log are still at their paths. After one False, it is always False."""
         log, file = _stat(self._log_path), _stat(self._path)
         if file is None or not os.path.samestat(file, self._file):
             self._lost = self._lost or "its file"
@@ -37,7 +37,7 @@ class Anchor:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Under the write lock. The first look protects a new file, and the second the caller."""
+        """Check before and after a write: not to harm a new file at the path, nor to report a lost write."""
         self.require()
         yield
         self.require(wrote=True)

@@ -120,10 +120,10 @@ class MemoryDatabase:
             return _transact(self._session, work, asked)
 
     def watch(self, listener: Listener) -> None:
-        """No other process can write."""
+        """Nothing to do: no other process can write to a database in memory."""
 
     def close(self) -> None:
-        """Closing the connection would drop the data."""
+        """Nothing to do: closing the connection would drop the data."""
 
 
 class FileDatabase:

@@ -11,7 +11,7 @@ from time import monotonic, sleep
 
 #: How long a process may go on retaking the lock before it lets a waiting one in.
 _TURN = 0.01
-#: A waiter that was stopped never leaves the queue, so after this long it is passed.
+#: A suspended process never leaves the queue, so after this many seconds others go ahead of it.
 _QUEUE_TIMEOUT = 0.25
 _POLL = 0.0005
 

@@ -168,14 +168,14 @@ class SQLiteSession(SqlSession):
         return nullcontext()
 
     def exclusively(self) -> AbstractContextManager[object]:
-        return nullcontext()  # every write is
+        return nullcontext()  # every write already runs alone, in one transaction
 
     def load(self, table: str, columns: str, rows: Sequence[Any]) -> None:
         marks = ", ".join("?" * len(rows[0]))
         self._cursor.executemany(f"INSERT INTO {table} ({columns}) VALUES ({marks})", rows)
 
     def finish_loading(self) -> None:
-        """AUTOINCREMENT has followed by itself."""
+        """Nothing to do: AUTOINCREMENT already continues after the highest loaded seq."""
 
     def tag_term(self, text: str) -> str:
         return text

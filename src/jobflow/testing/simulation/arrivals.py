@@ -11,7 +11,7 @@ from jobflow.testing.simulation.plan import Plan
 
 
 class Arrival(NamedTuple):
-    """Times are seconds from the start."""
+    """When one simulated item arrives, and when it is polled. Times are seconds from the start."""
 
     taken: float  # infinite if no slot follows
     arrived: float

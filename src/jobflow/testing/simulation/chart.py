@@ -18,6 +18,8 @@ _STARVED: dict[str, Any] = {"fill": TONES["bad"], "opacity": 0.25}
 
 
 class Series(NamedTuple):
+    """One job's data for the chart: its backlog over time, and the periods in which it starved."""
+
     job: str
     backlog: Sequence[int]  # at even steps from the start to the end
     starved: Sequence[tuple[datetime, datetime]]

@@ -34,7 +34,7 @@ class _Inline:
 
 @attrs.frozen(eq=False)
 class _StandIn(Condition):
-    """Reads as the condition that it replaces."""
+    """An assumed answer in place of a real condition, which prints as that condition does."""
 
     text: str
     answer: Condition | bool
@@ -69,6 +69,8 @@ class _StandIn(Condition):
 
 
 class Conditions:
+    """Rebuilds the jobs' conditions for a simulation, with assumed answers in place of real checks."""
+
     def __init__(self, plan: Plan, assume: Mapping[Any, bool | Condition] | None) -> None:
         self._plan = plan
         self._views = views_of(plan.jobs.values())

@@ -53,7 +53,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def call_soon_threadsafe(  # type: ignore[override]
         self, callback: Callable[..., object], *args: Any, context: contextvars.Context | None = None
     ) -> None:
-        # A thread is heard only when the loop is idle, so that its real speed cannot change the result.
+        # A thread's result is delivered only when the loop is idle, so that its speed changes nothing.
         self._from_threads.put(lambda: self.call_soon(callback, *args, context=context))
 
     def _idle(self, timeout: float | None) -> None:

@@ -29,6 +29,8 @@ class Stay(NamedTuple):
 
 @attrs.define
 class Observations:
+    """The raw facts that a run collects, from which its figures are worked out."""
+
     stays: defaultdict[str, list[Stay]] = attrs.Factory(lambda: defaultdict(list))
     reasons: defaultdict[str, list[tuple[float, str]]] = attrs.Factory(lambda: defaultdict(list))
     spans: list[Span] = attrs.Factory(list)

@@ -35,6 +35,8 @@ class Starvation:
 
 @attrs.frozen(kw_only=True)
 class JobOutcome:
+    """How one job fared in a simulation: its throughput, waits, backlog and starvation."""
+
     name: str
     arrived: int
     done: int  # items that passed this step
@@ -55,6 +57,8 @@ class JobOutcome:
 
 @attrs.frozen
 class StationOutcome:
+    """How busy one simulated engine was."""
+
     name: str
     slots: int  # those that its lanes and its jobs' concurrency let it use
     attempts: int
@@ -63,6 +67,8 @@ class StationOutcome:
 
 @attrs.frozen(kw_only=True)
 class Simulation(Printable):
+    """What `simulate` returns: the figures for `jobs` and `stations` by name. It prints as tables."""
+
     start: datetime
     duration: timedelta
     seed: int

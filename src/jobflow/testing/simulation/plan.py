@@ -28,7 +28,7 @@ MAX_ITEMS = 1_000_000
 
 @attrs.frozen(kw_only=True)
 class Plan:
-    """Each mapping is by job name, and times are in seconds."""
+    """The checked arguments of one simulation. Each mapping is by job name, and times are in seconds."""
 
     jobs: Mapping[str, Job]
     stations: Mapping[str, Station]  # one entry for each engine, with its lanes filled in

@@ -40,6 +40,8 @@ _MOMENT, _NO_TIME = 1e-6, 1e-4
 
 
 class Run:
+    """Carries out one simulation: starts the engines, feeds them items, and records what happens."""
+
     def __init__(self, plan: Plan, conditions: Conditions) -> None:
         self._plan = plan
         self._jobs = [self._simulated(job, conditions) for job in plan.jobs.values()]
@@ -74,7 +76,7 @@ class Run:
             schedule=job.schedule if job.slots_only else None,
             start=conditions.simulated(job.start, job.name),
             stop=conditions.simulated(job.stop, job.name),
-            timeout=None,  # the stand-in keeps it, as the real handler's kind would
+            timeout=None,  # the stand-in handler applies the timeout itself
             keep_failed="forever",
             turn=None,
             role=None,
@@ -231,7 +233,7 @@ class Run:
 
     async def _final_observations(self) -> Observations:
         records = await self._store.find(Where())
-        seen = self._seen.copy()  # the engines run on while they are left
+        seen = self._seen.copy()  # the engines go on working while they shut down
         for record in records:
             if record.state == "waiting":
                 seen.stays[record.job].append(self._stay(Item(record)))

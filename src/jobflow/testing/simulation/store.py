@@ -18,7 +18,7 @@ Args = TypeVarTuple("Args")
 
 
 class Audience:
-    """One engine, as far as waking it goes."""
+    """What the store knows of one engine, to decide whether a write should wake it."""
 
     def __init__(self, runs: Collection[str], slots: int, *, takes_turns: bool) -> None:
         self._runs = runs
@@ -53,7 +53,7 @@ def host_of(station: str) -> str:
 
 
 class _AtOnce:
-    """Virtual time stands still during a transaction, so a turn of the event loop would gain nothing."""
+    """Runs a transaction without yielding to the event loop, since no virtual time passes during it."""
 
     async def run(self, function: Callable[[*Args], T], *args: *Args) -> T:
         return function(*args)
