@@ -6,8 +6,9 @@ from itertools import combinations, product
 
 import attrs
 
-from jobflow.client.printing import Faults
 from jobflow.conditions import During, FileAvailable, ItemAvailable
+from jobflow.display.blocks import Block, Marked, Table
+from jobflow.display.printable import Printable
 from jobflow.files.view import FolderView, views_of
 from jobflow.model.condition import Condition, judge
 from jobflow.model.job import Job, refusal_of_items
@@ -20,7 +21,10 @@ _MAX_UNKNOWNS = 10
 
 @attrs.frozen
 class Fault:
-    """A `certain` fault stops an engine from starting. The others are logged."""
+    """A mistake that `check` found: a `message`, and the names of the `jobs` that it concerns.
+
+    A `certain` fault stops an engine from starting. The others are logged.
+    """
 
     message: str
     jobs: tuple[str, ...]
@@ -30,8 +34,27 @@ class Fault:
         return self.message
 
 
+class Faults(Printable, list[Fault]):
+    """The list of faults that `check` returns, which prints as a table."""
+
+    def _blocks(self) -> Iterator[Block]:
+        certain, possible = Marked("certain", "bad"), Marked("possible", "waiting")
+        yield Table(
+            self,
+            {
+                "fault": lambda fault: certain if fault.certain else possible,
+                "what": lambda fault: fault.message,
+            },
+        )
+        if not self:
+            yield Marked("No faults found.", "good")
+
+
 def check(jobs_and_lanes: Iterable[Job | Lane], *, elsewhere: Collection[str] = ()) -> list[Fault]:
-    """The faults in these jobs and lanes, certain ones first. `elsewhere` names other jobs that exist."""
+    """Find mistakes in `jobs_and_lanes` without running them. Certain faults come first.
+
+    `elsewhere` names jobs that exist but are not given here, so that references to them are no fault.
+    """
     listed, lanes = flatten(jobs_and_lanes)
     jobs = {job.name: job for job in listed}
     views = views_of(listed)
@@ -140,7 +163,7 @@ class _Conditions:
         self._views = views
 
     def _implied_by(self, leaf: Condition, busy: Collection[str], *, at_worst: bool) -> bool:
-        """Whether work for these jobs makes a part hold: any work or, `at_worst`, the wrong kind."""
+        """Whether work for the `busy` jobs makes `leaf` hold: for certain or, with `at_worst`, possibly."""
         if isinstance(leaf, ItemAvailable):
             return (leaf.job is None or leaf.job in busy) and (
                 at_worst or (not leaf.tags and leaf.at_least == 1)

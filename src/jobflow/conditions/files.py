@@ -18,13 +18,13 @@ from jobflow.protocols.store import Record, Where
 from jobflow.values.errors import FolderUnavailableError
 
 _PAGE = 500
-#: A search of many entries is repeated no sooner than this many seconds for each entry that it read.
+#: After a search of more than `_MANY` entries, the next waits `_REST` seconds for each entry that was read.
 _REST, _MANY = 0.001, 1000
 
 
 @attrs.define
 class _Search:
-    """What the last search learnt, so that the next does not cost as much as the backlog."""
+    """What the last search for a matching file found, so that the next need not read everything again."""
 
     witness: str | None = None
     searched_to: int = 0
@@ -33,9 +33,19 @@ class _Search:
 
 @attrs.frozen(repr=False)
 class FileAvailable(Condition):
-    """Holds while a folder has a matching file.
+    """A condition that holds while a folder has a matching file.
 
-    Where a job takes such files, it holds while one is taken and waiting for that job instead.
+    Temporary files, and those in `done` and `failed`, do not count. If one of the engine's jobs takes such
+    files from the folder, it holds while one is taken and waiting for that job instead.
+
+    Settings:
+        location: The folder's path or URL.
+        pattern: The names that count, such as "*.xml, *.pdf". Default: "*".
+        recursive: Look in subfolders too. Default: False.
+        ignore_case: Match `pattern` in any letter case. Default: False.
+        filesystem: An fsspec filesystem or a `FileSystem` that `location` is on. Default: chosen from
+            `location`.
+        storage_options: Settings for a URL's filesystem, such as credentials. Default: none.
     """
 
     location: Location = attrs.field(eq=False)
@@ -102,7 +112,8 @@ class FileAvailable(Condition):
 
         search: _Search = context.memory.setdefault((self, job), _Search())
         now = context.clock.monotonic()
-        # Items that come back from a retry have old numbers, so now and then the search starts over.
+        # The search resumes after the last seq that it read. An item that returns from a retry delay has an
+        # earlier seq, so now and then the search starts over.
         from_start, read = now >= search.repeat_at, 0
         if from_start:
             search.searched_to = 0

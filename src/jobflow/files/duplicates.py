@@ -8,8 +8,8 @@ import hashlib
 import logging
 from collections.abc import Callable, Iterable, Sequence
 
-from jobflow.files.listing import content_hash
 from jobflow.files.steps import Step
+from jobflow.files.systems.streams import content_hash
 from jobflow.model import rules
 from jobflow.model.fileset import FileRef, FileSet
 from jobflow.model.filestore import FileContext

@@ -9,18 +9,19 @@ from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, Protocol
 
 import attrs
 
-from jobflow.display.blocks import Block
-from jobflow.display.items import item_blocks, item_record
+from jobflow.display.blocks import Block, Facts, json_text, marked
 from jobflow.display.printable import Printable
 from jobflow.model.fileset import FileSet
-from jobflow.model.history import History, HistoryEntry, read_history
+from jobflow.model.history import History, HistoryEntry, history_blocks, read_history
 from jobflow.protocols.store import Record
-from jobflow.values.data import NO_TAGS, Tag, encode_tags
+from jobflow.values.data import NO_TAGS, Tag, encode_tags, storable
 from jobflow.values.errors import JobflowError, StateError
 from jobflow.values.times import from_timestamp
 
 
 class State(StrEnum):
+    """Where an item is in its life. `held` waits for a person; the last three are endings."""
+
     WAITING = "waiting"
     RUNNING = "running"
     HELD = "held"
@@ -35,6 +36,8 @@ NOT_DUE = 32_503_680_000.0
 
 
 class File(Protocol):
+    """One of an item's files, wherever it is stored. Handlers read it and must not write to it."""
+
     @property
     def name(self) -> str:
         """The file's name as it arrived."""
@@ -102,11 +105,25 @@ class Scheduled(NamedTuple):
 
 
 _UNREAD: Any = object()
+#: The most files that are named when one item is printed.
+_FILES_NAMED = 10
 
 
 class Item(Printable):
-    """A snapshot of an item. Fields are decoded on first use, since most handlers read few of them."""
+    """One piece of work, as it was when it was read. Read it again with `Client.item` for later changes.
 
+    Handlers are given one, and `submit` and `items` return them.
+
+        What it carries: `id`, `data`, `tags`, `file`, `files`, `key`, `priority` and `trace`.
+        Where it is: `job`, `state`, `attempt`, `error`, `reason`, `history` and `attempts`.
+        Its times: `created_at`, `due_at`, `ended_at`, `slot` and `scheduled`.
+        Only in a handler: `should_stop`, `wait_for_stop`, `turn_ending`, `resource`, `config` and `now`.
+
+    jobflow makes items, from the store's `record`, handles to the `files`, and the `run` of a current
+    attempt.
+    """
+
+    # Fields are decoded on first use, since most handlers read few of them.
     __slots__ = ("_data", "_files", "_run", "_tags", "record")
 
     def __init__(self, record: Record, files: Sequence[File] | None = None, run: Run | None = None) -> None:
@@ -123,30 +140,35 @@ class Item(Printable):
 
     @property
     def job(self) -> str:
+        """The name of the job that the item is in now: its present step."""
         return self.record.job
 
     @property
     def state(self) -> State:
+        """One of waiting, running, held, done, failed and cancelled."""
         return State(self.record.state)
 
     @property
     def data(self) -> Any:
+        """Its JSON value. To change it, a handler returns the new value."""
         if self._data is _UNREAD:
             self._data = json.loads(self.record.data)
         return self._data
 
     @property
     def tags(self) -> dict[str, Tag]:
-        """A handler may change these. They are saved when its attempt ends."""
+        """Named strings, integers or booleans. A handler's changes are saved when its attempt ends."""
         if self._tags is None:
             self._tags = {} if self.record.tags == NO_TAGS else json.loads(self.record.tags)
         return self._tags
 
     def encoded_tags(self) -> str:
+        """Its present tags, as the JSON text that a store keeps."""
         return self.record.tags if self._tags is None else encode_tags(self._tags)
 
     @property
     def key(self) -> str | None:
+        """The key that keeps it from being added twice, as text."""
         return self.record.key
 
     @property
@@ -156,6 +178,7 @@ class Item(Printable):
 
     @property
     def priority(self) -> int:
+        """Within a job, items with a higher priority run first."""
         return self.record.priority
 
     @property
@@ -165,6 +188,7 @@ class Item(Printable):
 
     @property
     def error(self) -> str | None:
+        """The last error, as text."""
         return self.record.error
 
     @property
@@ -174,14 +198,17 @@ class Item(Printable):
 
     @property
     def created_at(self) -> datetime:
+        """When it was added."""
         return from_timestamp(self.record.created)
 
     @property
     def due_at(self) -> datetime:
+        """The earliest time at which it may run."""
         return from_timestamp(self.record.due)
 
     @property
     def ended_at(self) -> datetime | None:
+        """When it became done, failed or cancelled."""
         return from_timestamp(self.record.ended)
 
     @property
@@ -191,6 +218,7 @@ class Item(Printable):
 
     @property
     def scheduled(self) -> Scheduled:
+        """The one time that matters in its present state, and what that time means."""
         match self.state:
             case State.WAITING:
                 return Scheduled(None if self.record.due == NOT_DUE else self.due_at, "due")
@@ -207,6 +235,7 @@ class Item(Printable):
 
     @property
     def history(self) -> History:
+        """Its attempts, and what people and engines did to it, oldest first."""
         return read_history(self.record.history)
 
     @property
@@ -216,6 +245,7 @@ class Item(Printable):
 
     @property
     def files(self) -> Sequence[File]:
+        """Its input files. Through a plain `Client`, only their names and sizes can be read."""
         if self._files is None:
             refs = FileSet.of(self.record).inputs if self.record.files else ()
             self._files = tuple(DistantFile(ref.name, ref.size) for ref in refs)
@@ -246,7 +276,7 @@ class Item(Printable):
 
     @property
     def turn_ending(self) -> bool:
-        """True when a stop condition holds, or a higher job of the lane is waiting for this slot."""
+        """True when a stop condition holds, or a higher job of the lane is waiting to run."""
         return self._run is not None and self._run.turn_ending
 
     @property
@@ -261,10 +291,10 @@ class Item(Printable):
 
     def to_record(self) -> dict[str, Any]:
         """Its fields as a plain dict."""
-        return item_record(self)
+        return _item_record(self)
 
     def _blocks(self) -> Iterator[Block]:
-        return item_blocks(self)
+        return _item_blocks(self)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Item) and self.record == other.record
@@ -275,3 +305,58 @@ class Item(Printable):
     def __repr__(self) -> str:
         files = f" {self.file.relative_path!r}" if self.files else ""
         return f"<Item {self.id} of {self.job!r}{files}: {self.state}>"
+
+
+def files_text(item: Item, most: int) -> str | None:
+    rest = len(item.files) - most
+    names = ", ".join(file.relative_path for file in item.files[:most])
+    return f"{names} and {rest:,} more" if rest > 0 else names or None
+
+
+def tags_text(item: Item) -> str | None:
+    return ", ".join(f"{name}={value}" for name, value in item.tags.items()) or None
+
+
+def _item_blocks(item: Item) -> Iterator[Block]:
+    when = item.scheduled
+    yield Facts(
+        {
+            "item": item.id,
+            "job": item.job,
+            "state": marked(item.state),
+            "file" if len(item.files) == 1 else "files": files_text(item, _FILES_NAMED),
+            "data": json_text(item.data),
+            "tags": tags_text(item),
+            "key": item.key,
+            "priority": item.priority or None,
+            "attempt": item.record.attempt or None,
+            "station": item.record.station if item.state == "running" else None,
+            "slot": item.slot,
+            "created": item.created_at,
+            "ended" if item.ended_at else when.meaning: when.at,
+            "reason": item.reason,
+            "error": item.error,
+        }
+    )
+    yield from history_blocks(item.history, "History")
+
+
+def _item_record(item: Item) -> dict[str, Any]:
+    return {
+        "id": item.id,
+        "job": item.job,
+        "state": item.state.value,
+        # Arrow, which holds text for pandas, refuses the surrogates of an undecodable name.
+        "file": storable(item.file.relative_path) if item.files else None,
+        "files": len(item.files),
+        "data": item.data,
+        "tags": dict(item.tags),
+        "key": item.key,
+        "priority": item.priority,
+        "attempt": item.attempt,
+        "error": item.error,
+        "reason": item.reason,
+        "created_at": item.created_at,
+        "due_at": item.due_at,
+        "ended_at": item.ended_at,
+    }

@@ -19,9 +19,19 @@ from jobflow.values.errors import ConfigError
 
 @attrs.frozen(eq=False)
 class Query(Poller):
-    """Makes an item of each new task that `function` gives, plain or async.
+    """Makes an item of each new task that a function gives, such as the rows of a database query.
 
-    `key` names a task: a function of it, or the name of its field. A task may also be a `Found`.
+        Job("book", book_invoice, poller=Query(new_invoices, key="id"), schedule=Every("5m"))
+
+    Settings:
+        function: A plain or async function without arguments that returns or yields tasks. A task is a JSON
+            value, which becomes `item.data`, or a `Found`.
+        key: What identifies a task: the name of one of its fields, or a function of it. Required.
+        max_per_poll: The most new tasks from one call. The job's setting overrides it. Default: the engine's.
+        tags: The tags of each item, or a function of the task that gives them. Default: none.
+
+    A task is passed over while an item with its key is unfinished or failed. One that is done runs again if a
+    later poll still lists it, so the handler should mark it as dealt with at its source.
     """
 
     function: Callable[[], Any]
@@ -59,7 +69,8 @@ class Query(Poller):
         await harvest.keep()
         if harvest.refusal:
             context.warn(harvest.refusal)
-        # Without a schedule the next slot is as soon, and lets finished tasks be new again.
+        # Poll again in this slot while there may be more. A job without a schedule need not, unless it
+        # hit the limit: its next slot comes just as soon, and in that one finished tasks count as new again.
         if len(harvest.new) >= limit or (harvest.new and not context.slot.continuous):
             context.look_again()
         return ()
@@ -83,7 +94,7 @@ _READ = object()
 
 
 class _Harvest:
-    """One pass over the source, which stops at the first task that fills the limit."""
+    """One poll of a query: reads tasks until it has `limit` new ones, and stores them as items."""
 
     def __init__(self, query: Query, context: Context, limit: int) -> None:
         self._query = query
@@ -92,7 +103,7 @@ class _Harvest:
         self._unchecked: dict[str, Found] = {}
         # A duplicate stays one for the rest of the slot, so the store is asked about each key once.
         self._earlier: set[str] = context.slot.memory.get("keys", set())
-        self._known: set[str] = set()  # of those, only what the source still lists is carried on
+        self._known: set[str] = set()  # the duplicates that this poll saw, to remember for the next
         self._loop = anyio.lowlevel.current_token()
         self.new: dict[str, Found] = {}
         self.refusal: str | None = None
@@ -127,7 +138,7 @@ class _Harvest:
                     break
 
     def _add(self, task: object) -> bool:
-        """Whether there might be enough now. A bad task is reported, and stops no other."""
+        """Note a task, and say whether the limit may be reached. A bad task is reported and skipped."""
         try:
             found = self._query.found(task)
             key = str(found.key)

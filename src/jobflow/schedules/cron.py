@@ -52,7 +52,11 @@ def _read_expression(value: str) -> str:
 
 @attrs.frozen
 class Cron(Zoned):
-    """A cron expression, by the rules of Debian's cron: `Cron("30 2 * * mon-fri", tz="Europe/Berlin")`.
+    """Slots by the rules of Debian's cron: `Cron("30 2 * * mon-fri", tz="Europe/Berlin")`.
+
+    `expression` has the fields minute, hour, day of month, month and day of week, with an optional sixth for
+    seconds in front, or is a shorthand such as "@daily". `tz` is the time zone, such as "Europe/Berlin", and
+    is required.
 
     If the minute or the hour starts with `*`, it follows the clock as it runs: nothing fires in a skipped
     hour, and a repeated one fires on both passes. Any other expression names fixed times, which fire once.
@@ -74,6 +78,9 @@ class Cron(Zoned):
             return _next_in_named_zone(self._pattern, self.tz, after)
         return _next_slot(self._pattern, self._zone, after)
 
+    def _identity_values(self) -> tuple[object, ...]:
+        return "cron", self.expression, calendar.zone_identity(self.tz)
+
     def __str__(self) -> str:
         return f"{_in_words(self._pattern)} (cron {self.expression!r}, {self._zone_in_words})"
 
@@ -91,7 +98,7 @@ def _next_as_the_clock_runs(pattern: str, zone: tzinfo, after: datetime) -> date
     for wall in _walls_after(pattern, calendar.earliest_wall(after, zone)):
         passes = calendar.passes(wall, zone)
         ahead += (slot for slot in passes if slot > after)
-        # A second pass does not end the search: a later time's first pass comes before it.
+        # In a repeated hour, keep searching after a second pass: a later time's first pass comes before it.
         if passes and passes[0] > after:
             break
     return min(ahead, default=None)

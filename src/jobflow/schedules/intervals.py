@@ -39,7 +39,10 @@ def _read_start(value: datetime | str | None) -> datetime | None:
 
 @attrs.frozen
 class Every(CheckedSchedule):
-    """Slots a fixed time apart. The first is at `start`, or one interval after the job is first seen."""
+    """Slots a fixed `interval` apart, such as `Every("5m")`, whatever the clocks do.
+
+    The first is at `start`, an aware datetime. By default it is one interval after the job is first seen.
+    """
 
     interval: timedelta = attrs.field(converter=_read_interval)
     start: datetime | None = attrs.field(default=None, kw_only=True, converter=_read_start)
@@ -56,6 +59,9 @@ class Every(CheckedSchedule):
     def _with_first_slot(self, first: datetime) -> Schedule:
         return self if self.start else attrs.evolve(self, start=first)
 
+    def _identity_values(self) -> tuple[object, ...]:
+        return "every", self.interval // calendar.TICK, self.start and self.start.isoformat()
+
     def __str__(self) -> str:
         start = f" starting at {calendar.format_exactly(self.start)}" if self.start else ""
         return f"every {_in_words(self.interval)}{start}"
@@ -63,10 +69,10 @@ class Every(CheckedSchedule):
 
 @attrs.frozen
 class Hourly(CheckedSchedule):
-    """Slots `hours` real hours apart, at `minute` past the hour.
+    """Slots `hours` real hours apart (default 1), at `minute` past the hour (default 0).
 
-    They count from a midnight in the winter time of `tz`, or in UTC: `Hourly(6)` fires at 00:00, 06:00, 12:00
-    and 18:00 UTC. To keep to the same local hours through summer time, use `Cron`.
+    They count from a midnight in the winter time of `tz`, or by default in UTC: `Hourly(6)` fires at 00:00,
+    06:00, 12:00 and 18:00 UTC. To keep to the same local hours through summer time, use `Cron`.
     """
 
     hours: int = 1
@@ -84,6 +90,9 @@ class Hourly(CheckedSchedule):
 
     def _next(self, after: datetime) -> datetime:
         return _next_on_grid(self._origin, timedelta(hours=self.hours), after)
+
+    def _identity_values(self) -> tuple[object, ...]:
+        return "hourly", self.hours, self.minute, calendar.zone_identity(self.tz or UTC)
 
     def __str__(self) -> str:
         hours = "hour" if self.hours == 1 else f"{self.hours} hours"

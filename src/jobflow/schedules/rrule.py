@@ -18,9 +18,10 @@ MAX_LENGTH = 200_000
 
 @attrs.frozen
 class RRule(CheckedSchedule):
-    """An RFC 5545 recurrence: an `RRULE` line, with any of `DTSTART`, `EXDATE` and `RDATE`.
+    """Slots by an RFC 5545 recurrence, as calendars write it: `RRule("FREQ=DAILY;BYHOUR=2", tz="UTC")`.
 
-    Its times are local to `tz`, which may be left out if `DTSTART` names a zone.
+    `text` has one `RRULE` line, and any of `DTSTART`, `EXDATE` and `RDATE`. Its times are local to the time
+    zone `tz`, which may be left out if `DTSTART` names one.
     """
 
     text: str
@@ -87,6 +88,13 @@ class RRule(CheckedSchedule):
                 if self._last_counted and wall > self._last_counted:
                     return
                 yield wall
+
+    def _identity_values(self) -> tuple[object, ...]:
+        rules = self._rules
+        start, *parts = attrs.astuple(rules.rule)
+        dates = [start], [rules.until], rules.added, rules.excluded, rules.excluded_days
+        spelled = [sorted(when.isoformat() for when in each if when) for each in dates]
+        return "rrule", parts, rules.count, spelled, calendar.zone_identity(rules.zone)
 
     def __str__(self) -> str:
         return rrule_text.describe(self._rules)

@@ -28,6 +28,9 @@ class Always(CheckedSchedule):
     def needs_poller(self) -> bool:
         return True
 
+    def _identity_values(self) -> tuple[object, ...]:
+        return ("always",)
+
     def __str__(self) -> str:
         return "always"
 
@@ -38,12 +41,15 @@ def _read_at(value: datetime | str) -> datetime:
 
 @attrs.frozen
 class Once(CheckedSchedule):
-    """One slot, at an aware datetime."""
+    """One slot, `at` an aware datetime or its ISO 8601 text."""
 
     at: datetime = attrs.field(converter=_read_at)
 
     def _next(self, after: datetime) -> datetime | None:
         return self.at if self.at > after else None
+
+    def _identity_values(self) -> tuple[object, ...]:
+        return "once", self.at.isoformat()
 
     def __str__(self) -> str:
         return f"once at {calendar.format_exactly(self.at)}"
@@ -59,7 +65,7 @@ def _read_event(value: str | int) -> str:
 
 @attrs.frozen
 class OnEvent(CheckedSchedule):
-    """A slot whenever the event is signalled. It is given by name or by id: `7` and `"7"` are the same."""
+    """One slot for each `Client.signal(event)`. `event` is a name or a number: `7` and `"7"` are the same."""
 
     event: str = attrs.field(converter=_read_event)
 
@@ -69,6 +75,9 @@ class OnEvent(CheckedSchedule):
     @property
     def events(self) -> frozenset[str]:
         return frozenset({self.event})
+
+    def _identity_values(self) -> tuple[object, ...]:
+        return "on_event", self.event
 
     def __str__(self) -> str:
         return f"on the event {self.event!r}"

@@ -42,6 +42,8 @@ class Zoned(CheckedSchedule):
 
 
 class _OnDates(Zoned):
+    """The base of the schedules that fire at one time of day. A subclass says on which dates."""
+
     __slots__ = ()
 
     at: str
@@ -70,12 +72,19 @@ def _read_time(value: TimeOfDay) -> str:
 
 @attrs.frozen
 class Daily(_OnDates):
-    """Every day at a local time: `Daily("02:00", tz="Europe/Berlin")`."""
+    """Every day at a local time: `Daily("02:00", tz="Europe/Berlin")`.
+
+    `at` is the time of day, such as "02:30" or "2pm", and defaults to midnight. `tz` is the time zone, such
+    as "Europe/Berlin", and is required.
+    """
 
     at: str = attrs.field(default="00:00", converter=_read_time)
 
     def _falls_on(self, day: date) -> bool:
         return True
+
+    def _identity_values(self) -> tuple[object, ...]:
+        return "daily", self.at, calendar.zone_identity(self.tz)
 
     def _dates_in_words(self) -> str:
         return "every day"
@@ -83,12 +92,19 @@ class Daily(_OnDates):
 
 @attrs.frozen
 class Weekdays(_OnDates):
-    """Monday to Friday at a local time."""
+    """Monday to Friday at a local time: `Weekdays("09:00", tz="Europe/Berlin")`.
+
+    `at` is the time of day, such as "02:30" or "2pm", and defaults to midnight. `tz` is the time zone, such
+    as "Europe/Berlin", and is required.
+    """
 
     at: str = attrs.field(default="00:00", converter=_read_time)
 
     def _falls_on(self, day: date) -> bool:
         return day.weekday() < 5
+
+    def _identity_values(self) -> tuple[object, ...]:
+        return "weekdays", self.at, calendar.zone_identity(self.tz)
 
     def _dates_in_words(self) -> str:
         return "Monday to Friday"
@@ -100,13 +116,20 @@ def _read_weekdays(value: str | Iterable[str]) -> str:
 
 @attrs.frozen
 class Weekly(_OnDates):
-    """On a day of the week, such as `"monday"`, or several, such as `"mon,thu"`, at a local time."""
+    """Each week on a `day`, such as "monday", or on several, such as "mon,thu", at a local time.
+
+    `at` is the time of day, such as "02:30" or "2pm", and defaults to midnight. `tz` is the time zone, such
+    as "Europe/Berlin", and is required.
+    """
 
     day: str = attrs.field(converter=_read_weekdays)
     at: str = attrs.field(default="00:00", converter=_read_time)
 
     def _falls_on(self, day: date) -> bool:
         return WEEKDAYS[day.weekday()].lower() in self.day
+
+    def _identity_values(self) -> tuple[object, ...]:
+        return "weekly", self.day, self.at, calendar.zone_identity(self.tz)
 
     def _dates_in_words(self) -> str:
         return f"every {calendar.format_list(self.day.title().split(','))}"
@@ -131,13 +154,20 @@ def _day_in_words(day: int | str) -> str:
 
 @attrs.frozen
 class Monthly(_OnDates):
-    """On a day of the month, or `"last"`, at a local time. A month that is too short uses its last day."""
+    """Each month on a `day` from 1 to 31, or "last", at a local time. A shorter month uses its last day.
+
+    `at` is the time of day, such as "02:30" or "2pm", and defaults to midnight. `tz` is the time zone, such
+    as "Europe/Berlin", and is required.
+    """
 
     day: int | str = attrs.field(converter=_read_day_of_month)
     at: str = attrs.field(default="00:00", converter=_read_time)
 
     def _falls_on(self, day: date) -> bool:
         return _is_day_of_month(day, self.day)
+
+    def _identity_values(self) -> tuple[object, ...]:
+        return "monthly", self.day, self.at, calendar.zone_identity(self.tz)
 
     def _dates_in_words(self) -> str:
         return f"on {_day_in_words(self.day)} of every month"
@@ -149,7 +179,11 @@ def _read_month(value: int | str) -> int:
 
 @attrs.frozen
 class Yearly(_OnDates):
-    """On a month and day, at a local time. The 29th of February is the 28th outside leap years."""
+    """Each year in a `month` (2 or "feb") on a `day` (1 to 31, or "last"), at a local time.
+
+    `at` is the time of day, such as "02:30" or "2pm", and defaults to midnight. `tz` is the time zone, such
+    as "Europe/Berlin", and is required. The 29th of February is the 28th outside leap years.
+    """
 
     month: int = attrs.field(converter=_read_month)
     day: int | str = attrs.field(converter=_read_day_of_month)
@@ -165,6 +199,9 @@ class Yearly(_OnDates):
 
     def _falls_on(self, day: date) -> bool:
         return day.month == self.month and _is_day_of_month(day, self.day)
+
+    def _identity_values(self) -> tuple[object, ...]:
+        return "yearly", self.month, self.day, self.at, calendar.zone_identity(self.tz)
 
     def _dates_in_words(self) -> str:
         return f"every year on {_day_in_words(self.day)} of {MONTHS[self.month - 1]}"

@@ -1,10 +1,14 @@
-"""A seekable file over downloads that only run forward."""
+"""Reading files as streams: a seekable file over downloads that only run forward, and a file's hash."""
 
 import errno
+import hashlib
 import io
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+
+from jobflow.files.systems.local import CHUNK
+from jobflow.protocols.filesystem import FileSystem
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -14,6 +18,8 @@ _LARGEST_READ = 1 << 20
 
 
 class Download(NamedTuple):
+    """A transfer in progress, which can only be read forward or closed."""
+
     read: Callable[[int], bytes]  # up to so many bytes; none at the end
     close: Callable[[], None]
 
@@ -24,13 +30,15 @@ def reader(start: Callable[[int], Download], size: int) -> BinaryIO:
 
 
 class _Reader(io.RawIOBase):
+    """A raw file that serves a seek by starting a new download at that offset."""
+
     _download: Download | None = None
 
     def __init__(self, start: Callable[[int], Download], size: int) -> None:
         self._start = start
         self._size = size
         self._position = 0
-        self._download = start(0)  # now, so that it is `open` that fails
+        self._download = start(0)  # started at once, so that errors are raised by `open`
 
     def readable(self) -> bool:
         return True
@@ -93,3 +101,12 @@ class _Reader(io.RawIOBase):
         if download:
             with suppress(OSError):  # nothing that was read depends on it
                 download.close()
+
+
+def content_hash(filesystem: FileSystem, path: str) -> bytes:
+    """A file's SHA-256."""
+    content = hashlib.sha256()
+    with filesystem.open(path) as stream:
+        while chunk := stream.read(CHUNK):
+            content.update(chunk)
+    return content.digest()

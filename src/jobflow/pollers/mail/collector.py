@@ -1,4 +1,4 @@
-"""One engine's looks at a mailbox. Each look has a connection of its own, so none goes stale or leaks."""
+"""Polling a mailbox. Each poll has a connection of its own, so none goes stale or leaks."""
 
 import logging
 import math
@@ -11,26 +11,28 @@ from jobflow.files.intake import OvertakenError
 from jobflow.files.store import FileStore
 from jobflow.model.filestore import FileContext
 from jobflow.model.reports import PollReport, Wait
+from jobflow.pollers.mail.connection import MailConnection
 from jobflow.pollers.mail.letter import read_letter
-from jobflow.pollers.mail.link import Link
-from jobflow.pollers.mail.poller import Mailbox
 from jobflow.pollers.mail.receipts import receipt_for
 from jobflow.pollers.mail.session import Envelope, MailError, Numbering
+from jobflow.pollers.mail.settings import MailSettings
 from jobflow.state.scopes import MAIL_BOOKMARKS, Bookmark
 from jobflow.values.data import describe_error, to_json
 from jobflow.values.errors import JobflowError
 
 logger = logging.getLogger(__name__)
 
-#: A look starts no download after this many seconds, so that its progress is saved.
+#: A poll starts no download after this many seconds, so that its progress is saved.
 LOOK_SECONDS = 10
-#: How often, in seconds, the messages that were left are looked at again.
+#: How often, in seconds, the messages that were left on the server are tried again.
 REVIEW_INTERVAL = 300
 MAX_NAMED = 200
 
 
 class Collector:
-    def __init__(self, settings: Mailbox, context: FileContext) -> None:
+    """Polls one job's mailbox: downloads new messages, makes their items, and saves how far it got."""
+
+    def __init__(self, settings: MailSettings, context: FileContext) -> None:
         assert isinstance(context.files, FileStore)
         self._settings = settings
         self._patterns = settings.patterns
@@ -39,32 +41,32 @@ class Collector:
         self._next_review = -math.inf
 
     async def look(self) -> None:
-        link = Link(self._settings, self._context)
+        imap = MailConnection(self._settings, self._context)
         try:
             await self._files.connect(create=True)
             if self._files.needs_sweep():
                 await self._files.sweep()
-            await link.open()
-            await self._collect(link)
-            await link.call("logging out", link.session.log_out)
+            await imap.open()
+            await self._collect(imap)
+            await imap.call("logging out", imap.session.log_out)
         except OvertakenError:
             self._context.look_again(0)
         finally:
-            link.close()
+            imap.close()
         if obstacle := self._files.intake.obstacle:
             raise JobflowError(
                 f"Mail in its queue folder cannot be recovered yet: {describe_error(obstacle)}"
             )
 
-    async def _collect(self, link: Link) -> None:
+    async def _collect(self, imap: MailConnection) -> None:
         context, settings, name = self._context, self._settings, self._context.job.name
         note = await MAIL_BOOKMARKS.get(context.store, name)
-        bookmark = self._resume(note.value, link.numbering)
-        line = await self._line(link, bookmark)
+        bookmark = self._resume(note.value, imap.numbering)
+        line = await self._line(imap, bookmark)
         pace = context.job.max_per_poll or settings.max_per_poll
         uids = list(islice(line, pace or context.max_per_poll))
 
-        dealt_with = await self._work_through(link, uids, bookmark)
+        dealt_with = await self._work_through(imap, uids, bookmark)
         bookmark = bookmark._replace(through=max([bookmark.through, *uids[:dealt_with]]))
         if bookmark != note.value:  # if another engine writes one first, that is as good
             await note.write(context.store, bookmark, context.clock.time())
@@ -83,17 +85,18 @@ class Collector:
         return stored._replace(left=dict(stored.left))
 
     def _source(self, numbering: Numbering) -> str:
+        """An opaque key of all that decides which UIDs are new. A bookmark with another key starts over."""
         settings = self._settings
         wanted = [settings.pattern, settings.ignore_case] if settings.require_attachment else None
         return to_json([settings.address, numbering.validity, settings.since and str(settings.since), wanted])
 
-    async def _line(self, link: Link, bookmark: Bookmark) -> deque[int]:
-        """What this slot has yet to deal with. It is searched for once, however many looks it takes."""
+    async def _line(self, imap: MailConnection, bookmark: Bookmark) -> deque[int]:
+        """The UIDs that this slot has yet to fetch. One search of the server serves all its polls."""
         context = self._context
         source, line = context.slot.memory.get("mail", (None, None))
         if source != bookmark.source or not bookmark.through:
-            search = link.session.uids_after
-            line = deque(await link.call("searching", search, bookmark.through, self._settings.since))
+            search = imap.session.uids_after
+            line = deque(await imap.call("searching", search, bookmark.through, self._settings.since))
             if context.slot.requested or context.clock.monotonic() >= self._next_review:
                 self._next_review = context.clock.monotonic() + REVIEW_INTERVAL
                 line += sorted(bookmark.left)
@@ -101,18 +104,18 @@ class Collector:
         assert isinstance(line, deque)
         return line
 
-    async def _work_through(self, link: Link, uids: Sequence[int], bookmark: Bookmark) -> int:
-        """Take messages and then tell the server. Gives how many of them were dealt with."""
+    async def _work_through(self, imap: MailConnection, uids: Sequence[int], bookmark: Bookmark) -> int:
+        """Make items of these messages, then mark or move them. Returns how many UIDs were dealt with."""
         if not uids:
             return 0
         settings, clock = self._settings, self._context.clock
-        envelopes = {each.uid: each for each in await link.call("listing", link.session.envelopes, uids)}
+        envelopes = {each.uid: each for each in await imap.call("listing", imap.session.envelopes, uids)}
         stop_at, dealt_with, safe = clock.monotonic() + LOOK_SECONDS, 0, []
         for uid in uids:
             earlier = bookmark.left.pop(uid, None)
             if uid in envelopes:
                 envelope = envelopes[uid]
-                content = await self._fetch(link, envelope)
+                content = await self._fetch(imap, envelope)
                 if isinstance(content, Wait):
                     self._leave(envelope, content, earlier, bookmark)
                 elif await self._take(envelope, content):
@@ -121,12 +124,12 @@ class Collector:
             if clock.monotonic() >= stop_at:
                 break
         if safe and settings.mark:
-            await link.call("marking mail", link.session.mark, safe, settings.mark)
+            await imap.call("marking mail", imap.session.mark, safe, settings.mark)
         if safe and settings.move_to:
-            await link.call(f"moving mail to {settings.move_to!r}", link.session.move, safe, settings.move_to)
+            await imap.call(f"moving mail to {settings.move_to!r}", imap.session.move, safe, settings.move_to)
         return dealt_with
 
-    async def _fetch(self, link: Link, envelope: Envelope) -> bytes | Wait:
+    async def _fetch(self, imap: MailConnection, envelope: Envelope) -> bytes | Wait:
         """The message, or why it stays on the server."""
         limit = self._settings.max_size
         too_large = Wait("too_large", f"it is larger than max_size={limit:_} bytes")
@@ -137,16 +140,16 @@ class Collector:
         for _ in range(2):
             try:
                 # Bounded, because some servers only estimate sizes.
-                raw = await link.call("sending it", link.session.download, envelope.uid, limit + 1)
+                raw = await imap.call("sending it", imap.session.download, envelope.uid, limit + 1)
             except MailError as error:
                 trouble = str(error)
             else:
                 return too_large if len(raw) > limit else raw
-            await link.reopen()  # which raises if the trouble is the server's, and not this message's
+            await imap.reopen()  # which raises if the trouble is the server's, and not this message's
         return Wait("unavailable", trouble)
 
     async def _take(self, envelope: Envelope, raw: bytes) -> bool:
-        """Whether the message has an item, from now or from before."""
+        """Make the message's item, unless it has one. Returns False if it is passed over and gets none."""
         context, settings = self._context, self._settings
         read = partial(read_letter, raw, envelope.received, self._patterns, original=settings.original)
         data, files = await context.run_sync(read)
