@@ -9,13 +9,13 @@ from jobflow.engine.intake.pollers import Pollers
 from jobflow.engine.intake.scheduler import Scheduler
 from jobflow.engine.maintenance.finalizer import Finalizer
 from jobflow.engine.maintenance.heartbeat import Heartbeat
-from jobflow.engine.maintenance.mounts import Mounts
 from jobflow.engine.maintenance.pruner import Pruner
 from jobflow.engine.maintenance.reporter import Reporter
 from jobflow.engine.maintenance.retention import Retention
 from jobflow.engine.maintenance.subscribers import Subscribers
 from jobflow.engine.maintenance.ticker import Ticker
 from jobflow.engine.shared.loader import JobLoader
+from jobflow.engine.shared.mounts import Mounts
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import Service
 

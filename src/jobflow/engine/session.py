@@ -73,7 +73,7 @@ class EngineSession(Session):
     async def join(self, hooks: Hooks, tasks: TaskGroup) -> Supervisor:
         """Begin a run of the engine."""
         runtime = Runtime.of(self, self.settings, hooks, tasks)
-        loader = JobLoader(runtime)
+        loader = JobLoader(runtime, refusal)
         supervisor = Supervisor(runtime, assemble(runtime, loader))
         await supervisor.join()
         self.supervisor, self.loader, self.running = supervisor, loader, True

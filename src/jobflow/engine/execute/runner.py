@@ -11,8 +11,8 @@ from jobflow.engine.execute.invoker import Invoker
 from jobflow.engine.execute.outcomes import after_error, after_return, after_stop
 from jobflow.engine.execute.tasks import AttemptTasks
 from jobflow.engine.execute.with_files import WithFiles
-from jobflow.engine.maintenance.mounts import Mounts
 from jobflow.engine.shared.guard import StrayError, must_propagate
+from jobflow.engine.shared.mounts import Mounts
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import STOP_TIMEOUT, Service
 from jobflow.model import rules

@@ -10,8 +10,8 @@ import anyio
 
 from jobflow.engine.execute.attempt import Attempt
 from jobflow.engine.execute.outcomes import after_stop
-from jobflow.engine.maintenance.mounts import Mounts
 from jobflow.engine.shared.context import JobContext
+from jobflow.engine.shared.mounts import Mounts
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.model import rules
 from jobflow.model.fileset import RUNNABLE, FileSet

@@ -9,9 +9,9 @@ import attrs
 from jobflow.engine.intake.cursor import OpenSlot, PollCursor
 from jobflow.engine.intake.idle_scanner import IdleScanner
 from jobflow.engine.intake.locks import Locks
-from jobflow.engine.maintenance.mounts import Mounts
 from jobflow.engine.shared.context import JobContext
 from jobflow.engine.shared.guard import contained
+from jobflow.engine.shared.mounts import Mounts
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.model.context import Slot
 from jobflow.model.notes import Signal

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from jobflow.engine.intake.idle_scanner import IdleScanner
 from jobflow.engine.intake.locks import Locks
 from jobflow.engine.intake.poll_loop import PollLoop
-from jobflow.engine.maintenance.mounts import Mounts
 from jobflow.engine.shared.loader import JobLoader
+from jobflow.engine.shared.mounts import Mounts
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import Service
 from jobflow.state.scopes import EVENTS, LOCKS

@@ -9,10 +9,10 @@ import anyio
 
 from jobflow.client.monitored_store import pages
 from jobflow.engine.maintenance.heartbeat import Heartbeat
-from jobflow.engine.maintenance.mounts import Mounts
 from jobflow.engine.maintenance.retention import Retention
 from jobflow.engine.shared.context import JobContext
 from jobflow.engine.shared.loader import JobLoader
+from jobflow.engine.shared.mounts import Mounts
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import FLUSH_TIMEOUT, Service
 from jobflow.model.fileset import RUNNABLE

@@ -1,11 +1,10 @@
 """The jobs that an engine has: those from its code, and those defined in the store while it runs."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from jobflow.client.check import overlaps
 from jobflow.config import build_job
-from jobflow.engine.execute.invoker import refusal
 from jobflow.engine.shared.context import JobContext
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import Service
@@ -21,8 +20,10 @@ class JobLoader(Service):
 
     name = "loading of jobs"
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, refusal: Callable[[Job], str | None]) -> None:
+        """`refusal` says why a job's handler cannot be run here, if it cannot."""
         self._runtime = runtime
+        self._refusal = refusal
         self._definitions: dict[str, dict[str, Any]] = {}
         self._contexts: dict[str, JobContext] = {}
         self._in_code = set(runtime.jobs)
@@ -94,7 +95,7 @@ class JobLoader(Service):
 
     def _build(self, name: str, definition: dict[str, Any]) -> Job:
         job = build_job(name, definition, self._runtime.session.registry)
-        if why := refusal(job):
+        if why := self._refusal(job):
             raise ConfigError(why)
         if view := view_of(job):
             for fault in overlaps(views_of(self._runtime.jobs.values()) | {name: view}):
