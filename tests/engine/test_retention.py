@@ -66,3 +66,18 @@ async def test_a_shorter_setting_holds_once_the_engine_with_the_longer_is_replac
     async with Engine([Job("a", nothing)], store=store, clock=clock, host=host, keep_records="1h") as engine:
         await clock.advance(wait)
         assert await engine.items() == []
+
+
+@pytest.mark.parametrize(("host", "wait"), [("same", "2h"), ("another", "20d")])
+async def test_and_it_holds_for_the_files_that_were_filed_meanwhile(inbox, tmp_path, clock, host, wait):
+    def engine(keep, host, *others):
+        jobs = [Job("read", nothing, poller=Folder(inbox, keep=keep)), *others]
+        return Engine(jobs, store=tmp_path / "db", clock=clock, host=host)
+
+    await engine("forever", "same").drain()
+    drop(inbox, "a")
+    async with engine("1h", host, Job("new", nothing)) as successor:
+        await successor.drain()
+        assert list(files_in(inbox / "done")) == ["a"]
+        await clock.advance(wait)
+    assert files_in(inbox / "done") == {}

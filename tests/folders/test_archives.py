@@ -10,7 +10,7 @@ from support.flows import drop, eventually, files_in, nothing, queued, states
 
 from jobflow import Client, Engine, Fail, Hold, Job, StateError
 from jobflow.files.systems import LocalFileSystem
-from jobflow.pollers import Companions, Folder, Immediately, Marker
+from jobflow.pollers import Companions, Destination, Folder, Immediately, Marker
 
 NOW = {"ready": Immediately()}
 
@@ -288,3 +288,75 @@ async def test_what_a_handler_writes_beside_the_copy_of_a_remote_file_is_filed(t
         f"{root}/done/sub/a.txt": b"text",
         f"{root}/done/sub/pages/1.png": b"page",
     }
+
+
+@pytest.mark.parametrize("first", ["brief", "lasting"])
+async def test_a_done_folder_that_two_jobs_spell_differently_is_one_archive(inbox, tmp_path, clock, first):
+    (other := tmp_path / "other").mkdir()
+    jobs = {
+        "brief": Job("brief", nothing, poller=Folder(inbox, keep="1d")),
+        "lasting": Job("lasting", nothing, poller=Folder(other, done=inbox / "done")),
+    }
+    await Engine([jobs[first]], store=tmp_path / "db", clock=clock).drain()
+    drop(inbox, "a")
+    drop(inbox, "b")
+    async with Engine(jobs.values(), store=tmp_path / "db", clock=clock) as engine:
+        await engine.drain()
+        (inbox / "done/a").rename(other / "a")
+        await engine.drain()
+        await clock.advance("2d")
+    assert {"a", "b"} & set(os.listdir(inbox / "done")) == {"a"}
+
+
+async def test_a_copy_that_waits_in_one_done_folder_is_not_counted_as_filed_in_another(
+    inbox, other_device, tmp_path, clock
+):
+    class ReadOnly(LocalFileSystem):
+        def publish(self, source, target):
+            if target.endswith("/a"):
+                raise PermissionError("read-only")
+            return super().publish(source, target)
+
+    def engine(done):
+        return Engine(
+            [Job("read", nothing, poller=Folder(inbox, done=done))], store=tmp_path / "db", clock=clock
+        )
+
+    drop(inbox, "a")
+    old, new = other_device / "old", other_device / "new"
+    await engine(Destination(old, filesystem=ReadOnly())).drain()
+    [problem] = (await engine(new).drain()).problems
+    assert "If done= was changed, move that folder" in problem.message
+
+    [folder] = (old / ".jobflow-work").iterdir()
+    folder.rename(new / ".jobflow-work" / folder.name)
+    assert not (await engine(new).drain()).problems
+    assert (new / "a").read_bytes() == b"content"
+
+
+async def test_a_retry_that_no_engine_can_fetch_the_files_for_is_a_problem(inbox, store, clock):
+    drop(inbox, "a")
+    read = Job("read", unless_retried)
+    await Engine(
+        [Job("take", nothing, poller=Folder(inbox), then="read"), read], store=store, clock=clock
+    ).drain()
+    async with Engine([read], store=store, clock=clock) as engine:
+        await engine.retry(*await engine.items())
+        [problem] = (await engine.drain()).problems
+    assert (
+        problem.message == "A retry waits for files from the folders of 'take', and no engine has that job."
+    )
+
+
+async def test_a_link_that_a_handler_leaves_is_filed_and_deleted_in_its_time(inbox, tmp_path, clock):
+    def keep_elsewhere(item):
+        path = item.file.local_path()
+        path.symlink_to(path.rename(tmp_path / "kept"))
+
+    drop(inbox, "a")
+    job = Job("read", keep_elsewhere, poller=Folder(inbox, keep="1d"))
+    async with Engine([job], store=":memory:", clock=clock) as engine:
+        await engine.drain()
+        assert (await states(engine), os.listdir(inbox / "done")) == (["done"], ["a"])
+        await clock.advance("2d")
+    assert (os.listdir(inbox / "done"), (tmp_path / "kept").read_bytes()) == ([], b"content")

@@ -146,7 +146,7 @@ async def test_each_record_gets_the_state_that_its_files_are_in(old):
         "being filed": ((parcel(), NOW, NOW), ("upgrading", 0)),
         "failed": ((parcel(shelf="failed"), NOW, FUTURE), ("upgrading", 0)),
         "being deleted": ((parcel(shelf="done"), NOW, NOW), ("upgrading", 0)),
-        "kept for a while": ((parcel(shelf="done"), NOW, FUTURE), ("filed", FUTURE)),
+        "kept for a while": ((parcel(shelf="done"), NOW, FUTURE), ("upgrading", 0)),
         "kept for ever": ((parcel(shelf="done"), NOW, None), ("filed", None)),
     }
     for name, (before, _) in cases.items():

@@ -1,12 +1,14 @@
 """One reading of the store's shared state, from which status and explanations are made."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 
+from jobflow.client.monitored_store import PAGE
 from jobflow.client.session import Session
 from jobflow.model.eligibility import Situation
+from jobflow.model.fileset import RUNNABLE, TAKEN
 from jobflow.model.notes import JobEntry, Position
 from jobflow.model.reports import PollReport, Profile, Report
 from jobflow.protocols.store import Lease, Record, Tally, Where
@@ -29,6 +31,7 @@ class Overview:
     positions: Mapping[str, Position]
     runners: Mapping[str, Sequence[str]]  # the live stations that work on each job
     lookers: Mapping[str, Sequence[str]]  # and those that may look for its work
+    fetching: Collection[str]  # the jobs from whose archives a retry is waiting for files
 
     def count(self, job: str, state: str) -> int:
         tally = self.tallies.get(job, {}).get(state)
@@ -100,6 +103,7 @@ async def read_overview(session: Session, *, idle_jobs: bool = True) -> Overview
         len(positions), lambda: list(map(POSITIONS.decode, positions))
     )
     locks = {note.name: note.value.station for note in await LOCKS.read(store)}
+    fetching = Where(finalize_by=now, states=["waiting"], file_states=TAKEN - RUNNABLE)
     return Overview(
         now=now,
         entries=dict(session.catalog.entries),
@@ -113,4 +117,5 @@ async def read_overview(session: Session, *, idle_jobs: bool = True) -> Overview
         positions={note.name: note.value for note in decoded},
         runners=dict(runners),
         lookers=dict(lookers),
+        fetching=sorted({record.origin for record in await store.find(fetching, PAGE)}),
     )

@@ -94,6 +94,10 @@ def problems_in(overview: Overview) -> Iterator[Problem]:
         entry = overview.entries.get(job)
         if overview.due(job) and job not in overview.runners and (entry is None or entry.state == "active"):
             yield Problem(f"{job!r} has work, and no engine runs it.", job, None, None)
+    for job in overview.fetching:
+        if job not in overview.runners and job not in overview.lookers:
+            message = f"A retry waits for files from the folders of {job!r}, and no engine has that job."
+            yield Problem(message, job, None, None)
     for job, entry in overview.entries.items():
         if entry.damage:
             message = (

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from jobflow.files.listing import make_folder_and_parents, walk
 from jobflow.files.names import OURS, digest, join
-from jobflow.files.sentinel import MountSentinel
+from jobflow.files.sentinel import MountSentinel, id_of
 from jobflow.files.spool import Spool, is_gone, is_same_store
 from jobflow.files.systems import Place
 from jobflow.files.systems.streams import content_hash
@@ -80,9 +80,17 @@ class Archive:
         self.copies = place.filesystem is not spool.filesystem
         #: Vouches for the mount: the archive's own marker, or the spool's if the two are on one mount.
         self.sentinel: MountSentinel = spool.sentinel
-        #: The same on every host, however each spells the archive's address.
-        self.id = f"{name} {context.job.name}"
         self.needs_sweep = False
+        self._marked_id: str | None = None
+
+    @property
+    def id(self) -> str:
+        """The same for every host and job, however each spells the archive's address."""
+        if self._marked_id:
+            return self._marked_id
+        if self._below is not None:
+            return id_of(self._spool.sentinel.folder_id, self._below)
+        return f"{self.name} {self._context.job.name}"  # on a server, where it has no marker
 
     def path_of(self, name: str) -> str:
         return join(self.place.path, name)
@@ -99,9 +107,9 @@ class Archive:
 
     def holds(self, path: str, entry: Entry, ref: FileRef) -> bool:
         """Whether the file at a path has the content that was filed. Its inode and its mtime may differ."""
-        if entry.kind != "file" or entry.size != ref.size:
+        if entry.kind == "folder" or entry.size != ref.size:
             return False
-        if ref.digest is None:
+        if ref.digest is None or entry.kind != "file":
             return entry.fingerprint == ref.fingerprint
         with suppress(FileNotFoundError):
             return content_hash(self.filesystem, path).hex() == ref.digest
@@ -112,8 +120,6 @@ class Archive:
     async def connect(self) -> None:
         """Raise `FolderUnavailableError` if the archive's mount has dropped. The spool must be connected."""
         context, root = self._context, self._spool.sentinel
-        if self._below is not None:
-            self.id = f"{root.folder_id}/{self._below}"
         if self.filesystem.remote:  # a server that is away says so itself
             return None
         name = f"{self.name} {root.folder_id[:16]} {context.job.name}"
@@ -137,6 +143,8 @@ class Archive:
     def _probe(self) -> None:
         """Linux refuses a rename between mounts before it looks for the file. Elsewhere, filing finds out."""
         if not self.copies and self.filesystem.stat(self.place.path) is not None:
+            with suppress(NotADirectoryError, PermissionError):
+                self._marked_id = self._own_sentinel.read()  # by a job that knows it by its full path
             try:
                 self.filesystem.move(self.path_of(f"{OURS}-nothing"), f"{self._spool.path}.nothing")
             except (FileNotFoundError, NotADirectoryError, PermissionError):
@@ -155,14 +163,15 @@ class Archive:
                 raise sentinel.dropped()
             if not folder_id:
                 make_folder_and_parents(self.filesystem, self.place.path)
-                folder_id = sentinel.write(self._context.station, replace=folder_id is not None)
+                new_id = sentinel.id_from_above() or id_of(self._context.station, self.place.address)
+                folder_id = sentinel.write(new_id, replace=folder_id is not None)
             if folder_id == self._spool.sentinel.folder_id:
                 raise ConfigError(
                     f"{self.name}={self.place.address!r} is the watched folder under another name, or has a "
                     f"copy of its {OURS}. Use another folder."
                 )
             sentinel.accept()
-            self.sentinel, self.id = sentinel, folder_id if self._below is None else self.id
+            self.sentinel, self._marked_id = sentinel, folder_id
         # Made only here, and never removed, so that no copy can be written into the bare mount point.
         if self.stat(self.path_of(PRIVATE)) is None:
             self.filesystem.make_folder(self.path_of(PRIVATE))
@@ -195,6 +204,14 @@ class Archive:
                 if not tries_left:
                     raise
         return folder
+
+    def require_private(self, folder: str) -> None:
+        """A subfolder stays for as long as a record names it. If it is missing, this is another archive."""
+        if self.filesystem.renames and self.stat(path := self.private_path(folder)) is None:
+            raise ConfigError(
+                f"They were on their way through {PRIVATE}/{folder}, which is not in {self.place.address!r}. "
+                f"If {self.name}= was changed, move that folder to {path!r}. If it was deleted, create it."
+            )
 
     @property
     def _spool_mark(self) -> str:

@@ -252,6 +252,8 @@ class Filing:
             logger.info("%r cannot be filed under that name, and gets another", name)
         else:
             raise FileExistsError(errno.EEXIST, "None of its names is free", archive.path_of(planned))
+        if ref.draft:
+            archive.require_private(ref.draft)
         logger.info("%r was filed by an earlier try", planned)
         return self._as_filed(ref, next(iter(archive.confirm(given)), planned), is_ours=False)
 
@@ -287,4 +289,4 @@ class Filing:
 def _as_seen(ref: FileRef, entry: Entry | None) -> FileRef:
     if entry is None:
         return ref
-    return FileRef(ref.name, entry.size, entry.fingerprint, ref.role, ref.filed_as, entry.modified, *ref[6:])
+    return ref._replace(size=entry.size, fingerprint=entry.fingerprint, modified=entry.modified)

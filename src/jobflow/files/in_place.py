@@ -116,6 +116,8 @@ class InPlaceFiles:
                 steps.append(next(reviewed))
             elif record.file_state == FileState.FILED:  # with no archive to look in, nothing is deleted
                 steps.append(Transition(record._replace(finalize_at=None)))
+            elif record.file_state == FileState.UPGRADING and record.ended and FileSet.of(record).archive:
+                steps.append(Transition(record._replace(finalize_at=None)))  # until a retry asks for them
             else:
                 steps.append(JobflowError(f"Item {record.id}: {_TAKEN_EARLIER}."))
         return await commit_steps(self._context, steps)

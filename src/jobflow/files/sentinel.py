@@ -4,6 +4,7 @@ import hashlib
 import io
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from jobflow.files.listing import make_folder_and_parents, read_text, write_text
@@ -21,6 +22,11 @@ from jobflow.values.errors import FolderUnavailableError
 T = TypeVar("T")
 
 MARKER = f"{OURS}/folder-id"
+
+
+def id_of(*facts: str) -> str:
+    """Not random: two jobs may mark a folder at once, and not everywhere can the first marker win."""
+    return hashlib.sha256(to_json(facts).encode()).hexdigest()
 
 
 class MountSentinel:
@@ -58,11 +64,19 @@ class MountSentinel:
         text = read_text(self.place.filesystem, self._path)
         return text and text.strip()
 
-    def write(self, station: str, *, replace: bool) -> str:
+    def id_from_above(self) -> str | None:
+        """The id that this folder has for the nearest marked folder that holds it, if there is one."""
+        above, below = self.place.path, ""
+        while parent(above) not in ("", above):
+            above, below = parent(above), f"{leaf(above)}/{below}".rstrip("/")
+            with suppress(PermissionError):
+                if outer := read_text(self.place.filesystem, join(above, MARKER)):
+                    return id_of(outer.strip(), below)
+        return None
+
+    def write(self, folder_id: str, *, replace: bool) -> str:
         """Give the folder an id, unless someone else is first, and return the one that it has."""
         filesystem, draft = self.place.filesystem, f"{self._path}.{random_hex(8)}"
-        # Two jobs may share the folder. They write one id, since not everywhere can the first marker win.
-        folder_id = hashlib.sha256(to_json([station, self.place.address]).encode()).hexdigest()
         filesystem.make_folder(parent(self._path))
         write_text(filesystem, draft, folder_id)
         with suppress(FileExistsError, FileNotFoundError):  # another was first, and may have tidied up
@@ -132,8 +146,8 @@ class RootSentinel(MountSentinel):
         if not folder_id:
             if not create:
                 raise FolderUnavailableError(f"The folder {address!r} has no {MARKER}. Is it mounted?")
-            emptied = folder_id is not None
-            folder_id = await context.run_sync(lambda: self.write(context.station, replace=emptied))
+            write = partial(self.write, id_of(context.station, address), replace=folder_id is not None)
+            folder_id = await context.run_sync(write)
 
         if (known := KnownFolder(folder_id, addresses)) != note.value:
             await context.run_sync(self.make_final)

@@ -9,6 +9,7 @@ from functools import partial
 
 from jobflow.files import upgrade
 from jobflow.files.archive import Archive
+from jobflow.files.claims import Claims
 from jobflow.files.duplicates import Duplicates
 from jobflow.files.filing import Filing
 from jobflow.files.handles import MovedFile, StoredFile
@@ -217,7 +218,13 @@ class FileStore:
         if isinstance(files, Exception):
             return files
         if files.archive is not None:
-            return Transition(rules.filed(record, files, lifetimes(record), self._context.clock.time()))
+            # Format 1 made no claims.
+            filed = rules.filed(record, files, lifetimes(record), self._context.clock.time())
+            names = {ref.filed_as for ref in files.refs if ref.filed_as and ref.role != "reason"}
+            claims = await Claims.read(self._context, archive, names, [record])
+            unclaimed = [name for name in sorted(names) if not claims.holder(name)]
+            is_needed = rules.may_be_withdrawn(filed, lifetimes(record))
+            return Transition(filed, notes=[claims.taken(name, record) for name in unclaimed if is_needed])
         return (await filing.plan([record._replace(files=files.encode())]))[0]
 
 

@@ -62,9 +62,11 @@ class Verifier:
     def change(self, files: FileSet, entries: Mapping[str, Entry], now: float) -> FileCheck | None:
         """What follows if an input that is there differs from what passed readiness."""
         changed = {
-            ref.name: ref_of(entries[ref.name])
+            ref.name: ref_of(entry)
             for ref in files.inputs
-            if ref.name in entries and entries[ref.name].fingerprint != ref.fingerprint
+            if (entry := entries.get(ref.name))
+            and entry.kind == "file"
+            and entry.fingerprint != ref.fingerprint
         }
         if not changed:
             return None

@@ -11,6 +11,7 @@ import errno
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import TypeAlias
 
 from jobflow.files import transfer
 from jobflow.files.archive import Archive, Hidden
@@ -31,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 #: The seconds before another look for a file that some other try has hidden.
 _RECHECK = 1
+
+_HiddenByName: TypeAlias = dict[str, list[Hidden]]
 
 
 class Withdrawal:
@@ -56,7 +59,10 @@ class Withdrawal:
         return steps
 
     async def withdraw(self, records: Sequence[Record]) -> list[Step]:
-        hidden, claims = await self._archive.sweep(), await self._claims(records)
+        hidden: _HiddenByName = {}
+        for each in await self._archive.sweep():
+            hidden.setdefault(each.entry.name, []).append(each)
+        claims = await self._claims(records)
         return list(
             await self._context.run_sync(for_each, records, lambda r: self._withdraw(r, hidden, claims))
         )
@@ -73,16 +79,14 @@ class Withdrawal:
 
     # Withdrawing.
 
-    def _withdraw(self, record: Record, hidden: Sequence[Hidden], claims: Claims) -> Transition:
+    def _withdraw(self, record: Record, hidden: _HiddenByName, claims: Claims) -> Transition:
         archive, files = self._archive, FileSet.of(record)
         recalls = record.file_state == FileState.RECALLING
         again = Transition(record._replace(finalize_at=self._now + _RECHECK))
         found = [self._find(record, ref, hidden, claims) for ref in files.refs]
         for ref in (ref for ref, there in zip(files.refs, found, strict=True) if there is None):
             name = ref.filed_as
-            if name and (
-                any(each.entry.name == name for each in hidden) or claims.may_return_to(name, record)
-            ):
+            if name and (name in hidden or claims.may_return_to(name, record)):
                 # The new version also ends this record's own tries, so no two can wait for each other.
                 logger.info("Waiting for %r, which another try has in hand", name)
                 return again
@@ -121,23 +125,23 @@ class Withdrawal:
         return Transition(withdrawn, deleted_notes=claims.held_by(record, _names(record)))
 
     def _find(
-        self, record: Record, ref: FileRef, hidden: Sequence[Hidden], claims: Claims
+        self, record: Record, ref: FileRef, hidden: _HiddenByName, claims: Claims
     ) -> tuple[str | None, Entry] | None:
         """The private folder that a filed file is in already, if any, and its entry. None if it has gone."""
         archive, recalls = self._archive, record.file_state == FileState.RECALLING
         if ref.filed_as is None:
             return None
-        # Reasons need no claim, since each holds its item's id, and format 1 made none.
-        needs_claim = not (recalls or ref.role == "reason" or ref.modified is None)
+        # Only a deletion must prove that the name is still ours. A reason does so by holding its item's id.
+        needs_claim = not recalls and ref.role != "reason"
         holder = claims.holder(ref.filed_as)
         names = [ref.filed_as] if holder == record.id or not (holder or needs_claim) else []
         names += [transfer.spare_name(ref.filed_as, ref.fingerprint)] if recalls else []
         # A file that is moved by a copy keeps its name after its item has given up the claim.
         strictly = not recalls or not (archive.filesystem.renames or holder == record.id)
         for name in names:
-            for folder, item, entry in hidden:
+            for folder, item, entry in hidden.get(name, ()):
                 path = archive.private_path(folder, name)
-                if (item, entry.name) == (record.id, name) and archive.holds(path, entry, ref):
+                if item == record.id and archive.holds(path, entry, ref):
                     logger.info("Going on from an earlier try at withdrawing %r", name)
                     return folder, entry
             path = archive.path_of(name)
@@ -204,7 +208,7 @@ class Withdrawal:
         for ref in files.refs:
             if ref.withdrawn:
                 self._remove(ref)
-        refs = tuple(FileRef(*ref[:4]) for ref in files.refs)
+        refs = tuple(ref.bare() for ref in files.refs)
         return Transition(rules.advanced(record, "deleted", self._now, files._replace(refs=refs)))
 
     # Restoring.
@@ -216,10 +220,13 @@ class Withdrawal:
         if Unique.parse(files.unique).label[:1] != ONE_FILE:  # for whoever finds the folder without a record
             moves = [Move("", Entry(r.name, "file", r.size, 0, r.fingerprint), r.role) for r in wanted]
             spool.write_manifest(files.unique, Manifest(moves))
-        for index, ref in enumerate(files.refs):
-            if ref.role != "reason" and (staged := self._bring(files.unique, ref)) != ref:
-                refs = (*files.refs[:index], staged, *files.refs[index + 1 :])
-                return Transition(record._replace(files=files._replace(refs=refs).encode()))
+        drafts: list[str] = []
+        with transfer.discarded_on_error(spool.filesystem, drafts):
+            refs = tuple(
+                r if r.role == "reason" else self._bring(files.unique, r, drafts) for r in files.refs
+            )
+        if drafts:  # copies are committed before their sources are removed
+            return Transition(record._replace(files=files._replace(refs=refs).encode()))
 
         restored = []
         for ref in files.refs:
@@ -230,14 +237,14 @@ class Withdrawal:
             entry = spool.stat(files.unique, ref.name)
             if entry is not None and entry.fingerprint != ref.fingerprint and ref.role == "input":
                 files = files._replace(unsettled_since=self._now)  # a copy, or its writer was not finished
-            restored.append(FileRef(*ref[:4]) if entry is None else ref_of(entry, ref.role))
+            restored.append(ref.bare() if entry is None else ref_of(entry, ref.role))
         spool.sync({files.unique: [ref.name for ref in restored]})
         return Transition(
             rules.restored(record, files._replace(refs=tuple(restored), archive=None), self._now)
         )
 
-    def _bring(self, unique: str, ref: FileRef) -> FileRef:
-        """Move a withdrawn file to the spool. A ref that comes back changed must be committed first."""
+    def _bring(self, unique: str, ref: FileRef, drafts: list[str]) -> FileRef:
+        """Move a withdrawn file to the spool. If that needs a new copy, its folder is added to `drafts`."""
         archive, spool = self._archive, self._spool
         if not ref.withdrawn:
             return ref
@@ -254,16 +261,18 @@ class Withdrawal:
                 if error.errno != errno.EXDEV:
                     raise
                 archive.copies = True
-                return self._bring(unique, ref)
+                return self._bring(unique, ref, drafts)
         elif entry is not None:
             is_copied = ref.draft and spool.stat(unique, f"{ref.draft}/{ref.name}")
             if not is_copied or entry.fingerprint != ref.fingerprint:
                 folder = DRAFT + random_hex(8)
                 spool.filesystem.make_folder(private := spool.path_of(unique, folder))
-                with transfer.discarded_on_error(spool.filesystem, [private]):
-                    transfer.stage(archive.filesystem, path, entry, spool.filesystem, private, ref.name)
+                drafts.append(private)
+                transfer.stage(archive.filesystem, path, entry, spool.filesystem, private, ref.name)
                 return ref._replace(draft=folder, fingerprint=entry.fingerprint)
             self._remove(ref)
+        else:
+            archive.require_private(ref.withdrawn)
         if ref.draft and (draft := spool.stat(unique, f"{ref.draft}/{ref.name}")):
             spool.move_in(
                 unique, Move(f"{spool.relative}/{unique}/{draft.name}", draft._replace(name=ref.name))

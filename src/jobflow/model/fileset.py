@@ -96,6 +96,10 @@ class FileRef(NamedTuple):
     draft: str | None = None  # the private folder that has a whole copy, while it crosses filesystems
     withdrawn: str | None = None  # the private folder that it was withdrawn into
 
+    def bare(self) -> "FileRef":
+        """Without what is known of its filing."""
+        return FileRef(self.name, self.size, self.fingerprint, self.role)
+
 
 class FileSet(NamedTuple):
     """All the files of one item."""

@@ -52,7 +52,7 @@ def migrate(session: SqlSession, scripts: Sequence[str], place: str) -> None:
     for number, script in enumerate(needed, version + 1):
         session.run_script(script)
         if version and number in _REWRITES:
-            _REWRITES[number](session, time.time())
+            _REWRITES[number](session)
         session.execute("UPDATE jobflow_meta SET version = version + 1")
 
 

@@ -28,7 +28,7 @@ _SUPERSEDED = """
 
 
 def convert(
-    files: str, ended: float | None, chore_at: float | None, now: float, superseded: Collection[int] = ()
+    files: str, ended: float | None, chore_at: float | None, superseded: Collection[int] = ()
 ) -> tuple[str, str, float | None]:
     """A record's `files`, `file_state` and `finalize_at`.
 
@@ -50,18 +50,13 @@ def convert(
 
     if not old["unique"]:
         return files, "in_place", None
-    if "shelf" in old:
-        needs_a_look = old["shelf"] == "failed" or (chore_at is not None and chore_at <= now)
-    else:
-        needs_a_look = ended is not None
-    # Format 1 may have left these half moved, and only the folders can tell.
+    is_filed = "shelf" in old
+    needs_a_look = (old["shelf"] == "failed" or chore_at is not None) if is_filed else ended is not None
+    # Format 1 may have left these half moved, and only the folders can tell. Their names need claims too.
     if needs_a_look or "recall_from" in old:
         return files, "upgrading", 0.0
-    return (
-        files,
-        "filed" if "shelf" in old else "settling" if "unsettled_since" in old else "queued",
-        chore_at,
-    )
+    state = "filed" if is_filed else "settling" if "unsettled_since" in old else "queued"
+    return files, state, chore_at
 
 
 def _keyed(*keys: str) -> Callable[[Any], dict[str, Any]]:
@@ -111,7 +106,7 @@ def _rewrite_notes(session: SqlSession) -> None:
         after = page[-1][:2]
 
 
-def rewrite(session: SqlSession, now: float) -> None:
+def rewrite(session: SqlSession) -> None:
     """Convert every record that has files and every note, in the caller's transaction."""
     _rewrite_notes(session)
     _list_filings(session)
@@ -120,7 +115,7 @@ def rewrite(session: SqlSession, now: float) -> None:
         for seq, piece in session.rows(_SUPERSEDED, page[0][0], page[-1][0]):
             superseded.setdefault(seq, set()).add(piece)
         rows = [
-            (seq, *convert(files, ended, chore_at, now, superseded.get(seq, ())))
+            (seq, *convert(files, ended, chore_at, superseded.get(seq, ())))
             for seq, files, ended, chore_at in page
         ]
         values = ", ".join(["(CAST(? AS BIGINT), ?, ?, CAST(? AS DOUBLE PRECISION))"] * len(rows))

@@ -20,6 +20,7 @@ from jobflow.state.scopes import RETENTION, RetentionSettings
 #: The seconds for which a declaration counts after its engine has gone, unless a successor replaces it.
 DECLARATION_LIFE = 7 * 86_400
 _RENEWAL = 86_400
+_FIRST_REVIEW = 3600
 
 
 class Retention(Service):
@@ -69,7 +70,8 @@ class Retention(Service):
         spent = []
         for station, stored in list(notes.items()):
             other = stored.value
-            is_replaced = (other.host, other.jobs) == (own.host, own.jobs) and other.at <= runtime.started_at
+            is_covered = other.host == own.host and set(other.jobs) <= set(own.jobs)
+            is_replaced = is_covered and other.at <= runtime.started_at
             if (is_replaced or now - other.at > DECLARATION_LIFE) and not await self._heartbeat.is_alive(
                 station
             ):
@@ -100,10 +102,20 @@ class Retention(Service):
         return _longest([each.keep_failed.get(job) for each in self._declared_for(job)])
 
     def lifetimes(self, record: Record) -> Lifetimes:
+        engines = self._declared_for(record.job)
         if record.state != "done":
-            return Lifetimes(self.of_failed(record.job), self.of_records(record.job))
-        engines = [*self._declared_for(record.origin), *self._declared_for(record.job)]
-        return Lifetimes(_longest([each.keep.get(record.origin) for each in engines]), None)
+            keeps = [each.keep_failed.get(record.job) for each in engines]
+            return Lifetimes(self._of_files(record, keeps), self.of_records(record.job))
+        keeps = [each.keep.get(record.origin) for each in [*engines, *self._declared_for(record.origin)]]
+        return Lifetimes(self._of_files(record, keeps), None)
+
+    def _of_files(self, record: Record, keeps: Collection[float | None]) -> float | None:
+        """A "forever" that others dispute may lapse, so it keeps the files only until the next review."""
+        finite = [keep for keep in keeps if keep is not None]
+        if finite and None in keeps:
+            age = self._runtime.clock.time() - (record.ended or 0)
+            return max(*finite, age + max(age, _FIRST_REVIEW))
+        return _longest(keeps)
 
     @property
     def jobs(self) -> Collection[str]:
