@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+from datetime import UTC, datetime, timedelta
 
 import fsspec
 import pytest
@@ -11,6 +12,7 @@ from support.flows import drop, eventually, files_in, nothing, queued, states
 from jobflow import Client, Engine, Fail, Hold, Job, StateError
 from jobflow.files.systems import LocalFileSystem
 from jobflow.pollers import Companions, Destination, Folder, Immediately, Marker
+from jobflow.testing import VirtualClock
 
 NOW = {"ready": Immediately()}
 
@@ -360,3 +362,26 @@ async def test_a_link_that_a_handler_leaves_is_filed_and_deleted_in_its_time(inb
         assert (await states(engine), os.listdir(inbox / "done")) == (["done"], ["a"])
         await clock.advance("2d")
     assert (os.listdir(inbox / "done"), (tmp_path / "kept").read_bytes()) == ([], b"content")
+
+
+async def test_a_late_engine_leaves_the_copy_that_its_successor_has_adopted(inbox, tmp_path):
+    class Copying(LocalFileSystem):
+        renames = False
+
+    class Late(Copying):
+        def sync(self, paths):
+            for path in paths:
+                stop.stat(path)
+
+    def engine(disk, **options):
+        job = Job("read", nothing, poller=Folder(inbox, filesystem=disk, **NOW))
+        return Engine([job], store=tmp_path / "db", run=[], **options)
+
+    drop(inbox, "a")
+    stop = Stopping("stat", "/a")
+    async with engine(Late()) as first:
+        await eventually(stop.has_stopped)
+        await engine(Copying(), clock=VirtualClock(datetime.now(UTC) + timedelta(hours=1))).drain()
+        stop.resume()
+        await first.drain()
+        assert (await states(first), list((await first.audit()).missing)) == (["waiting"], [])

@@ -236,6 +236,7 @@ class Intake:
                 mark, failure = receipt.name, receipt.failure
                 seen.update(note.name for note in await receipt.scope.read(context.store, [mark]))
             if mark is not None and mark in seen:
+                await self._check_token(())  # or that item may be a successor's, made of this very folder
                 logger.info("Dropping %r, which an item has already", [ref.name for ref in files.refs])
                 if files.refs:
                     copies = [ref.name for ref in files.refs if key or ref.role != "output"]

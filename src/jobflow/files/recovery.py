@@ -20,6 +20,7 @@ from jobflow.files.spool import (
     Unique,
     is_gone,
     is_same_store,
+    ref_of,
 )
 from jobflow.files.transfer import put_back
 from jobflow.model.fileset import SPOOLED, FileRef, FileSet
@@ -162,6 +163,12 @@ def gather(spool: Spool, adoption: Adoption) -> list[FileRef]:
 
     try:
         refs = spool.fill(unique, manifest, fetch)
+        # A filing that was cut off, and then lost its record, may have left a marker without its file.
+        taken = {ref.name for ref in refs}
+        for move in manifest.moves:
+            is_left = move.role == "marker" and move.entry.name not in taken
+            if is_left and any(from_folder(folder, move) for folder in folders):
+                refs.append(ref_of(move.entry, "marker"))
     finally:
         occupied = [folder for folder in folders if not spool.clear_if_empty(folder)]
     for folder in occupied:
