@@ -7,8 +7,9 @@ import jobflow
 from jobflow import conditions, pollers, schedules, stores, testing
 
 NAMES = {
-    jobflow: "Client Engine Exponential Fail Fault Goto Hold Job Lane Retry RetryPolicy Snooze Status check",
-    pollers: "Companions Folder Mailbox Query",
+    jobflow: "Client Engine Exponential Fail Fault Found Goto Hold Job Lane Retry RetryPolicy Snooze "
+    "Status check",
+    pollers: "Companions Destination Folder Mailbox Marker Query Quiet",
     stores: "SQLiteStore",
     testing: "Arrivals Station Varying VirtualClock simulate",
     conditions: " ".join(conditions.__all__),

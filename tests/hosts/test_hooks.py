@@ -153,7 +153,7 @@ async def test_a_subscriber_that_hangs_holds_up_neither_jobs_nor_others_nor_leav
 
 
 async def test_a_subscriber_that_fell_behind_is_told_how_much_it_missed(monkeypatch):
-    monkeypatch.setattr("jobflow.engine.supervisor.BUFFER", 4)
+    monkeypatch.setattr("jobflow.engine.maintenance.subscribers.BUFFER", 4)
     release, seen = threading.Event(), []
 
     def slow(event):

@@ -9,8 +9,8 @@ from support.flows import nothing
 
 from jobflow import Engine, Job, Schedule
 from jobflow import schedules as s
-from jobflow.model.notes import JOBS
 from jobflow.pollers import Query
+from jobflow.state.scopes import JOBS
 from jobflow.stores import SQLiteStore
 
 DAY, BERLIN = timedelta(days=1), "Europe/Berlin"
@@ -127,7 +127,7 @@ class Restarts:
             return (await engine.status()).jobs["job"]
 
     async def as_the_first_release_left_it(self):
-        [note] = await self.store.notes(JOBS)
+        [note] = await self.store.notes(JOBS.name)
         entry = json.loads(note.value) | {"schedule": "as it was once worded"}
         del entry["schedule_identity"]
         await self.store.write_notes([note.changed_to(json.dumps(entry))], self.clock.time())

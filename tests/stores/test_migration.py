@@ -173,6 +173,28 @@ async def test_a_file_that_was_filed_again_belongs_to_the_record_that_ended_last
     assert ids(r for r in found if json.loads(r.files)["refs"][0][4] is None) == ["earlier", "being retried"]
 
 
+async def test_notes_get_keys_and_one_that_makes_no_sense_is_left(old):
+    cases = {
+        "lock": ("host:1:a", {"station": "host:1:a"}),
+        "folder": ('["id",["/in"]]', {"id": "id", "addresses": ["/in"]}),
+        "content:a": ("7", {"item": "7"}),
+        "seen:a": ('["f","m",null]', {"files": "f", "markers": "m", "missing_since": None}),
+        "mail_bookmark": (
+            '["s",9,[[4,["big","why"]]]]',
+            {"source": "s", "through": 9, "left": {"4": ["big", "why"]}},
+        ),
+        "position": ("[1]", [1]),
+    }
+    for scope, (value, _) in cases.items():
+        old.sql(
+            f"INSERT INTO jobflow_notes (scope, name, value, revision) VALUES ('{scope}', 'a', '{value}', 1)"
+        )
+
+    found = {scope: json.loads((await old.store.notes(scope))[0].value) for scope in cases}
+
+    assert found == {scope: after for scope, (_, after) in cases.items()}
+
+
 async def test_nothing_changes_while_an_older_engine_holds_a_lease(old):
     old.add("1", parcel())
     old.lease("alive", -1, 600)

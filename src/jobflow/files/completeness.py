@@ -16,6 +16,8 @@ _JSON_OUTSIDE_STRINGS = re.compile(r"[\s\d{}\[\],:.+\-Eaeflnrstu]*")
 
 
 class Ending(Enum):
+    """What a file's last bytes say about whether it was written to its end."""
+
     WHOLE = "whole"  # or of a format that does not show a cut
     DOUBTFUL = "doubtful"
     CUT = "cut"

@@ -16,7 +16,13 @@ Location: TypeAlias = str | os.PathLike[str]
 
 @attrs.frozen(repr=False)
 class Destination:
-    """A `done` or `failed` folder with a filesystem, or storage options, of its own."""
+    """A `done` or `failed` folder with a filesystem, or storage options, of its own.
+
+    Settings:
+        location: A path or a URL.
+        filesystem: An fsspec filesystem or a `FileSystem` that it is on. Default: chosen from `location`.
+        storage_options: Settings for a URL's filesystem, such as credentials. Default: none.
+    """
 
     location: Location
     filesystem: object = attrs.field(default=None, kw_only=True)

@@ -47,6 +47,8 @@ class Take(NamedTuple):
 
 
 class _Arrival(NamedTuple):
+    """Files that are in the spool, and are about to get a record."""
+
     files: FileSet
     data: Any = None
     failure: str | None = None

@@ -55,6 +55,8 @@ def _compile(globs: Iterable[str], flags: int) -> re.Pattern[str]:
 
 @attrs.frozen
 class Patterns:
+    """A list of name patterns, in which only * and ? are special."""
+
     globs: tuple[str, ...]
     ignore_case: bool = False
     _exact: re.Pattern[str] = attrs.field(init=False, eq=False, repr=False)

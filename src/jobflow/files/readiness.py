@@ -19,6 +19,8 @@ DOUBT_SECONDS = 30
 
 
 class NotReady(NamedTuple):
+    """Why a file cannot be taken yet."""
+
     reason: str
     stands_until: float = 0  # ask again once the file has been unchanged for this many seconds
     is_error: bool = False  # it says nothing about the file
@@ -56,7 +58,12 @@ def _quiet(value: Duration) -> timedelta:
 
 @attrs.frozen
 class Quiet(Readiness):
-    """Not empty, unchanged for a time and, if it starts like a PDF, ZIP, XML or JSON file, not cut short."""
+    """Not empty, unchanged for a time and, if it starts like a PDF, ZIP, XML or JSON file, not cut short.
+
+    Settings:
+        time: How long its size and mtime must stay the same. Default: "2s".
+        check_content: Whether files of those formats must also end as they should. Default: True.
+    """
 
     time: timedelta = attrs.field(default=timedelta(seconds=2), converter=_quiet)
     check_content: bool = attrs.field(default=True, kw_only=True)
@@ -82,7 +89,11 @@ class Quiet(Readiness):
 
 @attrs.frozen
 class Marker(Readiness):
-    """`a.pdf` is ready once `a.pdf.done` exists. The marker is taken and filed with it."""
+    """`a.pdf` is ready once `a.pdf.done` exists. The marker is taken and filed with it.
+
+    Settings:
+        suffix: What the marker's name adds to the file's. Default: ".done".
+    """
 
     suffix: str = ".done"
 

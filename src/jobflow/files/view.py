@@ -16,6 +16,8 @@ from jobflow.values import checks
 
 @attrs.frozen(kw_only=True)
 class FolderView:
+    """Which files one job would take, and where it would file them."""
+
     root: Place
     patterns: Patterns
     recursive: bool

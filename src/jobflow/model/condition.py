@@ -70,6 +70,8 @@ def _conditions(parts: Iterable[Condition]) -> tuple[Condition, ...]:
 
 @attrs.frozen
 class _Several(Condition):
+    """A condition that is made of others."""
+
     parts: tuple[Condition, ...] = attrs.field(converter=_conditions)
     word: ClassVar[str]
 
@@ -90,16 +92,22 @@ class _Several(Condition):
 
 @attrs.frozen
 class AllOf(_Several):
+    """`a & b`: holds while all of its parts do."""
+
     word: ClassVar[str] = "and"
 
 
 @attrs.frozen
 class AnyOf(_Several):
+    """`a | b`: holds while any of its parts does."""
+
     word: ClassVar[str] = "or"
 
 
 @attrs.frozen
 class Not(Condition):
+    """`~a`: holds while its part does not."""
+
     part: Condition = attrs.field(converter=check_condition)
 
     async def holds(self, context: Context) -> bool:

@@ -13,8 +13,13 @@ from jobflow.values.data import Tag
 class Found:
     """Work that a poller found.
 
-    Its `key` is a duplicate while an item with that key is unfinished or failed, or if one finished after
-    the slot began. Without a key, it makes a new item each time it is found.
+    Settings:
+        data: Any JSON value, which the handler reads as `item.data`. Default: None.
+        key: It is a duplicate while an item with this key is unfinished or failed, or if one finished after
+            the slot began. Default: none, which makes a new item each time it is found.
+        tags: Named strings, integers or booleans, which conditions can test. Default: none.
+        priority: Items with a higher one run first. Default: 0.
+        at: An aware datetime before which the item does not run. Default: now.
     """
 
     data: Any = None

@@ -58,6 +58,8 @@ class Record(NamedTuple):
 
 
 class Identity(NamedTuple):
+    """Tells one store from another, so that each knows its own files in a shared folder."""
+
     id: str  # 8 random hex digits, chosen when the store was created
     place: str | None  # where it lives, without credentials; None if it dies with the process
 
@@ -73,11 +75,15 @@ class Claim(NamedTuple):
 
 
 class Exchange(NamedTuple):
+    """The result of `Store.exchange`."""
+
     stale: Collection[str]  # the ids of the records whose updates were refused
     claimed: Sequence[Record]
 
 
 class Survey(NamedTuple):
+    """Where there is work, and which notes have changed."""
+
     ready: Mapping[str, int]  # each job with ready records, suspects aside, and their top priority
     suspects: Collection[str]  # each job with ready suspects
     next_due: float | None  # when the first record that is not ready yet will be
@@ -153,6 +159,8 @@ class Lease(NamedTuple):
 
 
 class Changed(Protocol):
+    """What a store calls to tell an engine that it has been written to."""
+
     def __call__(self, only_added_to: str | None = None, /) -> None:
         """With a job, it also promises that nothing else was written since the last call but `exchange`s."""
 

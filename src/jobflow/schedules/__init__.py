@@ -1,5 +1,6 @@
 """When a job looks for work. Combine schedules with `a | b`, `.between(...)` and `.skipping(...)`."""
 
+from jobflow.display.runs import Runs
 from jobflow.model.schedule import AnyOf, Between, Schedule, Skipping
 from jobflow.schedules.cron import Cron
 from jobflow.schedules.intervals import Every, Hourly
@@ -19,6 +20,7 @@ __all__ = [
     "OnEvent",
     "Once",
     "RRule",
+    "Runs",
     "Schedule",
     "Skipping",
     "Weekdays",

@@ -1,1 +1,1 @@
-"""The services that keep things in order: leases, mounts, filing and pruning."""
+"""The services that keep things in order: leases, filing and pruning."""

@@ -23,6 +23,8 @@ class WorkerTraceback(Exception):
 
 @attrs.frozen
 class Failure:
+    """A handler's exception in a form that can cross processes, even if the exception itself cannot."""
+
     pickled: bytes | None
     lineage: tuple[tuple[str, str], ...]  # its class and those above, by module and name
     summary: str

@@ -77,6 +77,8 @@ def _unsendable(value: object, destination: object) -> str | None:
 
 
 class _NotingPickler(pickle.Pickler):
+    """Notes whether what it pickles is defined in the main script."""
+
     needs_script = False
 
     def __init__(self) -> None:

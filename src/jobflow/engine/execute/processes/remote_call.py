@@ -86,6 +86,8 @@ class Reply:
 
 @attrs.frozen(kw_only=True, repr=False)
 class RemoteCall:
+    """All that another process needs in order to call a handler once."""
+
     handler: Handler
     takes_item: bool
     record: Record

@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 
 class OutOfProcessRunner:
+    """Calls handlers in the engine's worker processes, or on a job's executor."""
+
     def __init__(self, threads: Threads, clock: Clock) -> None:
         self._threads = threads
         self._processes = ProcessPool(clock)

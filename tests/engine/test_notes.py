@@ -1,0 +1,61 @@
+"""Notes that another version wrote, or that were damaged."""
+
+import json
+
+import pytest
+from support.flows import nothing
+
+from jobflow import Client, Engine, Job
+from jobflow.schedules import Every
+from jobflow.stores import SQLiteStore
+
+JOBS = [Job("a", nothing, schedule=Every("1h")), Job("b", nothing)]
+
+
+@pytest.fixture
+async def store():
+    yield (store := SQLiteStore(":memory:"))
+    await store.close()
+
+
+async def rewrite(store, clock, scope, change):
+    [note] = await store.notes(scope, ["a"])
+    assert all(await store.write_notes([note.changed_to(change(note.value))], clock.time()))
+
+
+@pytest.mark.parametrize("scope", ["job", "position"])
+async def test_a_key_from_a_later_version_is_passed_over(store, clock, scope):
+    async with Engine(JOBS, store=store, clock=clock) as engine:
+        await clock.advance("90m")
+        before = len(await engine.items("a"))
+    await rewrite(store, clock, scope, lambda value: json.dumps(json.loads(value) | {"later": [1]}))
+    async with Engine(JOBS, store=store, clock=clock) as engine:
+        await clock.advance("1h")
+        assert (len(await engine.items("a")), (await engine.status()).healthy) == (before + 1, True)
+
+
+@pytest.mark.parametrize("damage", ["", "[1, 2]", '{"state": ', '{"since": "soon"}'])
+async def test_an_entry_that_cannot_be_read_holds_its_own_job_and_no_other(store, clock, damage):
+    jobs = [Job("a", nothing), Job("b", nothing)]
+    await Engine(jobs, store=store, clock=clock).drain()
+    await rewrite(store, clock, "job", lambda _: damage)
+    await Client(store, clock=clock).submit("b")
+
+    async with Engine(jobs, store=store, clock=clock) as engine:
+        await engine.submit("a", "waits")
+        summary = await engine.drain()
+        assert (summary.done, summary.remaining) == (1, {"a": 1})
+        assert [problem.job for problem in summary.problems] == ["a"]
+        await engine.set_state("a", "active")
+        summary = await engine.drain()
+        assert (summary.remaining, summary.problems) == ({}, [])
+
+
+async def test_a_position_that_cannot_be_read_is_replaced(store, clock):
+    async with Engine(JOBS, store=store, clock=clock):
+        await clock.advance("90m")
+    await rewrite(store, clock, "position", lambda _: "nonsense")
+    async with Engine(JOBS, store=store, clock=clock) as engine:
+        await clock.advance("2h")
+        slots = [item.slot for item in await engine.items("a")]
+    assert [slot.hour for slot in slots] == [1, 1, 2, 3]  # its latest slot is repeated, rather than lost
