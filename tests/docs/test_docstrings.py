@@ -13,7 +13,7 @@ NAMES = {
     stores: "SQLiteStore",
     testing: "Arrivals Station Varying VirtualClock simulate",
     conditions: " ".join(conditions.__all__),
-    schedules: " ".join(schedules.__all__),
+    schedules: " ".join(sorted({*schedules.__all__} - {"Runs"})),  # a result, which users never make
 }
 PUBLIC = [getattr(module, name) for module, names in NAMES.items() for name in names.split()]
 METHODS = [jobflow.Client.submit, jobflow.Client.submit_many, jobflow.Engine.drain]
