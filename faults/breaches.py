@@ -92,7 +92,7 @@ def any_stores_files_are_adopted():
 
 
 def a_missing_marker_is_no_outage():
-    sentinel.Sentinel.require = lambda self: None
+    sentinel.MountSentinel.require = lambda self: None
 
 
 def files_are_deleted_before_that_is_committed():

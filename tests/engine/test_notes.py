@@ -3,9 +3,10 @@
 import json
 
 import pytest
-from support.flows import nothing
+from support.flows import drop, files_in, nothing
 
 from jobflow import Client, Engine, Job
+from jobflow.pollers import Folder
 from jobflow.schedules import Every
 from jobflow.stores import SQLiteStore
 
@@ -59,3 +60,33 @@ async def test_a_position_that_cannot_be_read_is_replaced(store, clock):
         await clock.advance("2h")
         slots = [item.slot for item in await engine.items("a")]
     assert [slot.hour for slot in slots] == [1, 1, 2, 3]  # its latest slot is repeated, rather than lost
+
+
+async def test_a_retention_that_cannot_be_read_counts_as_for_ever(store, inbox, clock):
+    def engine(host, keep):
+        job = Job("a", nothing, poller=Folder(inbox, keep=keep))
+        return Engine([job], store=store, clock=clock, host=host, keep_records=keep)
+
+    drop(inbox, "x")
+    await engine("patient", "3d").drain()
+    [note] = await store.notes("retention")
+    await store.write_notes([note.changed_to("nonsense")], clock.time())
+    async with engine("hasty", "1h") as hasty:
+        await clock.advance("4d")
+        assert (len(await hasty.items()), list(files_in(inbox / "done"))) == (1, ["x"])
+
+
+async def test_a_dropped_mount_is_not_taken_for_a_new_folder_because_its_note_cannot_be_read(
+    store, inbox, tmp_path, clock
+):
+    jobs = [Job("a", nothing, poller=Folder(inbox))]
+    await Engine(jobs, store=store, clock=clock).drain()
+    await rewrite(store, clock, "folder", lambda _: "nonsense")
+    mount = inbox.rename(tmp_path / "away")
+    inbox.mkdir()
+    problem, *_ = (await Engine(jobs, store=store, clock=clock).drain()).problems
+    assert ("dropped mount" in problem.message, list(inbox.iterdir())) == (True, [])
+
+    mount.rename(inbox)
+    drop(inbox, "x")
+    assert (await Engine(jobs, store=store, clock=clock).drain()).done == 1

@@ -139,6 +139,8 @@ async def test_engines_on_one_host_share_a_seat_and_a_waiting_host_gets_the_next
             await client.submit_many(job, range(5))
             await eventually(lambda: working_hosts(["a", "a"]))
             assert "b waits for a seat" in await problems(waiting)
+            [item, *_] = await client.items(job, state="waiting")
+            assert (await waiting.explain(item)).reason == "no_slot"  # the seated host will run it
             leave.set()
             await eventually(lambda: working_hosts(["b"]), seconds=5)
             assert await problems(waiting) == ""

@@ -18,22 +18,22 @@ pytestmark = pytest.mark.timeout(600)
 #: For each rule, a seed that passes as the code is, and fails if the rule is broken. A change to the order of
 #: calls gives every seed another run. Find new ones with `python -m faults --first 0 --break RULE`.
 CATCHING_SEEDS = {
-    1: 7,
-    2: 5,
-    3: 0,
-    4: 2,
+    1: 0,
+    2: 0,
+    3: 11,
+    4: 0,
     5: 0,
-    6: 65,
-    7: 510,
-    8: 28,
+    6: 39,
+    7: 687,
+    8: 91,
     9: 0,
-    10: 144,
-    11: 0,
-    12: 44,
+    10: 104,
+    11: 499,
+    12: 1022,
     13: 16,
     14: 0,
     15: 5,
-    16: 841,
+    16: 791,
 }
 
 

@@ -235,10 +235,12 @@ async def test_a_migration_that_fails_halfway_changes_nothing(old):
     assert old.everything() == before
 
 
-async def test_an_older_process_that_is_still_connected_can_no_longer_touch_records(old):
+async def test_an_older_process_that_is_still_connected_can_no_longer_touch_records_or_notes(old):
     old.add("1", parcel())
     await add(old.store, record("2"))
 
     for call in (lambda: old.add("3", None), lambda: old.sql("SELECT parcel FROM jobflow_records")):
         with pytest.raises(Exception, match="parcel"):
             call()
+    with pytest.raises(Exception, match="value"):
+        old.sql("INSERT INTO jobflow_notes (scope, name, value, revision) VALUES ('event', 'a', '[]', 1)")

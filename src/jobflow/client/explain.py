@@ -153,8 +153,8 @@ def _obstacle(overview: Overview, job: str) -> Wait | None:
             return inactive(job, entry.state)
         return Wait("no_engine", f"no engine serves {job!r}")
     waits = [allowance(overview.situation(job, station)).why_not for station in overview.runners[job]]
-    # A full engine has room again soon, so any other reason says more.
-    return min(filter(None, waits), key=lambda wait: wait.reason == "no_slot") if all(waits) else None
+    # An engine that is only full will run the items, whatever holds the others back.
+    return max(filter(None, waits), key=lambda wait: wait.reason == "no_slot") if all(waits) else None
 
 
 def _item_wait(overview: Overview, record: Record) -> Wait:

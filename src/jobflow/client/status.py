@@ -102,7 +102,8 @@ def problems_in(overview: Overview) -> Iterator[Problem]:
         if entry.damage:
             message = (
                 f"{job!r} is on hold, because its entry in the store could not be read ({entry.damage}). "
-                f"Call set_state({job!r}, 'active') or, for a stored job, define it again."
+                f"For a job in code, call set_state({job!r}, 'active'). For a stored job, define it again "
+                "with state='active'."
             )
             yield Problem(message, job, None, None)
     for job, holder in overview.pollers.items():

@@ -41,12 +41,12 @@ def assemble(runtime: Runtime, loader: JobLoader) -> list[Service]:
         Scheduler(runtime),
         # are run,
         Dispatcher(runtime, runner, lanes),
-        lanes,
         runner,
         # and are cleared away.
         Finalizer(runtime, loader, mounts, heartbeat, retention),
+        lanes,  # after filing, since a turn may hold the mount
         Pruner(runtime, heartbeat, retention),
         Reporter(runtime),
         Ticker(runtime),
-        Subscribers(runtime),
+        Subscribers(runtime),  # stays last, since it closes the streams of events
     ]

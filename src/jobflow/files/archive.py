@@ -127,6 +127,7 @@ class Archive:
         places, copies = note.value
         ours = self._below or self.place.address
         is_known = ours in places.values() or (bool(places) and root.place.address not in places)
+        is_known |= note.error is not None
         self.copies |= copies and is_known
         if not self._is_probed:
             await context.run_sync(self._probe)

@@ -124,7 +124,7 @@ class RootSentinel(MountSentinel):
         note = await FOLDERS.get(context.store, context.job.name)
         known_id, places = note.value
         addresses = tuple(sorted({*places, address}))
-        if known_id is None and not create:
+        if known_id is None and not (create or note.error):
             # There is nothing to reach yet. The address tells this host's dropped mount from a new folder.
             if address in places or await note.write(
                 context.store, KnownFolder(None, addresses), context.clock.time()
@@ -132,11 +132,11 @@ class RootSentinel(MountSentinel):
                 return None
             return await self.connect(create=create)
         # A folder that was there before is a dropped mount, and must not be rebuilt.
-        if create and self._makes_root and not (known_id and address in places):
+        if create and self._makes_root and not (note.error or (known_id and address in places)):
             await context.run_sync(make_folder_and_parents, self.place.filesystem, self.place.path)
         folder_id = await context.run_sync(self._read_id)
 
-        if folder_id is None and known_id and (address in places or await self._in_use()):
+        if folder_id is None and (note.error or (known_id and (address in places or await self._in_use()))):
             raise self.dropped()
         if folder_id and known_id not in (None, folder_id) and await self._in_use():
             raise FolderUnavailableError(

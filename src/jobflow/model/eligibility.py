@@ -1,7 +1,7 @@
 """The one answer to "may this job start items on this engine, how many, and if none, why not?"
 
 An engine asks before it claims items, and `explain` asks with what the store shows of each engine. A new
-limit, such as a rate, is one more function in `LIMITS`, with its facts in `Situation`.
+limit starts as a function in `LIMITS`, with its facts in `Situation`. docs/architecture.md has the rest.
 """
 
 import math

@@ -2,7 +2,7 @@
 
 A value is a named tuple, stored as a JSON object. A key that this version does not know is ignored, and one
 that is missing has its default. A note that cannot be read at all counts as its scope's default, so it
-affects only the job or station that it is about, and the next write replaces it.
+stops no other job, and the next write replaces it. Where the default is not safe, check `Stored.error`.
 """
 
 import json
@@ -114,4 +114,4 @@ class Scope(Generic[T]):
 @cache
 def _warn(scope: str, name: str, revision: int, cause: str) -> None:
     """Once for each version of a note, though some are read every second."""
-    logger.warning("The %r note %r cannot be read, and counts as new: %r", scope, name, cause)
+    logger.warning("The %r note %r cannot be read: %r", scope, name, cause)

@@ -59,7 +59,7 @@ def _copy_tables(old: SqlSession, new: SqlSession, cancelled: Event) -> None:
             after, key = f"WHERE ({order}) > ({', '.join('?' * key_length)})", rows[-1][:key_length]
 
     copy_table("jobflow_records", f"seq, phase, {COLUMNS.replace(' seq,', '')}", "seq")
-    copy_table("jobflow_notes", "scope, name, revision, value", "scope, name")
+    copy_table("jobflow_notes", "scope, name, revision, body", "scope, name")
     # Lapsed leases tell the next engine whose running records to take back.
     new.execute("DELETE FROM jobflow_leases")
     copy_table("jobflow_leases", "station, renewed, expires", "station")

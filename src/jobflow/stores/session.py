@@ -294,7 +294,7 @@ class SqlSession(ABC):
         return list(tallies.values())
 
     def notes(self, scope: str, names: Collection[str] | None, after: int) -> list[Note]:
-        sql = "SELECT scope, name, value, revision FROM jobflow_notes WHERE scope = ? AND "
+        sql = "SELECT scope, name, body, revision FROM jobflow_notes WHERE scope = ? AND "
         if names is None:
             rows = self.rows(sql + "revision > ? AND revision > 0 ORDER BY revision", scope, after)
         else:

@@ -93,13 +93,13 @@ def convert_note(scope: str, value: str) -> str:
 
 def _rewrite_notes(session: SqlSession) -> None:
     sql = (
-        "SELECT scope, name, value FROM jobflow_notes WHERE (scope, name) > (?, ?) "
+        "SELECT scope, name, body FROM jobflow_notes WHERE (scope, name) > (?, ?) "
         "ORDER BY scope, name LIMIT ?"
     )
     after = ("", "")
     while page := session.rows(sql, *after, _PAGE):
         session.execute(
-            f"UPDATE jobflow_notes SET value = column3 FROM (VALUES {', '.join(['(?, ?, ?)'] * len(page))}) "
+            f"UPDATE jobflow_notes SET body = column3 FROM (VALUES {', '.join(['(?, ?, ?)'] * len(page))}) "
             "AS converted WHERE scope = column1 AND name = column2",
             *chain.from_iterable((scope, name, convert_note(scope, value)) for scope, name, value in page),
         )

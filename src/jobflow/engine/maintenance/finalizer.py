@@ -1,5 +1,6 @@
 """Doing the file work that follows a change of an item: filing, fetching back and deleting."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -20,6 +21,8 @@ from jobflow.protocols.clock import ROUNDING, Bell
 from jobflow.protocols.store import Record, Where
 from jobflow.values.data import describe_error
 from jobflow.values.errors import FolderUnavailableError, JobflowError, StoreUnavailableError
+
+logger = logging.getLogger("jobflow.engine")
 
 _BATCH = 200
 #: More than this many of one folder's records are not kept in memory. A sweep finds the rest.
@@ -65,8 +68,10 @@ class Finalizer(Service):
         return not self._queues
 
     async def stop(self) -> None:
-        with anyio.move_on_after(FLUSH_TIMEOUT):  # the next engine does the rest
+        with anyio.move_on_after(FLUSH_TIMEOUT) as flush:
             await self._runtime.activity.wait_until(lambda: self.idle)
+        if flush.cancelled_caught:
+            logger.warning("Leaving with files unfiled. The next engine will see to them")
 
     def _add(self, records: Iterable[Record]) -> None:
         """Queue those of these stored records that are due."""

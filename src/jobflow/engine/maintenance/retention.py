@@ -69,7 +69,7 @@ class Retention(Service):
 
         spent = []
         for station, stored in list(notes.items()):
-            other = stored.value
+            other = stored.value._replace(at=runtime.started_at) if stored.error else stored.value
             is_covered = other.host == own.host and set(other.jobs) <= set(own.jobs)
             is_replaced = is_covered and other.at <= runtime.started_at
             if (is_replaced or now - other.at > DECLARATION_LIFE) and not await self._heartbeat.is_alive(
@@ -90,7 +90,9 @@ class Retention(Service):
         for stored in notes:
             self._read_to = max(self._read_to, stored.revision)
             if stored.name != self._runtime.station:
-                self._others[stored.name] = stored.value, frozenset(stored.value.jobs)
+                # One that cannot be read may have said "forever", as its default does, for any job.
+                jobs = self._runtime.catalog.entries if stored.error else stored.value.jobs
+                self._others[stored.name] = stored.value, frozenset(jobs)
 
     def _declared_for(self, job: str) -> list[RetentionSettings]:
         return [self._own, *(declaration for declaration, jobs in self._others.values() if job in jobs)]

@@ -13,6 +13,9 @@ class Service:
 
     The supervisor calls `join`, `start`, `stop` and `sign_off`, each on all services in turn. `drain` calls
     `catch_up` and `flush`, and waits until all are `idle`.
+
+    Only `step` is guarded: after an error it is repeated a second later. `sign_off` may be called twice.
+    Events reach the host's subscribers from the first `step` until `stop`.
     """
 
     #: How `status()` names it if it fails: "The engine's <name> failed".

@@ -61,7 +61,7 @@ _UPDATE = {
     for count in _COUNTS
 }
 _PUT_NOTES = {
-    count: f"REPLACE INTO jobflow_notes (scope, name, value, revision) VALUES {_rows_of(count, 4)}"
+    count: f"REPLACE INTO jobflow_notes (scope, name, body, revision) VALUES {_rows_of(count, 4)}"
     for count in _COUNTS
 }
 _NAMED_NOTES = """

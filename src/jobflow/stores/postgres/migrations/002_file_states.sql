@@ -1,4 +1,5 @@
--- The new names also stop a process of format 1 that is still connected from reading or writing records.
+-- The new names also stop a process of format 1 that is still connected from reading or writing.
+ALTER TABLE jobflow_notes RENAME COLUMN value TO body;
 ALTER TABLE jobflow_records RENAME COLUMN parcel TO files;
 ALTER TABLE jobflow_records RENAME COLUMN chore_at TO finalize_at;
 ALTER TABLE jobflow_records ADD COLUMN file_state text;
@@ -180,9 +181,9 @@ BEGIN
                 SELECT * FROM jsonb_populate_recordset(NULL::jobflow_note_change, notes)
                 WHERE place <> ALL (refused)
             ), written AS (
-                INSERT INTO jobflow_notes (scope, name, revision, value)
+                INSERT INTO jobflow_notes (scope, name, revision, body)
                 SELECT scope, name, base + number, value FROM accepted WHERE value IS NOT NULL
-                ON CONFLICT (scope, name) DO UPDATE SET revision = excluded.revision, value = excluded.value
+                ON CONFLICT (scope, name) DO UPDATE SET revision = excluded.revision, body = excluded.body
             ), deleted AS (
                 DELETE FROM jobflow_notes WHERE ctid = ANY (ARRAY(
                     SELECT (SELECT ctid FROM jobflow_notes WHERE scope = n.scope AND name = n.name)

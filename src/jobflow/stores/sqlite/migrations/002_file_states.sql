@@ -1,4 +1,5 @@
--- The new names also stop a process of format 1 that is still connected from reading or writing records.
+-- The new names also stop a process of format 1 that is still connected from reading or writing.
+ALTER TABLE jobflow_notes RENAME COLUMN value TO body;
 DROP INDEX jobflow_chores;
 ALTER TABLE jobflow_records RENAME COLUMN parcel TO files;
 ALTER TABLE jobflow_records RENAME COLUMN chore_at TO finalize_at;
