@@ -30,7 +30,8 @@ class Claims:
     async def read(
         cls, context: FileContext, archive: Archive, names: Iterable[str], records: Iterable[Record]
     ) -> "Claims":
-        keys = {name: _key(archive, name) for name in names}
+        archive_id = archive.id
+        keys = {name: _key(archive_id, name) for name in names}
         stored = await CLAIMS.read_each(context.store, keys.values())
         holders = {record.id: record for record in records}
         if others := {claim.value.holder for claim in stored.values()} - holders.keys() - {""}:
@@ -63,6 +64,6 @@ class Claims:
         return [self._claims[n].to_delete() for n in dict.fromkeys(names) if self.holder(n) == record.id]
 
 
-def _key(archive: Archive, name: str) -> str:
+def _key(archive_id: str, name: str) -> str:
     """Of one length, since a path may be longer than a store can index."""
-    return hashlib.blake2b(f"{archive.id}/{name}".encode(errors="surrogatepass"), digest_size=16).hexdigest()
+    return hashlib.blake2b(f"{archive_id}/{name}".encode(errors="surrogatepass"), digest_size=16).hexdigest()

@@ -76,5 +76,5 @@ def allowance(situation: Situation) -> Allowance:
     for limit in LIMITS:
         if isinstance(room := limit(situation), Wait):
             return Allowance(0, room)
-        items = min(items, room)
+        items = room if room < items else items
     return Allowance(items)

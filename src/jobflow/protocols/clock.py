@@ -8,6 +8,8 @@ from typing import Literal, Protocol, TypeAlias
 import anyio
 import anyio.lowlevel
 
+from jobflow.protocols.loops import Wakeup, current_loop
+
 #: How a virtual clock may treat a wait. A real clock ignores it.
 #:
 #: - `"exact"`: the wait ends at its time.
@@ -31,7 +33,7 @@ class Bell:
 
     def __init__(self) -> None:
         self.rung = False
-        self._heard: anyio.Event | None = None
+        self._heard: Wakeup | None = None
 
     def ring(self) -> None:
         """Wake the waiting task, or end the next wait if there is none."""
@@ -48,7 +50,7 @@ class Bell:
         if self.rung:
             await anyio.lowlevel.checkpoint()
         else:
-            self._heard = anyio.Event()
+            self._heard = Wakeup(current_loop())
             try:
                 await self._heard.wait()
             finally:

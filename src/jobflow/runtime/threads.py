@@ -22,8 +22,8 @@ from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
 from jobflow.protocols.clock import Bell, Clock, SystemClock
+from jobflow.protocols.loops import Wakeup, call_soon, current_loop
 from jobflow.runtime import environment
-from jobflow.runtime.loops import call_soon, current_loop
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -73,10 +73,10 @@ class _Mailbox:
 
     def __init__(self, loop: Any) -> None:
         self.loop = loop
-        self._finished: deque[anyio.Event] = deque()
+        self._finished: deque[Wakeup] = deque()
         self._announced = False
 
-    def post(self, done: anyio.Event) -> None:
+    def post(self, done: Wakeup) -> None:
         self._finished.append(done)
         if not self._announced:
             self._announced = True
@@ -98,7 +98,7 @@ class _Call:
         self.args = args
         self.mailbox = mailbox
         self.context = contextvars.copy_context()
-        self.done = anyio.Event()
+        self.done = Wakeup(mailbox.loop)
         self.wanted = True
         self.result: Any = None
         self.error: BaseException | None = None

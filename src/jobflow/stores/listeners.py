@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from functools import partial
 from threading import Lock
 
+from jobflow.protocols.loops import call_soon, current_loop
 from jobflow.protocols.store import Changed
-from jobflow.runtime.loops import call_soon, current_loop
 
 
 class Listener:
