@@ -33,7 +33,7 @@ class Processes:
             gc.freeze()  # or a collection would copy every page of the parent
             random.seed()
             logging.basicConfig(filename=self._log, format="%(process)d %(levelname)s %(name)s %(message)s")
-            logging.getLogger("jobflow.files.recovery").setLevel(logging.INFO)
+            logging.getLogger("jobflow.files.intake").setLevel(logging.INFO)
             threading.Thread(target=_end_with, args=[parent], daemon=True).start()
             anyio.run(function, *args)
         except BaseException:

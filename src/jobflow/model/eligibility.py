@@ -6,6 +6,7 @@ limit starts as a function in `LIMITS`, with its facts in `Situation`. docs/arch
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 from jobflow.model.reports import Wait
@@ -71,10 +72,11 @@ LIMITS: tuple[Callable[[Situation], float | Wait], ...] = (
 )
 
 
+@lru_cache(maxsize=1024)  # an engine asks twice for each small item, mostly with the same facts
 def allowance(situation: Situation) -> Allowance:
     items = math.inf
     for limit in LIMITS:
         if isinstance(room := limit(situation), Wait):
             return Allowance(0, room)
-        items = room if room < items else items
+        items = min(items, room)
     return Allowance(items)

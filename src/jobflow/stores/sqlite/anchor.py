@@ -4,8 +4,6 @@ SQLite goes on committing to a file that has lost its name, and nobody would eve
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from jobflow.values.errors import StoreUnavailableError
 
@@ -34,13 +32,6 @@ class Anchor:
     def require(self, *, wrote: bool = False) -> None:
         if not self.holds(wrote=wrote):
             raise self.refusal()
-
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Check before and after a write: not to harm a new file at the path, nor to report a lost write."""
-        self.require()
-        yield
-        self.require(wrote=True)
 
     def owns_log(self) -> bool:
         """False if a new database at the path may have written to the log there."""

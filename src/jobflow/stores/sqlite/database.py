@@ -4,7 +4,7 @@ import os
 import sqlite3
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from threading import Lock
 from time import monotonic, sleep
@@ -235,10 +235,14 @@ class FileDatabase:
             )
 
     def _write(self, writer: SQLiteSession, work: Callable[[SqlSession], T], deadline: float) -> T:
-        held = self._write_lock.acquire(deadline)
+        held, anchor = self._write_lock.acquire(deadline), self.anchor
         try:
-            with self.anchor.writing() if self.anchor else nullcontext():
-                return _transact(writer, work, deadline)
+            if anchor:  # before, so as not to harm a new file at the path
+                anchor.require()
+            result = _transact(writer, work, deadline)
+            if anchor:  # and after, so as not to report a write that is lost
+                anchor.require(wrote=True)
+            return result
         finally:
             self._write_lock.release(held)
 
