@@ -26,10 +26,13 @@ def path(tmp_path):
     return tmp_path / "data/jobflow.db"
 
 
-@pytest.fixture
-async def store(path):
+@pytest.fixture(params=["new folder", "old folder"])
+async def store(path, request):
     store = SQLiteStore(path)
     await add(store, record("before"))
+    if request.param == "old folder":  # whose times the store trusts
+        await store.find(Where())
+        os.utime(path.parent, (0, 0))
     await store.find(Where())
     yield store
     await store.close()
