@@ -18,10 +18,10 @@ pytestmark = pytest.mark.timeout(600)
 #: For each rule, a seed that passes as the code is, and fails if the rule is broken. A change to the order of
 #: calls gives every seed another run. Find new ones with `python -m faults --first 0 --break RULE`.
 CATCHING_SEEDS = {
-    1: 0,
-    2: 0,
+    1: 7,
+    2: 5,
     3: 11,
-    4: 0,
+    4: 9,
     5: 0,
     6: 39,
     7: 687,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import anyio
+import anyio.lowlevel
 
 from jobflow.engine.dispatch.lanes import Lanes
 from jobflow.engine.dispatch.planner import Planner
@@ -181,6 +182,8 @@ class Dispatcher(Service):
             self._note(finished, updates)
         if not claimed or runtime.activity.leaving:  # otherwise there is no end to wait for yet
             runtime.activity.changed()
+        if claimed:  # quick attempts end meanwhile, which saves a plan in which no slot is free
+            await anyio.lowlevel.checkpoint()
 
     def _start(self, claims: Sequence[Claim], claimed: Sequence[Record]) -> None:
         runtime, lanes = self._runtime, self._lanes
