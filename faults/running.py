@@ -12,6 +12,7 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import jobflow.files
 from faults.world import KINDS, World
@@ -51,7 +52,8 @@ def run_seed(seed, *, verbose=False):
     logger.handlers, logger.propagate = [branches], False
     logger.setLevel(logging.DEBUG)
     try:
-        world.run()
+        with mock.patch("os.getpid", lambda: 1):  # it is in each engine's name, and so in each folder's id
+            world.run()
     except Exception:
         world.scheduler.fail("bug", traceback.format_exc())
     violation, trace = world.scheduler.violation, _readable(world.scheduler.trace)
@@ -73,7 +75,6 @@ def _readable(trace):
         return str(value)
 
     text = "\n".join(f"{at:7.2f} {who:9} {' '.join(map(word, words))}".rstrip() for at, who, words in trace)
-    text = re.sub(r"(host\d):\d+:", r"\1:", text)  # the real process id
     ids = {}
     return re.sub(
         r"(?:\b\w{16}-)?(\b[0-9a-f]{29}\b)", lambda m: f"#{ids.setdefault(m[1], len(ids) + 1)}", text
