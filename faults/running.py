@@ -52,7 +52,8 @@ def run_seed(seed, *, verbose=False):
     logger.handlers, logger.propagate = [branches], False
     logger.setLevel(logging.DEBUG)
     try:
-        with mock.patch("os.getpid", lambda: 1):  # it is in each engine's name, and so in each folder's id
+        # It is in each engine's name, and so in each folder's id.
+        with mock.patch("os.getpid", lambda: 1):  # noqa: PT008 - a mock would keep every call
             world.run()
     except Exception:
         world.scheduler.fail("bug", traceback.format_exc())
