@@ -182,7 +182,8 @@ class Dispatcher(Service):
             self._note(finished, updates)
         if not claimed or runtime.activity.leaving:  # otherwise there is no end to wait for yet
             runtime.activity.changed()
-        if claimed:  # quick attempts end meanwhile, which saves a plan in which no slot is free
+        # A quick attempt ends meanwhile, which saves a plan. Many would hold up the next claim.
+        if len(claimed) == 1:
             await anyio.lowlevel.checkpoint()
 
     def _start(self, claims: Sequence[Claim], claimed: Sequence[Record]) -> None:
