@@ -21,8 +21,6 @@ async def judge(world, process):
     # Longer than any pause, but only if one is still under way.
     await asyncio.sleep(max(0, world.calm_at - world.scheduler.now))
     world.say("judge", "the faults have stopped")
-    if _could_not_return_a_name(world):
-        return None
     async with world.engine_for(process, 0, run=[], poll=[]) as viewer:
         await _come_to_rest(world, viewer)
         if world.scenario.in_place:
@@ -40,14 +38,6 @@ async def judge(world, process):
         world.ledger.check_at_rest()
         _check_nothing_is_left_in_failed(world)
     return None
-
-
-def _could_not_return_a_name(world):
-    """The known limit of a disk that has no safe way to give a name back: a batch's file gets a spare one."""
-    paths = (path for paths in world.ledger.places().values() for path in paths)
-    in_inbox = (path for path in paths if not path.startswith((*world.archives, "/taken")))
-    is_exposed = world.scenario.publishing == "unsupported" and world.scenario.batch
-    return is_exposed and any(".recovered-" in path and not is_private(path) for path in in_inbox)
 
 
 async def _come_to_rest(world, viewer):

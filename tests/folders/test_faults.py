@@ -1,9 +1,12 @@
 """Errors from the filesystem. They are injected, since permissions do not bind root."""
 
 import errno
+import io
+import itertools
 import os
 import threading
 import tracemalloc
+from contextlib import suppress
 
 import pytest
 from support.flows import drop, eventually, filed_in, files_in, nothing, problems, queued, states
@@ -93,6 +96,48 @@ async def test_a_busy_file_does_not_split_its_batch(inbox, disk, engine_for, clo
         await clock.advance("10s")
         assert await data(engine) == [["box/1", "box/2", "box/3"]]
     assert queued(inbox) == {}
+
+
+@pytest.mark.parametrize("call", ["list", "stat", "move", "remove", "remove_folder"])
+@pytest.mark.parametrize("nth", [1, 2, 3])
+async def test_a_rename_that_takes_effect_late_splits_no_later_batch(
+    inbox, disk, engine_for, clock, call, nth
+):
+    """The sender reuses the names as soon as they are free, and then a paused engine makes its rename."""
+    paused, calls, move, usual = [], itertools.count(1), disk.move, getattr(disk, call)
+
+    def send(content):
+        return [drop(inbox, name, content) for name in ("a.tif", "a.txt")]
+
+    def hold_back(source, target, *_):
+        if not source.endswith("a.txt"):
+            return move(source, target)
+        paused.extend([source, target])
+        disk.move = move
+        setattr(disk, call, wake)
+        raise TimeoutError
+
+    def wake(*args):
+        if paused and not list(inbox.glob("a.*")) and next(calls) == nth:
+            send("second")
+            with suppress(FileNotFoundError):
+                os.rename(*paused)
+            paused.clear()
+        return usual(*args)
+
+    def cannot_publish(*_):  # so a file that was taken in error could not be given its name back
+        raise io.UnsupportedOperation
+
+    send("first")
+    disk.move, disk.publish = hold_back, cannot_publish
+    contents = lambda item: [file.read_bytes().decode() for file in item.files]  # noqa: E731
+    async with engine_for(contents, batch=Companions(".tif", ".txt"), ready=Immediately()) as engine:
+        await clock.advance("1m")
+        if paused:  # there were not that many such calls
+            paused.clear()
+            send("second")
+        await clock.advance("1m")
+        assert sorted(await data(engine)) == [["first"] * 2, ["second"] * 2]
 
 
 async def test_a_busy_file_keeps_its_marker(inbox, disk, engine_for):

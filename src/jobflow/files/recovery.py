@@ -1,7 +1,8 @@
 """Adopting the files that lie in a spool without a record, after a crash or the loss of a store.
 
-The engine that left them may only be paused. So a take that was cut off is finished in a fresh folder, and
-the old one is removed, which leaves that engine nowhere to move a file to.
+The engine that left them may only be paused. So a take that was cut off is finished in a fresh folder. The
+old one is removed first, which leaves that engine nowhere to move a file to. Only then is the rest of the
+batch taken from the inbox, or the paused engine could take a later file under a name that has become free.
 """
 
 import logging
@@ -22,7 +23,7 @@ from jobflow.files.spool import (
     is_same_store,
     ref_of,
 )
-from jobflow.files.transfer import put_back
+from jobflow.files.transfer import spare_name
 from jobflow.model.fileset import SPOOLED, FileRef, FileSet
 from jobflow.model.filestore import FileContext
 from jobflow.protocols.filesystem import Entry, FileChangedError
@@ -80,12 +81,14 @@ async def find_orphans(spool: Spool, context: FileContext, *, take_all: bool) ->
 
 def takes_of(spool: Spool, orphans: Iterable[Orphan]) -> list[list[tuple[Orphan, Manifest | None]]]:
     """The orphans of each take, in the order of the tries at it. It blocks."""
+    tries = [(orphan, spool.manifest(orphan.name)) for orphan in orphans]
+    # A folder that is half removed has lost its manifest, but a later try's still lists it.
+    lines = [[*each.earlier, orphan.name] for orphan, each in tries if each and not orphan.is_closed]
+    places = {name: (line[0], n) for line in sorted(lines, key=len) for n, name in enumerate(line)}
     takes = defaultdict(list)
-    for orphan in orphans:
-        manifest = spool.manifest(orphan.name)
-        continues = manifest is not None and manifest.earlier and not orphan.is_closed
-        takes[manifest.earlier[0] if manifest and continues else orphan.name].append((orphan, manifest))
-    return [sorted(tries, key=lambda each: each[1].generation if each[1] else 0) for tries in takes.values()]
+    for orphan, manifest in sorted(tries, key=lambda each: places.get(each[0].name, ("", 0))[1]):
+        takes[places.get(orphan.name, (orphan.name,))[0]].append((orphan, manifest))
+    return list(takes.values())
 
 
 def plan(spool: Spool, tries: Sequence[tuple[Orphan, Manifest | None]]) -> Adoption:
@@ -106,19 +109,18 @@ def plan(spool: Spool, tries: Sequence[tuple[Orphan, Manifest | None]]) -> Adopt
     if label == WRITTEN and not is_complete and (orphan.is_unrecorded or _is_first_try(orphan, written)):
         logger.info("Dropping files that were still being written in %s", orphan.name)
         return Adoption(None, Manifest([Move("", entry) for entry in present.values()]), folders)
-    at_source = [spool.is_at_source(move) for move in manifest.moves]
-    if not present and not (at_source and all(at_source)):
+    if not present and not any(move.source for move in manifest.moves):
         return Adoption(None, Manifest(()), folders)
 
     listed = {move.entry.name for move in manifest.moves}
     outputs = [Move("", entry, "output") for name, entry in present.items() if name not in listed]
     manifest = manifest._replace(moves=[*manifest.moves, *outputs])
-    if orphan.is_unrecorded and len(folders) == 1 and (is_complete or not written) and not any(at_source):
+    is_finished = (is_complete or not written) and not any(map(spool.is_at_source, manifest.moves))
+    if orphan.is_unrecorded and len(folders) == 1 and is_finished:
         return Adoption(orphan.name, manifest, ())
     logger.info("Moving the files of %s to a fresh folder", orphan.name)
-    first = manifest.earlier[:1] if not orphan.is_closed else ()
-    earlier = list(dict.fromkeys([*first, *folders]))
-    manifest = manifest._replace(generation=manifest.generation + 1, earlier=earlier)
+    earlier = () if orphan.is_closed else manifest.earlier
+    manifest = manifest._replace(earlier=list(dict.fromkeys([*earlier, *folders])))
     return Adoption(spool.prepare(manifest, label if label[:1] == COPIED else ""), manifest, folders)
 
 
@@ -142,52 +144,40 @@ def gather(spool: Spool, adoption: Adoption) -> list[FileRef]:
             spool.discard(folder, (move.entry.name for move in manifest.moves))
         return []
 
-    def from_folder(folder: str, move: Move) -> bool:
-        entry = spool.stat(folder, move.entry.name)
-        return entry is not None and spool.move_in(
-            unique, Move(f"{spool.relative}/{folder}/{entry.name}", entry)
-        )
+    is_untouched = all(map(spool.is_at_source, manifest.moves))
+    came = {} if folders else spool.contents(unique, [move.entry.name for move in manifest.moves])
+    # The newest first, since its engine may be emptying the older ones. Where a move is a copy, a folder is
+    # only a prefix and stops nobody, so the later looks follow the files on their way.
+    _close(spool, [*reversed(folders), *folders], unique, came)
 
     def fetch(move: Move) -> bool:
-        if not folders:
-            return spool.stat(unique, move.entry.name) is not None
-        # Where a move is a copy, one that was cut off has left the source too.
-        if not spool.filesystem.renames and spool.is_at_source(move) and spool.move_in(unique, move):
+        if move.entry.name in came and spool.filesystem.renames:  # a copy may have left its source too
             return True
-        # A paused engine moves files on meanwhile, so the last looks follow them on their way.
-        return (
-            any(from_folder(folder, move) for folder in reversed(folders))
-            or (spool.is_at_source(move) and spool.move_in(unique, move))
-            or any(from_folder(folder, move) for folder in folders)
-        )
+        if (came or is_untouched) and spool.is_at_source(move) and spool.move_in(unique, move):
+            return True
+        _close(spool, folders, unique, came)
+        return move.entry.name in came
 
-    try:
-        refs = spool.fill(unique, manifest, fetch)
-        # A filing that was cut off, and then lost its record, may have left a marker without its file.
-        taken = {ref.name for ref in refs}
-        for move in manifest.moves:
-            is_left = move.role == "marker" and move.entry.name not in taken
-            if is_left and any(from_folder(folder, move) for folder in folders):
-                refs.append(ref_of(move.entry, "marker"))
-    finally:
-        occupied = [folder for folder in folders if not spool.clear_if_empty(folder)]
-    for folder in occupied:
-        _close(spool, folder, {ref.name: ref for ref in refs}, manifest)
+    refs = spool.fill(unique, manifest, fetch)
+    # What else came is an output, or a marker whose file was filed before its record was lost.
+    roles, taken = {move.entry.name: move.role for move in manifest.moves}, {ref.name for ref in refs}
+    refs += [ref_of(entry, roles.get(name, "output")) for name, entry in came.items() if name not in taken]
     if not refs:
         spool.discard(unique, ())
     return refs
 
 
-def _close(spool: Spool, folder: str, taken: Mapping[str, FileRef], manifest: Manifest) -> None:
-    """Empty the folder of an earlier try, into which a paused engine has moved files since."""
-    sources = {move.entry.name: move.source for move in manifest.moves}
-    for name, entry in spool.contents(folder).items():
-        path = spool.path_of(folder, name)
-        if not spool.filesystem.renames and name in taken and taken[name].fingerprint == entry.fingerprint:
-            logger.info("Dropping a second copy of %r", name)
-            spool.filesystem.remove(path)
-        elif sources.get(name):
-            logger.info("Returning %r to the inbox: it is a later file of that name", name)
-            put_back(spool.filesystem, path, entry, spool.root.path, sources[name])
-    if not spool.clear_if_empty(folder):
-        raise FileChangedError(f"Another engine is still moving files into {spool.path_of(folder)!r}.")
+def _close(spool: Spool, folders: Iterable[str], unique: str, came: dict[str, Entry]) -> None:
+    """Move all that is in the folders of earlier tries into `unique`, note it in `came`, and remove them."""
+    for folder in folders:
+        while not spool.clear_if_empty(folder):
+            for name, entry in spool.contents(folder).items():
+                first = came.get(name)
+                is_copy = first and not spool.filesystem.renames and first.fingerprint == entry.fingerprint
+                if first and not is_copy:  # a late handler has written it again
+                    entry = entry._replace(name=spare_name(name, f"{entry.fingerprint}{len(came)}"))
+                if not spool.move_in(unique, Move(f"{spool.relative}/{folder}/{name}", entry)):
+                    raise FileChangedError(
+                        f"Another engine is moving the files of {spool.path_of(folder)!r}."
+                    )
+                came[entry.name] = entry

@@ -87,8 +87,7 @@ class Manifest(NamedTuple):
     moves: Sequence[Move]
     together: bool = True  # if not, a file that cannot be moved is left for another item
     data: Any = None  # the item's
-    generation: int = 0  # how many takes of these files were cut off before this one
-    earlier: Sequence[str] = ()  # their folders, to which an engine that was only paused may still move files
+    earlier: Sequence[str] = ()  # the folders of the tries at this take that were cut off, oldest first
 
     @classmethod
     def decode(cls, text: str) -> "Manifest":
