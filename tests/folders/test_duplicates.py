@@ -71,7 +71,7 @@ async def test_a_file_that_went_on_to_change_does_not_stand_for_its_first_conten
 async def test_companions_are_a_duplicate_only_if_all_of_them_are(inbox, clock):
     calls = []
     for stem, text in {"a": "one", "b": "one", "c": "two"}.items():
-        drop(inbox, f"{stem}.tif", "image")
+        drop(inbox, f"{stem}.tif")
         drop(inbox, f"{stem}.txt", text)
     await Engine(
         [job_for(inbox, calls, batch=Companions(".tif", ".txt"))], store=":memory:", clock=clock

@@ -332,3 +332,23 @@ async def test_a_file_of_any_size_is_read_whole(inbox, clock, size):
     )
     await Engine([job], store=":memory:", clock=clock).drain()
     assert read == [content]
+
+
+@pytest.mark.parametrize("name", ["../out.txt", "/out.txt", "..", "a/../../out.txt"])
+async def test_a_listed_name_that_leads_outside_the_folder_is_left_and_reported(
+    inbox, disk, engine_for, name
+):
+    secret, usual = drop(inbox.parent, "out.txt"), disk.list
+    entry = disk.stat(str(secret))._replace(name=name)
+    disk.list = lambda folder: [*usual(folder), *([entry] if folder == str(inbox) else [])]
+    async with engine_for(ignore=[], recursive=True) as engine:
+        await engine.drain()
+        assert (await data(engine), (await engine.explain(name)).reason) == ([], "blocked")
+    assert secret.exists()
+
+
+async def test_a_name_that_would_lead_outside_on_windows_is_filed_under_a_plain_one(inbox, engine_for):
+    for name in (r"a\..\..\app.cfg", r"C:\app.cfg", r"12\2026.txt"):
+        drop(inbox, name)
+    await engine_for().drain()
+    assert set(files_in(inbox / "done")) == {"a%5C..%5C..%5Capp.cfg", "C%3A%5Capp.cfg", r"12\2026.txt"}

@@ -9,6 +9,7 @@ import fsspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.documents import PDF
 from support.flows import drop, eventually, files_in, forever, nothing, problems, queued, states
 
 from jobflow import Client, ConfigError, Engine, Fail, Job, JobflowError, RetryPolicy, check
@@ -58,11 +59,11 @@ async def test_a_file_goes_through_the_handler_into_done(store, inbox, clock):
 async def test_an_injected_fsspec_filesystem_works_the_same(tmp_path, clock):
     memory, root, copies = fsspec.filesystem("memory"), f"/{tmp_path.name}", []
     for name in ("scan[1].pdf", "scan1.pdf", "bad.pdf", "sub/what?.pdf"):
-        memory.pipe_file(f"{root}/{name}", name.encode())
+        memory.pipe_file(f"{root}/{name}", PDF + name.encode() + PDF)
 
     def read(item):
         copies.append(item.file.local_path())
-        assert copies[-1].read_bytes() == item.file.relative_path.encode()
+        assert copies[-1].read_bytes() == PDF + item.file.relative_path.encode() + PDF
         if item.file.name == "bad.pdf":
             reject(item)
 
@@ -72,7 +73,7 @@ async def test_an_injected_fsspec_filesystem_works_the_same(tmp_path, clock):
         *(".jobflow/folder-id", "done/scan[1].pdf", "done/scan1.pdf", "done/sub/what?.pdf"),
         *("failed/bad.pdf", "failed/bad.pdf.reason.txt"),
     }
-    assert memory.cat_file(f"{root}/done/scan[1].pdf") == b"scan[1].pdf"
+    assert memory.cat_file(f"{root}/done/scan[1].pdf") == PDF + b"scan[1].pdf" + PDF
     assert [copy.exists() for copy in copies] == [False] * 4
 
 
@@ -222,8 +223,8 @@ async def test_a_scanner_that_reuses_a_name_cannot_replace_waiting_work(inbox, c
     store = inbox.parent / "jobflow.db"
     async with Engine([job], store=store, clock=clock, run=[]):
         for page in ("one", "two", "three"):
-            drop(inbox, "scan.tif", page)
-            await clock.advance("3s")
+            drop(inbox, "scan.txt", page)
+            await clock.advance("6s")
     await Engine([job], store=store, clock=clock).drain()
     assert sorted(files_in(inbox / "done").values()) == [b"one", b"three", b"two"]
 
@@ -264,7 +265,7 @@ async def test_a_missing_folder_is_reported_by_name_and_picked_up_when_it_appear
         assert not (tmp_path / "later").exists()
 
         drop(tmp_path / "later", "a.txt")
-        await clock.advance("3s")
+        await clock.advance("6s")
         assert list(files_in(tmp_path / "later" / "done")) == ["a.txt"]
         assert await problems(engine) == ""
 
@@ -324,7 +325,7 @@ async def test_a_copy_that_keeps_a_year_old_mtime_still_has_to_be_quiet(inbox, c
             drop(inbox, "old.txt", written, mtime=last_year)
             await clock.advance("1.5s")
             assert await engine.items() == []
-        await clock.advance("1.5s")
+        await clock.advance("4.5s")
         assert [item.data for item in await engine.items()] == ["abc"]
 
 

@@ -121,7 +121,7 @@ async def test_a_version_that_is_replaced_under_its_handler_does_not_complete(in
     async with Engine(
         [Job("read", read, poller=Folder(inbox, done=None))], store=":memory:", clock=clock
     ) as engine:
-        await clock.advance("6s")
+        await clock.advance("12s")
         assert await states(engine) == ["cancelled", "done"]
         assert (await engine.items())[1].data == "second"
 
@@ -139,7 +139,7 @@ async def test_a_waiting_item_outlasts_an_empty_mount_point(inbox, tmp_path, clo
 
 
 async def test_an_old_marker_does_not_announce_a_new_version(inbox, clock, reader, reads):
-    drop(inbox, "a", "a1")
+    drop(inbox, "a", "a1", mtime=YEAR_OLD)
     drop(inbox, "a.done", "", mtime=YEAR_OLD)
     async with Engine([reader(ready=Marker())], store=":memory:", clock=clock) as engine:
         await engine.drain()

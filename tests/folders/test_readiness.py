@@ -1,77 +1,86 @@
-import io
-import json
-import zipfile
+import os
+import sys
+from unicodedata import normalize
 
 import pytest
-from support.flows import drop, files_in, nothing, queued, states
+from support.documents import PDF
+from support.flows import drop, files_in, nothing, problems, queued, states
 
 from jobflow import Engine, Job, RetryPolicy
-from jobflow.pollers import Folder, Immediately, Marker, Quiet
+from jobflow.pollers import Companions, Folder, Immediately, Marker, Quiet, Subfolders
 
-
-def zipped(**members):
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, content in members.items():
-            archive.writestr(name, content)
-    return buffer.getvalue()
-
-
-XML = '<?xml version="1.0" encoding="{}"?><R nr="ä"><![CDATA[x]]><!-- c --><Größe>1</Größe></R>'
-PDF = b"%PDF-1.7\n1 0 obj\n<<>>\nendobj\ntrailer\n<<>>\n%%EOF"
-WHOLE = {
-    "pdf": PDF,
-    "zip": zipped(inner=zipped(a="a"), b="b"),
-    "xml": XML.format("UTF-8").encode(),
-    "xml with a mark": XML.format("UTF-8").encode("utf-8-sig"),
-    "xml in latin-1": XML.format("ISO-8859-1").encode("latin-1"),
-    "xml in utf-16": XML.format("UTF-16").encode("utf-16"),
-    "bare xml": b"\r\n<a><b/></a>",
-    "json": json.dumps({"a": ['}]"\\', 1.5e-3, None, True], "\u00e4": {}}, ensure_ascii=False).encode(),
-}
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of an open writer")
 
 
 def read(item):
     return item.file.read_bytes().decode()
 
 
-@pytest.mark.parametrize("kind", WHOLE)
-async def test_only_the_whole_of_a_file_that_shows_its_cuts_is_taken(inbox, clock, kind):
-    content = WHOLE[kind]
-    for length in [0, *range(4, len(content) + 1)]:
-        drop(inbox, f"{length}.dat", content[:length])
-    summary = await Engine(
-        [Job("read", nothing, poller=Folder(inbox))], store=":memory:", clock=clock
-    ).drain()
-    assert list(files_in(inbox / "done").values()) == [content]
-    assert {reason.reason for reason in summary.reasons} == {"not_ready"}
+def append(inbox, content):
+    """As a writer on another host does, whose open file this one cannot see."""
+    [name] = queued(inbox)
+    with open(inbox / ".jobflow" / name, "ab") as writer:
+        writer.write(content)
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("mismatched.xml", "<a></b>"),
-        ("page.dat", "<!DOCTYPE html><p>hello"),
-        ("chat.txt", "<ops> it works"),
-        ("app.log", '[INFO] said "hi'),
-        ("letter.rtf", r"{\rtf1 hello"),
-        ("lines.jsonl", '{"a": 1}\n{"a": 2}\n'),
-        ("spaced.pdf", PDF + b"\r\n\0\0"),
-    ],
-)
-async def test_what_only_resembles_a_cut_file_is_the_handlers_business(inbox, clock, name, content):
-    drop(inbox, name, content)
-    await Engine([Job("read", nothing, poller=Folder(inbox))], store=":memory:", clock=clock).drain()
-    assert list(files_in(inbox / "done")) == [name]
+@pytest.fixture
+def engine_for(inbox, clock):
+    def make(**options):
+        job = Job("read", read, poller=Folder(inbox, **options))
+        return Engine([job], store=inbox.parent / "jobflow.db", clock=clock)
+
+    return make
 
 
-async def test_a_pdf_with_bytes_after_its_end_is_taken_after_a_longer_quiet_time(inbox, clock):
-    drop(inbox, "a.pdf", PDF + b"\nproducer's note")
-    async with Engine([Job("read", nothing, poller=Folder(inbox))], store=":memory:", clock=clock) as engine:
-        await clock.advance("29s")
-        assert await states(engine) == []
+async def data(engine):
+    return [item.data for item in await engine.items(state="done")]
+
+
+@on_linux
+@pytest.mark.parametrize("ready", [Quiet(), Marker(), lambda file: True], ids=["quiet", "marker", "function"])
+async def test_a_file_that_is_open_for_writing_is_neither_taken_nor_given_up_on(
+    inbox, clock, engine_for, ready
+):
+    async with engine_for(pattern="*.csv", ready=ready) as engine:
+        with open(inbox / "a.csv", "wb", buffering=0) as writer:
+            writer.write(b"1,2")
+            drop(inbox, "a.csv.done", "")
+            await clock.advance("59m")
+            assert "open for writing" in str(await engine.explain("a.csv"))
+            assert await problems(engine) == ""
+            await clock.advance("2m")
+            assert "'a.csv' has not changed for 1h" in await problems(engine)
+        await clock.advance("5s")
+        assert (await data(engine), await problems(engine)) == (["1,2"], "")
+
+
+async def test_a_file_that_changes_after_it_was_filed_shows_in_the_audit(inbox, engine_for):
+    drop(inbox, "a.csv", "1,")
+    await (engine := engine_for()).drain()
+    with open(inbox / "done/a.csv", "a") as writer:
+        writer.write("2")
+    assert [line.detail for line in (await engine.audit()).faults] == [
+        "it was changed after it was filed in done"
+    ]
+
+
+async def test_a_scanner_may_reopen_its_pdf_four_seconds_later(inbox, clock, engine_for):
+    async with engine_for() as engine:
+        for piece in (PDF, PDF[8:], PDF[8:]):
+            with open(inbox / "scan.pdf", "ab") as writer:
+                writer.write(piece)
+            await clock.advance("4s")
         await clock.advance("2s")
-        assert await states(engine) == ["done"]
+        assert await data(engine) == [(PDF + PDF[8:] * 2).decode()]
+
+
+async def test_recycle_bins_snapshots_and_partial_names_are_not_input(inbox, engine_for):
+    for folder in ("#recycle", "@Recycle", "$Recycle.Bin", "~snapshot", "#snapshot", "lost+found", "real"):
+        drop(inbox, f"{folder}/a.txt")
+    for ending in ("!sync", "crswap", "_COPYING_"):
+        drop(inbox, f"a.txt.{ending}")
+    await engine_for(recursive=True).drain()
+    assert list(files_in(inbox / "done")) == ["real/a.txt"]
 
 
 async def test_a_writer_that_stalls_mid_file_is_waited_for_at_no_cost(inbox, clock):
@@ -79,29 +88,28 @@ async def test_a_writer_that_stalls_mid_file_is_waited_for_at_no_cost(inbox, clo
         with open(inbox / "a.xml", "wb", buffering=0) as writer:
             writer.write(b"<a>first")
             await clock.advance("10m")
-            assert "cut short" in str(await engine.explain("a.xml"))
+            assert (await engine.explain("a.xml")).reason == "not_ready"
             writer.write(b" second</a>")
-        await clock.advance("3s")
+        await clock.advance("6s")
         assert [(item.data, item.attempt) for item in await engine.items()] == [("<a>first second</a>", 1)]
 
 
 async def test_a_file_that_grows_after_it_was_taken_starts_over(store, inbox, clock):
     seen = []
-    with open(inbox / "a.txt", "wb", buffering=0) as writer:
-        writer.write(b"first")
 
-        def second_step(item):
-            seen.append((item.data, read(item)))
-            if len(seen) == 1:
-                writer.write(b" second")
+    def second_step(item):
+        seen.append((item.data, read(item)))
+        if len(seen) == 1:
+            append(inbox, b" second")
 
-        jobs = [
-            Job("one", read, poller=Folder(inbox), then="two"),
-            Job("two", second_step, retry=RetryPolicy(retries=0)),
-        ]
-        async with Engine(jobs, store=store, clock=clock) as engine:
-            await engine.drain()
-            [item] = await engine.items()
+    drop(inbox, "a.txt", "first")
+    jobs = [
+        Job("one", read, poller=Folder(inbox), then="two"),
+        Job("two", second_step, retry=RetryPolicy(retries=0)),
+    ]
+    async with Engine(jobs, store=store, clock=clock) as engine:
+        await engine.drain()
+        [item] = await engine.items()
     assert seen == [("first", "first"), ("first second", "first second")]
     assert (item.state, item.attempt) == ("done", 1)
     assert files_in(inbox / "done") == {"a.txt": b"first second"}
@@ -109,16 +117,15 @@ async def test_a_file_that_grows_after_it_was_taken_starts_over(store, inbox, cl
 
 async def test_a_file_that_grows_while_it_waits_is_not_given_to_the_handler_half_written(inbox, clock):
     job, store = Job("read", read, poller=Folder(inbox)), inbox.parent / "jobflow.db"
-    with open(inbox / "a.jsonl", "wb", buffering=0) as writer:
-        writer.write(b"{}")
-        await Engine([job], store=store, clock=clock, run=[]).drain()
-        writer.write(b'{"a":')
-        async with Engine([job], store=store, clock=clock) as engine:
-            await engine.drain()
-            assert (await engine.explain("a.jsonl")).reason == "not_ready"
-            writer.write(b"1}")
-            await clock.advance("5s")
-            assert [(item.data, len(item.attempts)) for item in await engine.items()] == [('{}{"a":1}', 1)]
+    drop(inbox, "a.jsonl", '{"a":0}')
+    await Engine([job], store=store, clock=clock, run=[]).drain()
+    append(inbox, b'{"a":')
+    async with Engine([job], store=store, clock=clock) as engine:
+        await engine.drain()
+        assert (await engine.explain("a.jsonl")).reason == "not_ready"
+        append(inbox, b"1}")
+        await clock.advance("11s")
+        assert [(item.data, len(item.attempts)) for item in await engine.items()] == [('{"a":0}{"a":1}', 1)]
 
 
 async def test_a_handler_that_always_writes_to_its_input_fails_rather_than_loops(inbox, clock):
@@ -128,7 +135,7 @@ async def test_a_handler_that_always_writes_to_its_input_fails_rather_than_loops
 
     drop(inbox, "a.txt")
     async with Engine([Job("stamp", stamp, poller=Folder(inbox))], store=":memory:", clock=clock) as engine:
-        await clock.advance("1m")
+        await clock.advance("2m")
         [item] = await engine.items()
     assert item.state == "failed"
     assert "must not write to its input" in item.error
@@ -165,6 +172,75 @@ async def test_a_file_waits_for_its_marker_which_cannot_announce_the_next_one(in
     assert queued(inbox) == {}
 
 
+@pytest.mark.parametrize("is_watched", [True, False], ids=["by the listings", "by the times"])
+async def test_a_marker_that_came_before_its_file_does_not_vouch_for_it(inbox, clock, engine_for, is_watched):
+    drop(inbox, "a.csv.done", "", mtime=2000)
+    if not is_watched:
+        drop(inbox, "a.csv", "half")
+    async with engine_for(ready=Marker()) as engine:
+        await clock.advance("1m")
+        if is_watched:
+            drop(inbox, "a.csv", "half", mtime=1000)
+        await clock.advance("1m")
+        assert "written again" in str(await engine.explain("a.csv"))
+        drop(inbox, "a.csv", "whole")
+        await clock.advance("1m")
+        drop(inbox, "a.csv.done", "", mtime=3000)  # a copy may keep an old time
+        await clock.advance("1s")
+        assert await data(engine) == ["whole"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("a.csv", {"ready": Marker()}, "'a.csv.done' did not come"),
+        ("a.csv", {"batch": Companions(".csv", ".txt")}, "'a.txt' did not come"),
+        ("box/a.csv", {"batch": Subfolders(), "ready": Marker()}, "'box.done' did not come"),
+        ("a.pdf", {}, "does not start like"),
+        ("a.csv", {"ready": lambda file: False}, "says no"),
+    ],
+)
+async def test_a_retry_skips_no_readiness_rule(inbox, clock, engine_for, name, options, cause):
+    drop(inbox, name, "text")
+    async with engine_for(give_up_after="1m", **options) as engine:
+        for _ in range(2):
+            await clock.advance("2m")
+            await engine.retry(*await engine.items(state="failed"))
+        await clock.advance("2m")
+        [item] = await engine.items()
+    assert (item.state, cause in item.error) == ("failed", True), item.error
+    assert name in files_in(inbox / "failed")
+
+
+async def test_a_retry_accepts_a_marker_that_came_late(inbox, clock, engine_for):
+    drop(inbox, "a.csv", "whole")
+    async with engine_for(ready=Marker()) as engine:
+        await clock.advance("2h")
+        drop(inbox, "a.csv.done", "")
+        await engine.retry(*await engine.items(state="failed"))
+        await clock.advance("5s")
+        assert await data(engine) == ["whole"]
+
+
+async def test_names_that_differ_only_in_unicode_form_are_one_name(inbox, engine_for):
+    stem, other = (normalize(form, "März") for form in ("NFC", "NFD"))
+    for name in (f"{other}.csv", f"{stem}.txt", f"{stem}.csv.done", f"{other}.txt.done", f"done/{stem}.csv"):
+        drop(inbox, name)
+    async with engine_for(batch=Companions(".csv", ".txt"), ready=Marker()) as engine:
+        await engine.drain()
+        [item] = await engine.items()
+        assert (len(item.files), (await engine.explain(f"{stem}.csv")).item_id) == (2, item.id)
+    assert f"{other}.{item.id}.csv" in files_in(inbox / "done")
+
+
+async def test_a_file_that_is_left_in_place_is_not_new_in_another_unicode_form(inbox, engine_for):
+    first, second = (normalize(form, "März.csv") for form in ("NFD", "NFC"))
+    drop(inbox, first)
+    assert (await engine_for(done=None).drain()).done == 1
+    os.rename(inbox / first, inbox / second)
+    assert (await engine_for(done=None).drain()).done == 0
+
+
 async def test_a_users_rule_decides_and_its_error_stops_no_other_file(inbox, clock):
     def has_trailer(file):
         return file.read_bytes().decode("ascii").endswith("END")
@@ -179,7 +255,7 @@ async def test_a_users_rule_decides_and_its_error_stops_no_other_file(inbox, clo
     assert "UnicodeDecodeError" in reasons["binary"]
 
 
-@pytest.mark.parametrize(("rule", "seconds"), [(Immediately(), 0), (Quiet(), 2), (Quiet("5m"), 300)])
+@pytest.mark.parametrize(("rule", "seconds"), [(Immediately(), 0), (Quiet(), 5), (Quiet("5m"), 300)])
 async def test_a_drain_waits_one_quiet_time(inbox, clock, rule, seconds):
     drop(inbox, "a.txt")
     summary = await Engine(

@@ -28,8 +28,11 @@ def inbox(tmp_path):
     return tmp_path / "inbox"
 
 
-def drop(folder, name, content=b"content", mtime=None):
+def drop(folder, name, content=None, mtime=None):
+    """By default with content that is whole under that name."""
     path = Path(folder, name)
+    if content is None:
+        content = b"<content/>" if path.suffix.lower() in (".xml", ".pdf", ".tif") else b"content"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     if mtime is not None:

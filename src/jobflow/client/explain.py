@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from datetime import datetime
+from itertools import product
 from typing import Literal
 
 import attrs
@@ -15,7 +16,7 @@ from jobflow.client.session import Session
 from jobflow.display.blocks import Block, Facts
 from jobflow.display.characters import visible
 from jobflow.display.printable import Printable
-from jobflow.files.names import leaf
+from jobflow.files.names import composed, leaf, spellings
 from jobflow.files.patterns import TEMPORARY, Patterns
 from jobflow.model.eligibility import allowance, inactive
 from jobflow.model.fileset import SPOOLED, FileSet
@@ -193,13 +194,14 @@ def _item_wait(overview: Overview, record: Record) -> Wait:
 
 async def _explain_file(session: Session, overview: Overview, path: str) -> Explanation:
     def is_meant(name: str) -> bool:
-        return f"/{path}".endswith(f"/{name}") or f"/{name}".endswith(f"/{path}")
+        given, name = composed(f"/{path}"), composed(f"/{name}")
+        return given.endswith(name) or name.endswith(given)
 
     if left := next((each for each in explain_left_files(overview) if is_meant(each.subject)), None):
         return left
-    for states in (UNFINISHED, None):
+    for states, spelled in product((UNFINISHED, None), spellings(leaf(path))):
         latest = None
-        async for page in pages(session.store, Where(states=states, files_contain=to_json(leaf(path))[1:])):
+        async for page in pages(session.store, Where(states=states, files_contain=to_json(spelled)[1:])):
             for record in page:
                 if any(is_meant(ref.name) for ref in FileSet.of(record).inputs):
                     latest = record

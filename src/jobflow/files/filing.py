@@ -14,7 +14,7 @@ from functools import partial
 from jobflow.files import transfer
 from jobflow.files.archive import Archive
 from jobflow.files.claims import Claims
-from jobflow.files.names import OURS, digest, fitted, folders_of, leaf, parent, tagged
+from jobflow.files.names import OURS, confined, digest, fitted, folders_of, leaf, parent, spellings, tagged
 from jobflow.files.reasons import reason_names, reason_text
 from jobflow.files.spool import Spool, Unique, ref_of
 from jobflow.files.steps import Step, for_each
@@ -53,7 +53,7 @@ class Filing:
     async def plan(self, records: Sequence[Record]) -> list[Step]:
         run_sync = self._context.run_sync
         listed = await run_sync(for_each, records, self._list)
-        names = (ref.name for each in listed if isinstance(each, FileSet) for ref in each.refs)
+        names = (confined(ref.name) for each in listed if isinstance(each, FileSet) for ref in each.refs)
         claims = await Claims.read(self._context, self._archive, names, records)
 
         def plan(pair: tuple[Record, FileSet | Record | Exception]) -> Step:
@@ -87,15 +87,11 @@ class Filing:
     def _plan(self, record: Record, files: FileSet, claims: Claims) -> Transition:
         archive, tag = self._archive, Unique.parse(files.unique).tag
         names = [ref.name for ref in files.refs if ref.modified is not None and ref.filed_as is None]
-        if any(
-            name in self._chosen
-            or claims.is_moving(name, record)
-            or archive.filesystem.stat(archive.path_of(name)) is not None
-            for name in names
-        ):
+        chosen = {name: confined(name) for name in names}
+        if any(claims.is_moving(name, record) or self._is_taken(name) for name in chosen.values()):
             chosen, notes = tagged(names, tag), []
         else:
-            chosen, notes = {name: name for name in names}, [claims.taken(name, record) for name in names]
+            notes = [claims.taken(name, record) for name in chosen.values()]
         self._chosen.update(chosen.values())
         refs = [ref._replace(filed_as=chosen.get(ref.name, ref.filed_as)) for ref in files.refs]
         if archive.name == "failed" and record.ended is not None:
@@ -104,12 +100,16 @@ class Filing:
         files = self._made_ready(record, files)
         return Transition(rules.advanced(record, "planned", self._now, files), notes=notes)
 
+    def _is_taken(self, name: str) -> bool:
+        archive = self._archive
+        return any(n in self._chosen or archive.filesystem.stat(archive.path_of(n)) for n in spellings(name))
+
     def _write_reason(self, record: Record, files: FileSet, beside: FileRef) -> FileRef:
         """It is written in the spool, and travels as the other files do."""
         spool, name = self._spool, f"{OURS}-reason-{random_hex(8)}"
         spool.make(files.unique)
         spool.write(files.unique, name, io.BytesIO(reason_text(record, beside.name).encode()))
-        filed_as = reason_names(beside.filed_as or beside.name, "")[0]
+        filed_as = reason_names(beside.filed_as or confined(beside.name), "")[0]
         return _as_seen(FileRef(name, 0, "", "reason", filed_as), spool.stat(files.unique, name))
 
     def _made_ready(self, record: Record, files: FileSet) -> FileSet:
@@ -207,7 +207,7 @@ class Filing:
         for ref in files.refs:
             if ref.role == "reason":
                 beside = next(inputs)
-                names = reason_names(beside.filed_as or beside.name, tag)
+                names = reason_names(beside.filed_as or confined(beside.name), tag)
             elif ref.filed_as is not None:
                 names = [ref.filed_as, others[ref.name]]
             else:

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from jobflow.files.listing import walk
-from jobflow.files.names import fitted
+from jobflow.files.names import escaped, fitted
 from jobflow.files.systems.local import CHUNK, LocalFileSystem
+from jobflow.files.systems.syscalls import WINDOWS
+from jobflow.files.systems.writers import has_writer
 from jobflow.protocols.filesystem import FileSystem
 
 
@@ -69,12 +71,16 @@ class StoredFile:
             self._scratch = tempfile.TemporaryDirectory(prefix="jobflow-")
             if self._attempt is not None:
                 self._attempt.enter_context(self._scratch)
-        copy = LocalPath(self._scratch.name, fitted(self.name))
+        copy = LocalPath(self._scratch.name, self._name_of_copy)
         # In an attempt, what was written beside the copy is still to be collected.
         copy.remove = self._scratch.cleanup if self._attempt is None else lambda: copy.unlink(missing_ok=True)
         if not copy.exists():
             self._download(copy)
         return copy
+
+    @property
+    def _name_of_copy(self) -> str:
+        return fitted(escaped(self.name) if WINDOWS else self.name)
 
     def _download(self, copy: Path) -> None:
         try:
@@ -88,7 +94,7 @@ class StoredFile:
         """The relative path and the real one of each file that a handler left beside the temporary copy."""
         if self._scratch is not None and Path(self._scratch.name).exists():
             for entry in walk(LocalFileSystem(), self._scratch.name, lambda _: True):
-                if entry.kind == "file" and entry.name != fitted(self.name):
+                if entry.kind == "file" and entry.name != self._name_of_copy:
                     yield entry.name, Path(self._scratch.name, entry.name)
 
     def __repr__(self) -> str:
@@ -110,3 +116,8 @@ class Candidate(StoredFile):
     """A file that a readiness rule is asked about."""
 
     unchanged_for = timedelta(0)
+
+    def has_writer(self) -> bool:
+        """Whether a process is known to have it open for writing."""
+        filesystem, path = self._where
+        return (on_disk := filesystem.local_path(path)) is not None and has_writer(on_disk)

@@ -92,7 +92,8 @@ class Intake:
             if not (refs := spool.take(unique, manifest)):
                 return None
             # A file that was given up on is unsettled, so that a retry cannot complete it as it is.
-            files = FileSet(unique, tuple(refs), unsettled_since=None if failure is None else now)
+            since = None if failure is None else now
+            files = FileSet(unique, tuple(refs), unsettled_since=since, lacks=tuple(manifest.lacks))
             return _Arrival(files, None, failure)
 
         results = for_each(list(zip(takes, uniques, strict=True)), move)
@@ -165,7 +166,8 @@ class Intake:
             if refs and adoption.unique:
                 logger.info("Adopted %r", [ref.name for ref in refs])
                 is_whole = manifest.data is not None  # it was written here, and its manifest came last
-                files = FileSet(adoption.unique, tuple(refs), unsettled_since=None if is_whole else now)
+                since, lacks = None if is_whole else now, tuple(manifest.lacks)
+                files = FileSet(adoption.unique, tuple(refs), unsettled_since=since, lacks=lacks)
                 arrivals.append(_Arrival(files, manifest.data if files.inputs else None))
         self._sync(arrivals)
         return arrivals

@@ -29,6 +29,8 @@ def walk(
             on_error(folder, error)
             continue
         for entry in entries:
+            if entry.name in ("", ".", "..") or "/" in entry.name:  # from a server, and would lead elsewhere
+                entry = Entry(entry.name or "/", "unsafe")
             found = entry._replace(name=f"{folder}/{entry.name}") if folder else entry
             if entry.kind == "folder" and enter(found.name):
                 folders.append(found.name)

@@ -2,15 +2,21 @@
 
 import os
 import posixpath
+import re
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from unicodedata import normalize
 from urllib.parse import quote
 
 #: Nothing whose name starts with this is ever input.
 OURS = ".jobflow"
 MAX_NAME_BYTES = 255
 _MAX_EXTENSION, _MAX_EXTENSIONS = 16, 40
+#: A name that Windows takes for a device.
+DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|$)", re.IGNORECASE)
+_NOT_TEXT_ON_WINDOWS = re.compile(rf'[\\:*?"<>|\x00-\x1f]|[. ]\Z|^(?={DEVICE.pattern}).', re.IGNORECASE)
+_LEADS_OUT_ON_WINDOWS = re.compile(r"^(\w:)?\\|(^|\\)\.\.[. ]*(\\|\Z)")
 
 
 def digest(text: str) -> str:
@@ -24,10 +30,33 @@ def fitted(name: str, insert: str = "", append: str = "") -> str:
     return _shortened(stem, name, _size(ending)) + ending
 
 
+def escaped(segment: str) -> str:
+    """One part of a path, with what Windows would refuse or act on written as in a URL."""
+    return _NOT_TEXT_ON_WINDOWS.sub(lambda match: f"%{ord(match[0]):02X}", segment)
+
+
+def confined(name: str) -> str:
+    """A relative path that stays below its folder, on Windows and its shares too."""
+    parts = name.split("/")
+    return "/".join(fitted(escaped(part)) if _LEADS_OUT_ON_WINDOWS.search(part) else part for part in parts)
+
+
+def composed(name: str) -> str:
+    """The form in which names are compared. macOS writes accents as separate marks, and others do not."""
+    return normalize("NFC", name)
+
+
+def spellings(name: str) -> Collection[str]:
+    """A name in each Unicode form, its own first."""
+    others = () if name.isascii() else (composed(name), normalize("NFD", name))
+    return dict.fromkeys([name, *(n for n in others if max(map(_size, n.split("/"))) <= MAX_NAME_BYTES)])
+
+
 def tagged(names: Collection[str], tag: str) -> dict[str, str]:
-    """Each path with `tag` after its stem. `a.pdf`, `a.xml` and `a.pdf.done` still share theirs."""
-    stems, families = set(map(_stem, names)), defaultdict(list)
-    for name in names:
+    """Each path `confined`, with `tag` after its stem. `a.pdf`, `a.xml` and `a.pdf.done` still share one."""
+    given = {confined(name): name for name in names}
+    stems, families = set(map(_stem, given)), defaultdict(list)
+    for name in given:
         ends = range(max(0, len(name) - _MAX_EXTENSIONS), len(name))
         shared = (name[:end] for end in ends if name[end] == "." and "/" not in name[end:])
         families[next(filter(stems.__contains__, shared), _stem(name))].append(name)
@@ -35,7 +64,7 @@ def tagged(names: Collection[str], tag: str) -> dict[str, str]:
     for stem, family in families.items():
         longest = max(_size(name[len(stem) :]) for name in family)
         short = _shortened(stem, stem, _size(f".{tag}") + longest)
-        result |= {name: f"{short}.{tag}{name[len(stem) :]}" for name in family}
+        result |= {given[name]: f"{short}.{tag}{name[len(stem) :]}" for name in family}
     return result
 
 

@@ -5,22 +5,28 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
-from unicodedata import normalize
 
 import attrs
 
+from jobflow.files.names import composed
 from jobflow.values.errors import ConfigError
 
 PatternText: TypeAlias = str | Iterable[str]
 
 MAX_PATTERN_LENGTH = 255
 
-#: Hidden files, and what browsers, editors, copy tools and file managers write on their way.
+#: Hidden files, what programs write on their way, and what file managers and servers keep for themselves.
 TEMPORARY = (
     *(".*", "~$*", "*~", "*.tmp", "*.temp", "*.swp", "*.lock"),
-    *("*.part", "*.partial", "*.filepart", "*.crdownload", "*.download", "*.opdownload"),
-    *("Thumbs.db", "ehthumbs.db", "desktop.ini", "@eaDir", "$RECYCLE.BIN", "System Volume Information"),
-    *("__MACOSX", "lost+found"),
+    # Downloads, uploads and sync tools.
+    *("*.part", "*.partial", "*.filepart", "*.crdownload", "*.download", "*.opdownload", "*.crswap"),
+    *("*.!sync", "*.!ut", "*.!qb", "*.aria2", "*._COPYING_", "*.driveupload", "*.drivedownload"),
+    *("*.incomplete", "*.inprogress", "*.uploading", "_temporary", "DfsrPrivate"),
+    # Recycle bins and snapshots.
+    *("$RECYCLE.BIN", "RECYCLER", "#recycle", "@Recycle", "@Recycle.bin", "Network Trash Folder"),
+    *("#snapshot", "~snapshot", "@Recently-Snapshot", "@GMT-*", "lost+found"),
+    *("Thumbs.db", "ehthumbs.db", "desktop.ini", "System Volume Information"),
+    *("@eaDir", "@tmp", "@sharebin", "__MACOSX", "Temporary Items"),
 )
 
 
@@ -48,8 +54,7 @@ def split_patterns(text: PatternText, name: str = "pattern") -> tuple[str, ...]:
 
 
 def _compile(globs: Iterable[str], flags: int) -> re.Pattern[str]:
-    # macOS writes accents as separate marks, so both sides are normalised.
-    translated = (fnmatch.translate(normalize("NFC", glob).replace("[", "[[]")) for glob in globs)
+    translated = (fnmatch.translate(composed(glob).replace("[", "[[]")) for glob in globs)
     return re.compile("|".join(translated) or "(?!)", flags)
 
 
@@ -71,17 +76,17 @@ class Patterns:
         return _compile(self.globs, re.IGNORECASE)
 
     def matches(self, name: str) -> bool:
-        return self._exact.match(normalize("NFC", name)) is not None
+        return self._exact.match(composed(name)) is not None
 
     def matches_in_any_case(self, name: str) -> bool:
-        return self._any_case.match(normalize("NFC", name)) is not None
+        return self._any_case.match(composed(name)) is not None
 
     def common_name(self, other: "Patterns") -> str | None:
         """A name that both match, or None if there is none."""
         strict, lenient = (other, self) if self.ignore_case else (self, other)
         for first in strict.globs:
             for second in lenient.globs:
-                name = _common_name(normalize("NFC", first), normalize("NFC", second), lenient.ignore_case)
+                name = _common_name(composed(first), composed(second), lenient.ignore_case)
                 if name is not None:
                     # A leading star may match nothing, but ".xml" would be a hidden file.
                     return "a" + name if first[0] == second[0] == "*" and name[:1] in ("", ".") else name

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import attrs
 
-from jobflow.files.completeness import Ending, ending
+from jobflow.files.formats import Ending, judge
 from jobflow.files.handles import Candidate
 from jobflow.values import checks
 from jobflow.values.data import describe_error
@@ -26,6 +26,10 @@ class NotReady(NamedTuple):
     is_error: bool = False  # it says nothing about the file
 
 
+#: Such a file is never given up on: moving it to another device would lose what is written next.
+BEING_WRITTEN = NotReady("a process has it open for writing")
+
+
 class Readiness:
     """A rule is asked about a file once that has been unchanged for `quiet_seconds`."""
 
@@ -39,6 +43,9 @@ class Readiness:
     def marker_suffix(self) -> str | None:
         return None
 
+    def waits_for_writer(self, file: Candidate) -> bool:
+        return file.has_writer()
+
     def objection(self, file: Candidate) -> NotReady | None:
         return None
 
@@ -47,7 +54,7 @@ def ask(rule: Readiness, file: Candidate, unchanged_for: float) -> NotReady | No
     """The rule's objection. A file that cannot be judged is not ready, and stops no other."""
     file.unchanged_for = timedelta(seconds=unchanged_for)
     try:
-        return rule.objection(file)
+        return BEING_WRITTEN if rule.waits_for_writer(file) else rule.objection(file)
     except Exception as error:
         return NotReady(f"it could not be checked ({describe_error(error)})", is_error=True)
 
@@ -58,14 +65,16 @@ def _quiet(value: Duration) -> timedelta:
 
 @attrs.frozen
 class Quiet(Readiness):
-    """Not empty, unchanged for a time and, if it starts like a PDF, ZIP, XML or JSON file, not cut short.
+    """Not empty, not open for writing, unchanged for a time, and not cut short.
+
+    A cut shows in PDF, TIFF, JPEG, PNG, gzip, ZIP, XML and JSON.
 
     Settings:
-        time: How long its size and mtime must stay the same. Default: "2s".
+        time: How long its size and mtime must stay the same. Default: "5s".
         check_content: Whether files of those formats must also end as they should. Default: True.
     """
 
-    time: timedelta = attrs.field(default=timedelta(seconds=2), converter=_quiet)
+    time: timedelta = attrs.field(default=timedelta(seconds=5), converter=_quiet)
     check_content: bool = attrs.field(default=True, kw_only=True)
 
     @property
@@ -78,18 +87,18 @@ class Quiet(Readiness):
         if not self.check_content:
             return None
         with file.open() as stream:
-            end, kind = ending(stream, file.name)
+            end, why = judge(stream, file.name)
         if end is Ending.CUT:
-            return NotReady(f"it starts like {kind} but is cut short", math.inf)
+            return NotReady(why, math.inf)
         longer = max(DOUBT_SECONDS, 5 * self.quiet_seconds)
         if end is Ending.DOUBTFUL and file.unchanged_for.total_seconds() < longer:
-            return NotReady(f"it has bytes after its {kind} end mark, so it must be quiet for longer", longer)
+            return NotReady(f"{why}, so it must be quiet for longer", longer)
         return None
 
 
 @attrs.frozen
 class Marker(Readiness):
-    """`a.pdf` is ready once `a.pdf.done` exists. The marker is taken and filed with it.
+    """`a.pdf` is ready once `a.pdf.done` is written after it. The marker is taken and filed with it.
 
     Settings:
         suffix: What the marker's name adds to the file's. Default: ".done".
@@ -110,6 +119,9 @@ class Marker(Readiness):
 class Immediately(Readiness):
     """Ready on sight. For writers that rename a finished file into place."""
 
+    def waits_for_writer(self, file: Candidate) -> bool:
+        return False
+
 
 @attrs.frozen
 class Ask(Readiness):
@@ -129,6 +141,6 @@ def readiness(value: Readiness | Callable[..., object]) -> Readiness:
     if not callable(value) or checks.is_async(value) or not checks.takes_argument(value, "ready", "the file"):
         raise ConfigError(
             f"ready={value!r} is not allowed. "
-            "Use Quiet('2s'), Marker(), Immediately() or a plain function that takes the file."
+            "Use Quiet('5s'), Marker(), Immediately() or a plain function that takes the file."
         )
     return Ask(value)

@@ -88,6 +88,7 @@ class Manifest(NamedTuple):
     together: bool = True  # if not, a file that cannot be moved is left for another item
     data: Any = None  # the item's
     earlier: Sequence[str] = ()  # the folders of the tries at this take that were cut off, oldest first
+    lacks: Sequence[str] = ()  # the markers and companions that these files were given up on without
 
     @classmethod
     def decode(cls, text: str) -> "Manifest":
@@ -149,7 +150,8 @@ class Spool:
         if not self.filesystem.renames:
             versions = [(move.entry.name, move.entry.fingerprint, move.entry.modified) for move in moves]
             return COPIED + hashlib.sha256(to_json(versions).encode()).hexdigest()[:24]
-        return ONE_FILE + digest(moves[0].entry.name) if len(moves) == 1 and not manifest.earlier else LISTED
+        is_plain = len(moves) == 1 and not (manifest.earlier or manifest.lacks)
+        return ONE_FILE + digest(moves[0].entry.name) if is_plain else LISTED
 
     def take(self, unique: str, manifest: Manifest) -> list[FileRef]:
         """Move files into their prepared folder. Several are taken only if all are as they were seen."""

@@ -15,7 +15,7 @@ from jobflow.files.filing import Filing
 from jobflow.files.handles import MovedFile, StoredFile
 from jobflow.files.intake import Intake
 from jobflow.files.locations import locations
-from jobflow.files.names import join, parent
+from jobflow.files.names import confined, join, parent
 from jobflow.files.sentinel import RootSentinel
 from jobflow.files.settings import FileSettings
 from jobflow.files.spool import Spool, owner_of
@@ -229,5 +229,5 @@ class FileStore:
 
 
 def _as_if_planned(files: FileSet, ref: FileRef) -> tuple[FileSet, FileRef]:
-    refs = tuple(each._replace(filed_as=each.name) for each in files.refs)
-    return files._replace(refs=refs), ref._replace(filed_as=ref.name)
+    refs = tuple(each._replace(filed_as=confined(each.name)) for each in files.refs)
+    return files._replace(refs=refs), ref._replace(filed_as=confined(ref.name))

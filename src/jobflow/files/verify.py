@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from jobflow.files.handles import Candidate
-from jobflow.files.readiness import ask
+from jobflow.files.names import join
+from jobflow.files.readiness import BEING_WRITTEN, ask
 from jobflow.files.settings import FileSettings
 from jobflow.files.spool import Spool, ref_of
 from jobflow.model.fileset import FileSet
@@ -80,6 +81,12 @@ class Verifier:
     def _settle(self, files: FileSet, now: float) -> FileCheck:
         assert files.unsettled_since is not None
         spool, limit = self._spool, self._file_settings.give_up_after.total_seconds()
+        if missing := [name for name in files.lacks if not self._is_late_marker(name)]:
+            reason = (
+                f"{files.inputs[0].name!r} never became ready, since {missing[0]!r} did not come. "
+                "Move it back to the watched folder, and add that."
+            )
+            return FileCheck("unusable", files, reason)
         unchanged_for = now - files.unsettled_since
         if unchanged_for < self._settling - 0.001:  # a due time, less its delay, is not exact in floats
             wait = min(self._settling - unchanged_for, self._settling)
@@ -89,12 +96,21 @@ class Verifier:
             if objection := ask(self._file_settings.ready, file, unchanged_for):
                 if objection.is_error:
                     spool.sentinel.require()  # an outage is not held against the file
-                if unchanged_for >= limit:
+                if unchanged_for >= limit and objection is not BEING_WRITTEN:
                     return FileCheck("unusable", files, given_up(ref.name, objection.reason, limit))
                 reason = f"{ref.name!r} is not ready: {objection.reason}"
                 return FileCheck("unready", files, reason, self._settling)
         spool.sync({files.unique: [ref.name for ref in files.inputs]})
-        return FileCheck("intact", files._replace(unsettled_since=None))
+        return FileCheck("intact", files._replace(unsettled_since=None, lacks=()))
+
+    def _is_late_marker(self, name: str) -> bool:
+        """Whether that marker came after its file was given up on, and before any other file of its name."""
+        root, suffix = self._spool.root, self._file_settings.ready.marker_suffix
+        if suffix is None or not name.endswith(suffix):
+            return False
+        self._spool.sentinel.require()
+        marker, file = (root.filesystem.stat(join(root.path, each)) for each in (name, name[: -len(suffix)]))
+        return marker is not None and file is None
 
 
 def given_up(name: str, objection: str, seconds: float) -> str:

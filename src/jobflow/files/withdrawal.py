@@ -219,7 +219,7 @@ class Withdrawal:
         spool.make(files.unique)
         if Unique.parse(files.unique).label[:1] != ONE_FILE:  # for whoever finds the folder without a record
             moves = [Move("", Entry(r.name, "file", r.size, 0, r.fingerprint), r.role) for r in wanted]
-            spool.write_manifest(files.unique, Manifest(moves))
+            spool.write_manifest(files.unique, Manifest(moves, lacks=files.lacks))
         drafts: list[str] = []
         with transfer.discarded_on_error(spool.filesystem, drafts):
             refs = tuple(

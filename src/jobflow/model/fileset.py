@@ -108,6 +108,7 @@ class FileSet(NamedTuple):
     refs: tuple[FileRef, ...]
     archive: ArchiveName | None = None  # from when its filing is planned
     unsettled_since: float | None = None  # set while it has to become ready again
+    lacks: tuple[str, ...] = ()  # the markers and companions that it was given up on without
     restarts: int = 0  # how often it changed under a handler
     content: str | None = None  # the hash that it arrived with, where duplicates are looked for
     previous: str | None = None  # in format 1, the folder that a retry was fetching it from
@@ -128,4 +129,5 @@ class FileSet(NamedTuple):
 @lru_cache(maxsize=1024)  # each step reads its item's files several times
 def _decode(text: str) -> FileSet:
     fields = json.loads(text)
-    return FileSet(**fields | {"refs": tuple([FileRef(*ref) for ref in fields["refs"]])})
+    refs = tuple([FileRef(*ref) for ref in fields["refs"]])
+    return FileSet(**fields | {"refs": refs, "lacks": tuple(fields.get("lacks", ()))})

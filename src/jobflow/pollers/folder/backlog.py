@@ -50,18 +50,18 @@ class Backlog:
 
     def __getitem__(self, name: str) -> Sighting:
         row = self._rows[name]
-        since, modified, fingerprint, is_folder, awaits, objected_since = row[:_OBJECTION]
+        since, modified, fingerprint, is_folder, lacks, objected_since = row[:_OBJECTION]
         files = tuple([Entry._make(row[at : at + _WIDTH]) for at in range(_FILES, len(row), _WIDTH)])
         objection = None if row[_OBJECTION] is None else NotReady._make(row[_OBJECTION:_FILES])
-        unit = Unit(name, files, fingerprint, modified, is_folder, awaits)
+        unit = Unit(name, files, fingerprint, modified, is_folder, lacks)
         return Sighting(unit, since, objection, objected_since)
 
     def get(self, name: str) -> Sighting | None:
         return self[name] if name in self._rows else None
 
     def put(self, seen: Sighting) -> None:
-        name, files, fingerprint, modified, is_folder, awaits = seen.unit
-        facts = seen.since, modified, fingerprint, is_folder, awaits, seen.objected_since
+        name, files, fingerprint, modified, is_folder, lacks = seen.unit
+        facts = seen.since, modified, fingerprint, is_folder, lacks, seen.objected_since
         self._rows[name] = (*facts, *(seen.objection or _NO_OBJECTION), *chain.from_iterable(files))
 
     def discard(self, name: str) -> None:

@@ -12,19 +12,21 @@ import attrs
 from jobflow.files.handles import Candidate
 from jobflow.files.intake import OvertakenError
 from jobflow.files.names import join, leaf
-from jobflow.files.readiness import NotReady, Readiness, ask
+from jobflow.files.readiness import BEING_WRITTEN, NotReady, Readiness, ask
 from jobflow.files.verify import given_up
 from jobflow.files.view import FolderView, views_of
 from jobflow.model.filestore import FileContext
 from jobflow.model.reports import PollReport, Wait
 from jobflow.pollers.folder.backlog import Sighting
+from jobflow.pollers.folder.markers import Markers
 from jobflow.pollers.folder.scan_state import ScanState
 from jobflow.pollers.folder.takers import Group, Taker
 from jobflow.pollers.folder.units import Batch, Subfolders, Unit
-from jobflow.protocols.filesystem import FileChangedError
+from jobflow.protocols.filesystem import Entry, FileChangedError
 from jobflow.state.codec import Stored
 from jobflow.state.scopes import UNREADY, UnreadyFiles
 from jobflow.values.data import describe_error
+from jobflow.values.times import format_duration
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +68,7 @@ class Inbox:
         self._young_since = math.inf
         self._listed_at = -math.inf
         self._fresh = False  # whether this look made the listing
-        self._refusal: str | None = None  # what kept a file of the last listing from being taken
+        self._trouble: str | None = None  # with a file of the last listing, for a person to see to
         self._note: Stored[UnreadyFiles] | None = None
 
     @property
@@ -86,8 +88,8 @@ class Inbox:
             raise
         await self._save_unready()
         context.report(self._intake())
-        if self._refusal is not None:
-            context.warn(f"files cannot be moved out of {self._view.root.address!r}. {self._refusal}")
+        if self._trouble is not None:
+            context.warn(self._trouble)
         quick = not self._view.root.filesystem.remote and self._seen.listed <= _SMALL
         if quick and self._seen.is_settled and taker.is_tidy:
             context.rest_while(lambda: taker.is_tidy and taker.is_connected() and self._seen.is_as_listed())
@@ -143,7 +145,7 @@ class Inbox:
         self._context.slot.memory.setdefault("listed", self._listed_at)
         self._line = deque(self._seen.backlog.in_order(self._policy.order))
         self._young, self._unready, self._young_since = [], [], math.inf
-        self._refusal = None
+        self._trouble = None
 
     def _groups(self, now: float) -> Iterator[Group]:
         size = self._policy.batch if isinstance(self._policy.batch, int) else 1
@@ -164,7 +166,8 @@ class Inbox:
                     yield Group(group)
                     group = []
             elif self._is_hopeless(seen, objection, now) and not group:
-                yield Group([seen], given_up(seen.unit.name, objection.reason, self._policy.give_up_after))
+                failure = given_up(seen.unit.name, objection.reason, self._policy.give_up_after)
+                yield Group([seen], failure, self._lacks(seen.unit))
             else:
                 self._leave(seen)
         if group:
@@ -188,7 +191,23 @@ class Inbox:
     def _is_hopeless(self, seen: Sighting, objection: NotReady, now: float) -> bool:
         # One error in reading a file that has waited its turn for an hour is no reason to fail it.
         since = seen.objected_since if objection.is_error else seen.since
-        return now - since >= self._policy.give_up_after and not self._taker.objection(seen.unit, {})
+        if now - since < self._policy.give_up_after or self._taker.objection(seen.unit, Markers()):
+            return False
+        if has_writer := any(self._candidate(file).has_writer() for file in seen.unit.files):
+            span = format_duration(self._policy.give_up_after)
+            self._trouble = f"{seen.unit.name!r} has not changed for {span}, but {BEING_WRITTEN.reason}."
+        return not has_writer
+
+    def _candidate(self, file: Entry) -> Candidate:
+        root = self._view.root
+        return Candidate(root.filesystem, join(root.path, file.name), file.name, file.size)
+
+    def _lacks(self, unit: Unit) -> tuple[str, ...]:
+        suffix = self._policy.ready.marker_suffix
+        return (
+            *unit.lacks,
+            *([name + suffix for name in self._seen.markers.unmarked(unit)] if suffix else ()),
+        )
 
     def _judge(self, seen: Sighting, now: float) -> NotReady | None:
         unchanged_for = now - seen.since
@@ -200,17 +219,16 @@ class Inbox:
         return seen.objection
 
     def _objections(self, unit: Unit, unchanged_for: float) -> Iterator[NotReady | None]:
-        rule, root = self._policy.ready, self._view.root
-        yield self._taker.objection(unit, self._seen.markers)
-        if unit.awaits:
-            yield NotReady(f"it waits for {unit.awaits}")
+        rule, markers = self._policy.ready, self._seen.markers
+        yield self._taker.objection(unit, markers)
+        if unit.lacks:
+            yield NotReady(f"it waits for {' and '.join(map(repr, unit.lacks))}")
         if rule.marker_suffix:
-            for name in unit.marked_names:
-                if name not in self._seen.markers:
-                    yield NotReady(f"it waits for its marker {leaf(name) + rule.marker_suffix!r}")
+            for name in markers.unmarked(unit):
+                again = " to be written again, since that came before it" if markers.is_stale(name) else ""
+                yield NotReady(f"it waits for its marker {leaf(name) + rule.marker_suffix!r}{again}")
         for file in unit.files:
-            candidate = Candidate(root.filesystem, join(root.path, file.name), file.name, file.size)
-            yield ask(rule, candidate, unchanged_for)
+            yield ask(rule, self._candidate(file), unchanged_for)
 
     def _put_back(self, group: Sequence[Sighting], error: Exception) -> None:
         if not isinstance(error, OSError):
@@ -222,7 +240,9 @@ class Inbox:
                 self._line.extendleft(seen.unit.name for seen in reversed(intact))
                 return
         elif error.errno != errno.EBUSY:
-            self._refusal = describe_error(error)
+            self._trouble = (
+                f"files cannot be moved out of {self._view.root.address!r}. {describe_error(error)}"
+            )
         objection = NotReady(f"it could not be taken ({describe_error(error)})")
         name = group[0].unit.name
         logger.debug("Job %r leaves %r for now: %s", self._context.job.name, name, objection.reason)

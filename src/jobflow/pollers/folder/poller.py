@@ -73,7 +73,7 @@ class Folder(FilePoller):
 
     When it takes them:
         ready: When a file counts as completely written: `Quiet`, `Marker`, `Immediately`, or a function of
-            the file. Default: `Quiet("2s")`.
+            the file. Default: `Quiet("5s")`.
         give_up_after: A file that stays unchanged and not ready for this long goes to `failed`. Default:
             "1h".
         order: "oldest" (the default), "newest", "name" or "name_descending".

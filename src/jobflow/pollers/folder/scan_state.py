@@ -11,6 +11,7 @@ from jobflow.files.names import OURS, digest, leaf
 from jobflow.files.view import FolderView
 from jobflow.model.reports import Wait
 from jobflow.pollers.folder.backlog import Backlog, Sighting
+from jobflow.pollers.folder.markers import Markers
 from jobflow.pollers.folder.units import Batch, Companions, Subfolders, Unit
 from jobflow.protocols.filesystem import Entries, Entry
 from jobflow.state.scopes import UnreadyFiles
@@ -87,7 +88,7 @@ class ScanState:
         self._job = job
         self._earlier: dict[str, tuple[str, float]] = {}
         self.backlog = Backlog()
-        self.markers: dict[str, Entry] = {}
+        self.markers = Markers()
         self.passed_over: dict[str, Wait] = {}
         self.listed = 0
         self._excluded = frozenset[str]()
@@ -114,6 +115,9 @@ class ScanState:
             units = self._batch.units(list(files), sieve.unfinished)
         else:
             units = map(Unit.single, files)
+        if self._marker_suffix:
+            units = iter(listed := list(units))
+            self.markers.update(sieve.markers, listed)
         names, backlog = [], Backlog()
         for unit in units:
             names.append(unit.name)
@@ -122,9 +126,9 @@ class ScanState:
 
         self._log_news(sieve.passed_over)
         self.names, self.backlog = tuple(names), backlog
-        self.markers, self.passed_over = sieve.markers, sieve.passed_over
+        self.passed_over = sieve.passed_over
         self.listed, self._earlier, self._excluded = len(listing.entries), {}, excluded
-        self._settled = None if backlog or sieve.passed_over else listing
+        self._settled = None if backlog or sieve.passed_over or sieve.markers else listing
 
     def _list(self, excluded: frozenset[str], on_error: Callable[[str, OSError], None] | None) -> _Listing:
         subfolders: list[str] = []
@@ -148,7 +152,7 @@ class ScanState:
     def _sighting(self, unit: Unit, now: float) -> Sighting:
         known = self.backlog.get(unit.name)
         if known is not None and known.unit.fingerprint == unit.fingerprint:
-            if known.unit.awaits and not unit.awaits:
+            if known.unit.lacks and not unit.lacks:
                 return Sighting(unit, now)
             known.unit = unit
             return known

@@ -9,6 +9,7 @@ import hashlib
 import math
 from collections.abc import Collection, Mapping, Sequence
 
+from jobflow.files.names import spellings
 from jobflow.model.filestore import FileContext
 from jobflow.protocols.store import Note, Record, Transition
 from jobflow.state.codec import Stored
@@ -115,7 +116,7 @@ class SeenVersions:
         self, present: Collection[str], head: NewVersions, now: float
     ) -> tuple[dict[str, Version], list[str]]:
         """The versions whose names have gone or come back, and the keys of those to forget."""
-        keys, changes, forgotten = set(map(key_of, present)), {}, []
+        keys, changes, forgotten = {key_of(each) for name in present for each in spellings(name)}, {}, []
         for key, fields in self._versions.items():
             version = Version(*fields)
             if (key in keys) != (version.missing_since is None):

@@ -1,12 +1,13 @@
 """The two ways to make items of ready files: moving them into the spool, or noting which version they are."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple, Protocol
+from unicodedata import normalize
 
 from jobflow.files.in_place import InPlaceFiles
 from jobflow.files.intake import OvertakenError, Take
-from jobflow.files.names import folders_of
+from jobflow.files.names import folders_of, spellings
 from jobflow.files.readiness import NotReady
 from jobflow.files.spool import Manifest, Move, ref_of
 from jobflow.files.store import FileStore
@@ -14,6 +15,7 @@ from jobflow.model.fileset import FileSet
 from jobflow.model.filestore import FileContext
 from jobflow.model.found import Found
 from jobflow.pollers.folder.backlog import Sighting
+from jobflow.pollers.folder.markers import Markers
 from jobflow.pollers.folder.scan_state import ScanState
 from jobflow.pollers.folder.seen_versions import SeenVersions, key_of
 from jobflow.pollers.folder.units import Unit
@@ -29,6 +31,7 @@ class Group(NamedTuple):
 
     sightings: Sequence[Sighting]
     failure: str | None = None  # why the item is to fail at once
+    lacks: tuple[str, ...] = ()  # the markers and companions that never came
 
     @property
     def units(self) -> list[Unit]:
@@ -56,9 +59,9 @@ class Taker(Protocol):
 
     def is_new(self, unit: Unit) -> bool: ...
 
-    def objection(self, unit: Unit, markers: Mapping[str, Entry]) -> NotReady | None: ...
+    def objection(self, unit: Unit, markers: Markers) -> NotReady | None: ...
 
-    async def take(self, groups: Sequence[Group], markers: Mapping[str, Entry]) -> Sequence[Exception | None]:
+    async def take(self, groups: Sequence[Group], markers: Markers) -> Sequence[Exception | None]:
         """Make an item of each group, or give its error. Raises `OvertakenError` if the listing is stale."""
 
     async def review(self, seen: ScanState) -> None:
@@ -96,21 +99,22 @@ class SpoolTaker:
     def is_new(self, unit: Unit) -> bool:
         return True
 
-    def objection(self, unit: Unit, markers: Mapping[str, Entry]) -> NotReady | None:
+    def objection(self, unit: Unit, markers: Markers) -> NotReady | None:
         intake = self._files.intake
         if intake.claimed and any(file.name in intake.claimed for file in unit.files):
             cause = f" ({describe_error(intake.obstacle)})" if intake.obstacle else ""
             return NotReady(f"the rest of its batch is taken, and it could not be yet{cause}", is_error=True)
         return None
 
-    async def take(self, groups: Sequence[Group], markers: Mapping[str, Entry]) -> Sequence[Exception | None]:
+    async def take(self, groups: Sequence[Group], markers: Markers) -> Sequence[Exception | None]:
         takes = []
         for group in groups:
             moves = []
             for unit in group.units:
                 moves += [Move(file.name, file) for file in unit.files]
-                moves += [Move(marker.name, marker, "marker") for marker in unit.markers_in(markers)]
-            takes.append(Take(Manifest(moves, together=len(group.sightings) == 1), group.failure))
+                moves += [Move(marker.name, marker, "marker") for marker in markers.of(unit)]
+            manifest = Manifest(moves, together=len(group.sightings) == 1, lacks=group.lacks)
+            takes.append(Take(manifest, group.failure))
         errors = await self._files.intake.take(takes)
         if subfolders := [unit for group in groups for unit in group.units if unit.is_folder]:
             await self._context.run_sync(self._remove_emptied, subfolders)
@@ -161,16 +165,19 @@ class InPlaceTaker:
         self._files.require()
 
     def is_new(self, unit: Unit) -> bool:
-        known = self._seen_versions.version_of(unit.name)
-        return known is None or known.files != _stamp(unit.files)
+        return not any(map(self._has_had, _in_each_form(unit)))
 
-    def objection(self, unit: Unit, markers: Mapping[str, Entry]) -> NotReady | None:
+    def _has_had(self, unit: Unit) -> bool:
         known = self._seen_versions.version_of(unit.name)
-        if known is not None and known.markers and known.markers == _stamp(unit.markers_in(markers)):
+        return known is not None and known.files == _stamp(unit.files)
+
+    def objection(self, unit: Unit, markers: Markers) -> NotReady | None:
+        known = self._seen_versions.version_of(unit.name)
+        if known is not None and known.markers and known.markers == _stamp(markers.of(unit)):
             return NotReady("its marker is still the one that announced its last version")
         return None
 
-    async def take(self, groups: Sequence[Group], markers: Mapping[str, Entry]) -> Sequence[Exception | None]:
+    async def take(self, groups: Sequence[Group], markers: Markers) -> Sequence[Exception | None]:
         context = self._context
         versions, records = await context.run_sync(self._describe, groups, markers)
         claims: list[Note] = []
@@ -181,13 +188,11 @@ class InPlaceTaker:
         context.announce(records)
         return [None] * len(groups)
 
-    def _describe(
-        self, groups: Sequence[Group], markers: Mapping[str, Entry]
-    ) -> tuple[dict[str, Version], list[Record]]:
+    def _describe(self, groups: Sequence[Group], markers: Markers) -> tuple[dict[str, Version], list[Record]]:
         versions, records = dict[str, Version](), []
         for group in groups:
             units = list(filter(self.is_new, group.units))  # the listing may be older than the seen versions
-            versions |= {u.name: Version(_stamp(u.files), _stamp(u.markers_in(markers))) for u in units}
+            versions |= {u.name: Version(_stamp(u.files), _stamp(markers.of(u))) for u in units}
             if refs := tuple(ref_of(file) for unit in units for file in unit.files):
                 records.append(self._context.record_of(self._found, self._new_id(), FileSet("", refs)))
         return versions, records
@@ -195,6 +200,16 @@ class InPlaceTaker:
     async def review(self, seen: ScanState) -> None:
         if seen.is_complete:
             await self._seen_versions.review(seen.names)
+
+
+def _in_each_form(unit: Unit) -> Iterator[Unit]:
+    """A share may list its names in another Unicode form once it is mounted anew."""
+    yield unit
+    if not all(file.name.isascii() for file in unit.files):
+        for form in ("NFC", "NFD"):
+            files = tuple(file._replace(name=normalize(form, file.name)) for file in unit.files)
+            for name in spellings(unit.name):
+                yield unit._replace(name=name, files=files)
 
 
 def _stamp(files: Sequence[Entry]) -> str:

@@ -1,12 +1,12 @@
 """Sorting a listing into units: the files that become ready together and are taken together."""
 
 import posixpath
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 import attrs
 
-from jobflow.files.names import leaf
+from jobflow.files.names import composed
 from jobflow.protocols.filesystem import Entry
 from jobflow.values.errors import ConfigError
 
@@ -19,15 +19,15 @@ class Unit(NamedTuple):
     fingerprint: str
     modified: float
     is_folder: bool = False
-    awaits: str | None = None  # what it lacks to be whole
+    lacks: tuple[str, ...] = ()  # the companions that are missing, or the files that are unfinished
 
     @classmethod
     def of(
-        cls, name: str, files: Iterable[Entry], *, is_folder: bool = False, awaits: str | None = None
+        cls, name: str, files: Iterable[Entry], *, is_folder: bool = False, lacks: tuple[str, ...] = ()
     ) -> "Unit":
         entries = tuple(files)
         fingerprint = repr([(entry.name, entry.fingerprint) for entry in entries])
-        return cls(name, entries, fingerprint, max(entry.modified for entry in entries), is_folder, awaits)
+        return cls(name, entries, fingerprint, max(entry.modified for entry in entries), is_folder, lacks)
 
     @classmethod
     def single(cls, file: Entry) -> "Unit":
@@ -37,9 +37,6 @@ class Unit(NamedTuple):
     def marked_names(self) -> list[str]:
         """The names that need a marker, where markers are the rule."""
         return [self.name] if self.is_folder else [file.name for file in self.files]
-
-    def markers_in(self, markers: Mapping[str, Entry]) -> list[Entry]:
-        return [markers[name] for name in self.marked_names if name in markers] if markers else []
 
 
 @attrs.frozen(init=False)
@@ -69,11 +66,11 @@ class Companions:
                 stem, rank = file.name[: -len(suffix)], self.suffixes.index(suffix)
             else:
                 stem, rank = posixpath.splitext(file.name)[0], len(self.suffixes)
-            families.setdefault(stem, []).append((rank, file))
+            families.setdefault(composed(stem), []).append((rank, file))
         for stem, family in families.items():
             ranks = {rank for rank, _ in family}
-            absent = [repr(leaf(stem) + s) for rank, s in enumerate(self.suffixes) if rank not in ranks]
-            yield Unit.of(stem, (file for _, file in sorted(family)), awaits=" and ".join(absent) or None)
+            absent = tuple(stem + suffix for rank, suffix in enumerate(self.suffixes) if rank not in ranks)
+            yield Unit.of(stem, (file for _, file in sorted(family)), lacks=absent)
 
 
 @attrs.frozen
@@ -88,9 +85,9 @@ class Subfolders:
                 folders.setdefault(folder, []).append(file)
             else:
                 yield Unit.single(file)
-        busy = {path.partition("/")[0]: repr(path) for path in unfinished}
+        busy = {path.partition("/")[0]: (path,) for path in unfinished}
         for folder, members in folders.items():
-            yield Unit.of(folder, sorted(members), is_folder=True, awaits=busy.get(folder))
+            yield Unit.of(folder, sorted(members), is_folder=True, lacks=busy.get(folder, ()))
 
 
 Batch: TypeAlias = int | Companions | Subfolders

@@ -2,19 +2,17 @@
 
 import re
 from collections import Counter
-from unicodedata import normalize
 
-from jobflow.files.names import fitted
+from jobflow.files.names import DEVICE, composed, fitted
 
 # Separators, what Windows and its shares refuse, controls, and the marks that disguise an extension.
 _UNSAFE = re.compile(r'[/\\:*?"<>|\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]')
-_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|$)", re.IGNORECASE)
 
 
 def safe_name(name: str) -> str:
     """One path segment that is not hidden, and so not one of ours. Empty if nothing is left of the name."""
-    name = _UNSAFE.sub("_", normalize("NFC", name).strip()).rstrip(". ")
-    return f"_{name}" if name.startswith(".") or _DEVICE.match(name) else name
+    name = _UNSAFE.sub("_", composed(name).strip()).rstrip(". ")
+    return f"_{name}" if name.startswith(".") or DEVICE.match(name) else name
 
 
 class Namer:
