@@ -18,7 +18,7 @@ from jobflow.files.systems.local import LocalFileSystem
 FILES = {"a.pdf": b"%PDF with no end " * 100, "b.xml": b"<b/>"}
 DAMAGED = b"Subject: damaged\r\nContent-Type: multipart/mixed; boundary=x\r\n\r\nno parts"
 WRITING = ["amid .jobflow-manifest", "after the manifest"]
-TELLING = ["after the record", "after STORE", "after MOVE", "after mail_bookmark"]
+TELLING = ["after the record", "after mail_receipt", "after STORE", "after MOVE", "after mail_bookmark"]
 #: Each message, with the files of its item and the steps that taking it has.
 CASES = {
     "attachments": (message(*FILES.items()), FILES, ["amid a.pdf", "amid b.xml", *WRITING, *TELLING]),

@@ -2,6 +2,8 @@ import hashlib
 import logging
 import os
 import shutil
+import sqlite3
+from contextlib import closing
 from datetime import UTC, date, datetime
 
 import pytest
@@ -188,7 +190,9 @@ async def test_a_message_past_the_limit_is_left_undownloaded_and_reported_once(m
     assert b"FETCH 2 (BODY" in tap.said
     assert b"FETCH 1 (BODY" not in tap.said
     assert mail_server.messages() == {large: ""}
-    assert [record.levelno for record in caplog.records if "max_size" in record.message] == [logging.WARNING]
+    assert [record.levelno for record in caplog.records if "leaves message 1" in record.message] == [
+        logging.WARNING
+    ]
 
     assert await subjects(mail_server.mailbox(max_size=len(large)), db) == ["large"]
 
@@ -255,3 +259,45 @@ async def test_a_new_store_takes_over_waiting_mail_at_once_with_its_data(mail_se
     async with Engine([job], store=":memory:", clock=clock):
         await clock.advance(0.1)
         assert seen == [("waiting", {"b.pdf": b"%PDF-1.7 with no end", "a.pdf": b""})]
+
+
+async def test_receipts_are_kept_only_for_mail_that_is_or_lately_was_in_the_mailbox(mail_server, db, clock):
+    async def receipts_after(days, poller):
+        await clock.advance(f"{days}d")
+        assert await subjects(poller, db, clock=clock) == []
+        with closing(sqlite3.connect(db)) as database:
+            return database.execute(
+                "SELECT count(*) FROM jobflow_notes WHERE scope = 'mail_receipt'"
+            ).fetchone()[0]
+
+    mail_server.deliver(*numbered(1))
+    await collect(mail_server.mailbox(), db, clock=clock)
+    mail_server.deliver(*numbered(2, 3))
+    await collect(moving := mail_server.mailbox(move_to="Imported"), db, clock=clock)
+    assert [await receipts_after(days, moving) for days in (2, 27, 2)] == [3, 3, 1]
+    mail_server.renumber()
+    assert [await receipts_after(40, mail_server.mailbox()) for _ in range(2)] == [1, 1]
+
+
+async def test_mail_that_is_left_on_the_server_is_a_problem_until_it_is_taken(mail_server, db):
+    mail_server.deliver(*numbered(1))
+    for limit, expected in ((10, True), (10**6, False)):
+        job = Job("mail", nothing, poller=mail_server.mailbox(max_size=limit))
+        async with Engine([job], store=db) as engine:
+            await engine.drain()
+            assert ("1 message(s) are left" in await problems(engine)) == expected
+
+
+async def test_a_refused_login_is_not_tried_again_for_minutes(mail_server, clock):
+    mail_server.deliver(*numbered(1))
+    with wiretap(mail_server) as relay:
+        job = Job("mail", nothing, poller=mail_server.mailbox(password="new", **relay.settings))
+        async with Engine([job], store=":memory:", clock=clock) as engine:
+            await clock.advance("4m")
+            await engine.drain()
+            assert "so that no account is locked" in await problems(engine)
+            assert relay.said.count(b"AUTHENTICATE") == 1
+            mail_server.set_password("new")
+            await clock.advance("2m")
+            await engine.drain()
+            assert (await problems(engine), len(await engine.items())) == ("", 1)

@@ -1,8 +1,11 @@
 import base64
+import binascii
 import os
+import subprocess
 from email import message_from_bytes, policy
 
 import pytest
+from support.documents import PDF, zipped
 from support.dovecot import message
 from support.flows import files_in, nothing, queued
 from support.mail import collect
@@ -47,6 +50,14 @@ NAMES = {
     'filename="roh-ü.pdf"'.encode(): "roh-ü.pdf",
     b'filename="scan[1] #2; 100%.pdf"': "scan[1] #2; 100%.pdf",
     b'filename="Invoice 12/2026.pdf"': "Invoice 12_2026.pdf",
+    b"filename='single.pdf'": "single.pdf",
+    b"filename=no quotes.pdf size=4": "no quotes.pdf",
+    b'filename="an "inner" quote.pdf"': "an _inner_ quote.pdf",
+    b'filename="unclosed.pdf': "unclosed.pdf",
+    b"filename*=UTF-8''both.pdf; filename*0=bo; filename*1=th.pdf": "both.pdf",
+    b'filename="=?latin1?Q?8-bit \xe4\x80.pdf?="': "8-bit ä€.pdf",
+    b'filename="=?gb2312?B?sGzGsS5wZGY=?="': "發票.pdf",
+    b"filename*=windows-874''%E3%BA.pdf": "ใบ.pdf",
     b'filename="../x"': "_.._x",
     b"filename*=utf-8''..%2F..%2F..%2F..%2Fy": "_.._.._.._.._y",
     b'filename="/tmp/absolute.pdf"': "_tmp_absolute.pdf",
@@ -142,6 +153,110 @@ async def test_a_long_body_is_cut_and_the_original_can_be_a_file(read):
 async def test_sloppy_headers_and_bodies_are_read_as_far_as_they_go(read, raw, expected):
     data, files = await read(raw)
     assert ({field: data[field] for field in expected}, files) == (expected, {})
+
+
+def encoded(name, content, kind=b"application/octet-stream"):
+    return part(b"filename=" + name, base64.encodebytes(content).replace(b"\n", b"\r\n"), kind)
+
+
+SCAN = PDF.ljust(114)  # two full lines of base64, with no padding to show where it ends
+HOLDS_A_PDF = {
+    "no extension": multipart(encoded(b"Invoice", SCAN, b"application/pdf")),
+    "a made-up type": multipart(encoded(b"Invoice", SCAN, b"application/x-pdf")),
+    "only its content says so": multipart(encoded(b"ATT00001", SCAN)),
+    "the other name": multipart(encoded(b"a", SCAN, b"application/octet-stream; name=a.pdf")),
+    "no semicolons": multipart(encoded(b"a.pdf", SCAN)).replace(b"; ", b" "),
+    "an eml of any type": multipart(encoded(b"x.EML", multipart(encoded(b"a.pdf", SCAN)))),
+    "a Mac's two halves": multipart(
+        multipart(
+            encoded(b"a.pdf", b"\0\5\x16\7 icon", b"application/applefile"),
+            encoded(b"a.pdf", SCAN),
+            boundary=b"mac",
+        )
+    ),
+    "a footer": encoded(b"a.pdf", SCAN) + b"\r\nDisclaimer\r\nScanned by a gateway\r\n",
+    "a footer with a rule": encoded(b"a.pdf", SCAN) + b"-- \r\nScanned\r\n",
+    "blank lines": encoded(b"a.pdf", SCAN).replace(b"\r\n", b"\r\n\r\n").replace(b"\r\n\r\nC", b"\r\nC"),
+    "uuencoded in the text": b"\r\nHello\r\nbegin 644 a.pdf\r\n%s`\r\nend\r\n"
+    % b"".join(binascii.b2a_uu(SCAN[n : n + 45]) for n in range(0, 114, 45)),
+    "beside harmless damage": multipart(
+        encoded(b"a.pdf", SCAN),
+        b"Content-Type: message/rfc822\r\n\r\nContent-Type: multipart/mixed; boundary=none\r\n\r\n",
+        b"Content-Type: multipart/alternative; boundary=z\r\n\r\n--z--",
+        multipart(encoded(b"logo.png", bytes(99)), boundary=b"one").replace(b"=one", b"=other"),
+        part(b"filename=b.png", b"!", b"image/png"),
+        encoded(b"winmail.dat", b"\x78\x9f\x3e\x22 only formatting"),
+        encoded(b"pictures.zip", zipped(**{"a.png": ""})),
+    ),
+}
+
+
+@pytest.mark.parametrize("how", HOLDS_A_PDF)
+async def test_a_pdf_is_found_however_it_was_sent_and_keeps_its_bytes(read, how):
+    _, files = await read(HOLDS_A_PDF[how], pattern="*.pdf")
+    assert [(name.endswith(".pdf"), content) for name, content in files.items()] == [(True, SCAN)]
+
+
+@pytest.fixture
+def openssl(tmp_path):
+    def run(command, content=b""):
+        arguments = ["openssl", *command.split()]
+        return subprocess.run(arguments, input=content, cwd=tmp_path, check=True, capture_output=True).stdout
+
+    run("req -x509 -newkey rsa:2048 -nodes -subj /CN=test -keyout key -out cert")
+    return run
+
+
+@pytest.mark.parametrize("options", ["", "-stream"])
+async def test_signed_mail_and_signed_files_are_opened(read, openssl, options):
+    sign = f"cms -sign -nodetach -binary -signer cert -inkey key {options}"
+    signed_file = encoded(b"b.pdf.p7m", openssl(f"{sign} -outform DER", SCAN * 50))
+    raw = openssl(sign, multipart(b"\r\nHello", encoded(b"a.pdf", SCAN), signed_file))
+    data, files = await read(raw, pattern="*.pdf")
+    assert (data["text"], files) == ("Hello", {"a.pdf": SCAN, "b.pdf": SCAN * 50})
+
+
+@pytest.mark.parametrize("pattern", ["*", "*.pdf"])
+async def test_encrypted_mail_fails_even_where_an_attachment_is_required(mail_server, openssl, pattern):
+    mail_server.deliver(openssl("cms -encrypt -aes128 cert", multipart(part())))
+    job = Job("mail", nothing, poller=mail_server.mailbox(pattern=pattern, require_attachment=True))
+    async with Engine([job], store=":memory:") as engine:
+        await engine.drain()
+        [item] = await engine.items()
+    assert (item.state, "'smime.p7m' is encrypted" in item.error) == ("failed", True)
+
+
+WINMAIL = encoded(b"winmail.dat", b"\x78\x9f\x3e\x22\1\0\2\2\x90\6\0", b"application/ms-tnef")
+MAY_HIDE_A_PDF = {
+    "Outlook's own format": WINMAIL,
+    "'a.zip' may hold a file that matches": encoded(b"a.zip", zipped(**{"in/b.pdf": PDF})),
+    "'a.msg' may hold": encoded(b"a.msg", b"Outlook"),
+    "its sender has split": b"Content-Type: message/partial; number=1\r\n\r\n" + part(),
+    "it is encrypted": b"Content-Type: multipart/encrypted; boundary=z\r\n\r\n--z\r\n\r\n1\r\n--z--",
+    "the base64 of 'x.eml' is broken": part(b"filename=x.eml", b"QUJD\r\nQU*D", b"message/rfc822"),
+    "as application/applefile": encoded(b"b.pdf", b"\0\5\x16\0" + PDF, b"application/applefile"),
+    "the S/MIME of 'b.p7m' is broken": encoded(b"b.p7m", b"nonsense"),
+    "boundary between its parts": b"\r\n--lost\r\n" + part(),
+    "are broken": b"Content-Type: application/octet-stream;\r\nname=b.pdf\r\n\r\n%PDF",
+}
+
+
+@pytest.mark.parametrize("cause", MAY_HIDE_A_PDF)
+async def test_a_part_that_may_hide_a_pdf_fails_its_item_and_keeps_the_sound_ones(mail_server, cause):
+    mail_server.deliver(raw := multipart(part(), MAY_HIDE_A_PDF[cause]))
+    job = Job("mail", nothing, poller=mail_server.mailbox(pattern="*.pdf"))
+    async with Engine([job], store=":memory:") as engine:
+        await engine.drain()
+        [item] = await engine.items()
+    assert (item.state, cause in item.error) == ("failed", True), item.error
+    failed = files_in(mail_server.folder / "failed")
+    assert (failed["a.pdf"], failed["message.eml"]) == (b"%PDF", raw)
+
+
+async def test_a_pattern_may_ask_for_a_wrapper_itself(read):
+    forward = b"Content-Type: message/rfc822\r\n\r\nSubject:  as\r\n  sent\r\n\r\n"
+    _, files = await read(multipart(WINMAIL, forward), pattern="winmail.dat, *.eml")
+    assert (list(files), files["attachment.eml"]) == (["winmail.dat", "attachment.eml"], forward[32:])
 
 
 def nested(depth):

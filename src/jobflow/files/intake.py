@@ -27,7 +27,7 @@ from jobflow.model.filestore import FileContext
 from jobflow.model.found import Found
 from jobflow.protocols.filesystem import FileChangedError
 from jobflow.protocols.store import Note, Record, Transition, Where
-from jobflow.state.scopes import INTAKE, LOCKS, Holder, ItemId
+from jobflow.state.scopes import INTAKE, LOCKS, Holder, MailReceipt
 from jobflow.values.errors import JobflowError
 
 logger = logging.getLogger(__name__)
@@ -248,7 +248,9 @@ class Intake:
                 continue
             seen.add(mark)
             records.append(record := self._record_of(_Arrival(files, data, failure), key))
-            receipts += [receipt.scope.absent(receipt.name).replaced_by(ItemId(record.id))] if receipt else []
+            receipts += (
+                [receipt.scope.absent(receipt.name).replaced_by(MailReceipt(record.id))] if receipt else []
+            )
         return records, receipts
 
     def _record_of(self, arrival: _Arrival, key: str | None) -> Record:

@@ -9,7 +9,7 @@ import attrs
 from jobflow.files.readiness import Readiness
 from jobflow.files.systems import Place
 from jobflow.state.codec import Scope
-from jobflow.state.scopes import ItemId
+from jobflow.state.scopes import MailReceipt
 from jobflow.values.data import Tag
 from jobflow.values.times import Forever
 
@@ -17,7 +17,7 @@ from jobflow.values.times import Forever
 class Receipt(NamedTuple):
     """The note that says that something was received. It is stored with the item, and outlives it."""
 
-    scope: Scope[ItemId]
+    scope: Scope[MailReceipt]
     name: str
     failure: str | None = None  # why the item is to fail at once
 

@@ -84,6 +84,15 @@ class NewVersions(NamedTuple):
     versions: Mapping[str, Version] = {}
 
 
+class MailReceipt(NamedTuple):
+    """The item that a message made, and where the message was last seen."""
+
+    item: str = ""
+    numbering: str = ""  # a digest of the mailbox and its UIDVALIDITY. Format 1 did not record it
+    uids: tuple[int, ...] = ()
+    missing_since: float | None = None
+
+
 class Bookmark(NamedTuple):
     """How far a job has read a mailbox. It only saves work: the receipts decide what is new."""
 
@@ -91,6 +100,7 @@ class Bookmark(NamedTuple):
     through: int = 0  # every UID up to this is dealt with, or is in `left`
     # The messages to look at again, with a code and a clause for why. A poll changes only its own copy.
     left: dict[int, tuple[str, str]] = {}  # noqa: RUF012
+    reviewed: float | None = None  # when the receipts were last compared with the mailbox
 
 
 # A job whose entry cannot be read must not run: it may have been on hold.
@@ -116,5 +126,5 @@ VERSIONS = Scope("seen", Version())  # a digest of the file's name
 NEW_VERSIONS = Scope("seen", NewVersions())  # "head"
 CONTENTS_TIDIED = Scope("content_tidied", Moment())  # job
 
-MAIL_RECEIPTS = Scope("mail_receipt", ItemId())  # a hash of the message, and the job
+MAIL_RECEIPTS = Scope("mail_receipt", MailReceipt())  # a hash of the message, and the job
 MAIL_BOOKMARKS = Scope("mail_bookmark", Bookmark())  # job

@@ -1,5 +1,6 @@
 """Telling from a file's structure that it is cut short. Each check takes linear time, and a few megabytes."""
 
+import io
 import posixpath
 import re
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 from jobflow.files.formats import binary, text
 from jobflow.files.formats.content import Content, CutShortError, Ending, TooComplexError
 
-__all__ = ["Ending", "judge"]
+__all__ = ["Ending", "extension_for", "judge"]
 
 
 class Format(NamedTuple):
@@ -65,3 +66,9 @@ def judge(stream: BinaryIO, name: str) -> tuple[Ending, str]:
     if ending is Ending.DAMAGED and named not in (None, kind):
         return unlike
     return ending, f"it has bytes after its {kind.name} end mark"
+
+
+def extension_for(start: bytes) -> str:
+    """The usual extension of the format that some content starts like, if any."""
+    head = Content(io.BytesIO(start)).head
+    return next((each.extensions[0] for each in FORMATS if re.match(each.signature, head)), "")

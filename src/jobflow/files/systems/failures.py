@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import ParamSpec, TypeVar
 
 from jobflow.protocols.filesystem import Entry, FileChangedError
+from jobflow.runtime.logins import LoginBackoff
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -52,6 +53,7 @@ class Guard:
     def __init__(self, origin: str, options: Mapping[str, object]) -> None:
         self._origin = origin
         self._secrets = sorted(_secrets(options), key=len, reverse=True)
+        self._backoff = LoginBackoff()
 
     def __call__(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
@@ -61,11 +63,19 @@ class Guard:
         raise failure  # out here, so that the original is not chained to it
 
     def connecting(self, connect: Callable[[], T]) -> T:
-        """Like a call, but a missing key or certificate file must not pass for a missing document."""
+        """Like a call, for one that logs in. It raises `PermissionError` if the login is refused."""
+        if refusal := self._backoff.refusal:
+            raise PermissionError(refusal)
+        failure: OSError
         try:
-            return self(connect)
-        except FileNotFoundError as error:
+            connection = self(connect)
+        except FileNotFoundError as error:  # a missing key must not pass for a missing document
             failure = ConnectionError(f"{self._origin}: a file that is needed to connect is missing: {error}")
+        except PermissionError as error:
+            failure = PermissionError(self._backoff.refused(str(error)))
+        else:
+            self._backoff.accepted()
+            return connection
         raise failure
 
     def _cleaned(self, error: Exception) -> OSError:

@@ -8,14 +8,16 @@ from functools import partial
 from itertools import islice
 
 from jobflow.files.intake import OvertakenError
+from jobflow.files.names import digest
 from jobflow.files.store import FileStore
 from jobflow.model.filestore import FileContext
 from jobflow.model.reports import PollReport, Wait
+from jobflow.pollers.mail import receipts
 from jobflow.pollers.mail.connection import MailConnection
 from jobflow.pollers.mail.letter import read_letter
-from jobflow.pollers.mail.receipts import receipt_for
 from jobflow.pollers.mail.session import Envelope, MailError, Numbering
 from jobflow.pollers.mail.settings import MailSettings
+from jobflow.runtime.logins import LoginBackoff
 from jobflow.state.scopes import MAIL_BOOKMARKS, Bookmark
 from jobflow.values.data import describe_error, to_json
 from jobflow.values.errors import JobflowError
@@ -26,6 +28,8 @@ logger = logging.getLogger(__name__)
 LOOK_SECONDS = 10
 #: How often, in seconds, the messages that were left on the server are tried again.
 REVIEW_INTERVAL = 300
+#: How often, in seconds, the receipts are compared with the mailbox.
+RECEIPTS_INTERVAL = 86_400
 MAX_NAMED = 200
 
 
@@ -39,9 +43,10 @@ class Collector:
         self._context = context
         self._files = context.files
         self._next_review = -math.inf
+        self._backoff = LoginBackoff(context.clock.monotonic)
 
     async def look(self) -> None:
-        imap = MailConnection(self._settings, self._context)
+        imap = MailConnection(self._settings, self._context, self._backoff)
         try:
             await self._files.connect(create=True)
             if self._files.needs_sweep():
@@ -68,13 +73,32 @@ class Collector:
 
         dealt_with = await self._work_through(imap, uids, bookmark)
         bookmark = bookmark._replace(through=max([bookmark.through, *uids[:dealt_with]]))
+        if len(line) == dealt_with:
+            bookmark = await self._review_receipts(imap, bookmark)
         if bookmark != note.value:  # if another engine writes one first, that is as good
             await note.write(context.store, bookmark, context.clock.time())
         for _ in range(dealt_with):
             line.popleft()
-        context.report(self._intake(bookmark, len(line)))
+        context.report(report := self._intake(bookmark, len(line)))
+        if report.blocked:
+            first, why = next(iter(report.left.items()))
+            context.warn(
+                f"{report.blocked} message(s) are left in {settings.address}. For {first}, {why.detail}."
+            )
         if line:
             context.look_again(None if pace and not context.slot.draining else 0)
+
+    async def _review_receipts(self, imap: MailConnection, bookmark: Bookmark) -> Bookmark:
+        now = self._context.clock.time()
+        if bookmark.reviewed is not None:
+            if abs(now - bookmark.reviewed) < RECEIPTS_INTERVAL:
+                return bookmark
+            present = set(await imap.call("searching", imap.session.uids_after, 0, None))
+            await receipts.review(self._context, self._numbering(imap), present, min(now, bookmark.reviewed))
+        return bookmark._replace(reviewed=now)
+
+    def _numbering(self, imap: MailConnection) -> str:
+        return digest(f"{self._settings.address} {imap.numbering.validity}")
 
     def _resume(self, stored: Bookmark, numbering: Numbering) -> Bookmark:
         """A copy of the stored bookmark if it still applies, or else one at the start."""
@@ -110,7 +134,7 @@ class Collector:
             return 0
         settings, clock = self._settings, self._context.clock
         envelopes = {each.uid: each for each in await imap.call("listing", imap.session.envelopes, uids)}
-        stop_at, dealt_with, safe = clock.monotonic() + LOOK_SECONDS, 0, []
+        stop_at, dealt_with, taken = clock.monotonic() + LOOK_SECONDS, 0, {}
         for uid in uids:
             earlier = bookmark.left.pop(uid, None)
             if uid in envelopes:
@@ -118,11 +142,13 @@ class Collector:
                 content = await self._fetch(imap, envelope)
                 if isinstance(content, Wait):
                     self._leave(envelope, content, earlier, bookmark)
-                elif await self._take(envelope, content):
-                    safe.append(uid)
+                elif receipt := await self._take(envelope, content):
+                    taken[uid] = receipt
             dealt_with += 1
             if clock.monotonic() >= stop_at:
                 break
+        if safe := list(taken):
+            await receipts.locate(self._context, self._numbering(imap), taken)
         if safe and settings.mark:
             await imap.call("marking mail", imap.session.mark, safe, settings.mark)
         if safe and settings.move_to:
@@ -148,19 +174,19 @@ class Collector:
             await imap.reopen()  # which raises if the trouble is the server's, and not this message's
         return Wait("unavailable", trouble)
 
-    async def _take(self, envelope: Envelope, raw: bytes) -> bool:
-        """Make the message's item, unless it has one. Returns False if it is passed over and gets none."""
+    async def _take(self, envelope: Envelope, raw: bytes) -> str | None:
+        """Make the message's item, unless it has one. Gives its receipt's name, if it gets one."""
         context, settings = self._context, self._settings
         read = partial(read_letter, raw, envelope.received, self._patterns, original=settings.original)
         data, files = await context.run_sync(read)
         if settings.require_attachment and not data["attachments"] and not data["damage"]:
-            return False
-        receipt = receipt_for(context.job.name, data)
+            return None
+        receipt = receipts.receipt_for(context.job.name, data)
         if await receipt.scope.read(context.store, [receipt.name]):
             logger.info("Job %r has taken message %d before.", context.job.name, envelope.uid)
         else:
             await self._files.intake.receive(data, files)
-        return True
+        return receipt.name
 
     def _leave(
         self, envelope: Envelope, why: Wait, earlier: tuple[str, str] | None, bookmark: Bookmark

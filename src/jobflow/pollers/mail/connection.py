@@ -6,8 +6,9 @@ from functools import partial
 from typing import TypeVar, TypeVarTuple
 
 from jobflow.model.context import Context
-from jobflow.pollers.mail.session import ImapSession, MailError, Numbering
+from jobflow.pollers.mail.session import ImapSession, LoginRefusedError, MailError, Numbering
 from jobflow.pollers.mail.settings import MailSettings
+from jobflow.runtime.logins import LoginBackoff
 from jobflow.values import checks
 
 T = TypeVar("T")
@@ -20,14 +21,22 @@ class MailConnection:
     session: ImapSession
     numbering: Numbering
 
-    def __init__(self, settings: MailSettings, context: Context) -> None:
+    def __init__(self, settings: MailSettings, context: Context, backoff: LoginBackoff) -> None:
+        self._backoff = backoff
         self._settings = settings
         self._context = context
 
     async def open(self) -> None:
+        if refusal := self._backoff.refusal:
+            raise MailError(refusal)
         session = self.session = ImapSession(self._settings, await self._secret())
         await self.call("connecting", session.connect)
-        await self.call("logging in", session.log_in)
+        try:
+            await self.call("logging in", session.log_in)
+        except LoginRefusedError as error:
+            error.args = (self._backoff.refused(str(error)),)
+            raise
+        self._backoff.accepted()
         self.numbering = await self.call("opening the mailbox", session.select)
 
     async def reopen(self) -> None:

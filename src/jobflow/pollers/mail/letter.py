@@ -2,14 +2,15 @@
 
 import email.utils
 import hashlib
-import mimetypes
 from datetime import UTC, datetime
 from email.message import Message
 from typing import Any, NamedTuple
 
 from jobflow.files.patterns import Patterns
-from jobflow.pollers.mail.mime import Parser, Part, UnreadableError, decoded, parse_headers, text_of
-from jobflow.pollers.mail.names import Namer, safe_name
+from jobflow.pollers.mail.headers import decoded, plain, text_of
+from jobflow.pollers.mail.mime import Part, UnreadableError, parse_headers
+from jobflow.pollers.mail.names import Namer
+from jobflow.pollers.mail.unpacking import BODIES, Unpacker
 from jobflow.values.data import describe_error, encode_data
 
 #: The characters of each body, and of each other text, that an item's data holds.
@@ -17,7 +18,6 @@ MAX_BODY, MAX_FIELD = 20_000, 1000
 
 ORIGINAL = "message.eml"
 
-_BODIES = {"text/plain": "text", "text/html": "html"}
 # Newer Pythons give no address at all for `a@example.com <a@example.com>`, which is common.
 _LENIENT = {"strict": False} if getattr(email.utils, "supports_strict_parsing", False) else {}
 
@@ -30,12 +30,14 @@ class Letter(NamedTuple):
 
 
 def read_letter(raw: bytes, received: datetime | None, patterns: Patterns, *, original: bool) -> Letter:
-    """A message that cannot be read gives a letter too: its one file is the message, and it says why."""
+    """A message that cannot be read in full gives a letter too, which says why and has it as a file."""
     facts = {"received": received and received.isoformat(), "sha256": hashlib.sha256(raw).hexdigest()}
     headers = _headers(Message())
     try:
         headers = _headers(parse_headers(raw))
-        contents, files = _contents(raw, patterns, Namer(ORIGINAL) if original else Namer())
+        found = Unpacker(raw, patterns)
+        original |= bool(found.damage)
+        contents, files = _contents(found, Namer(ORIGINAL) if original else Namer())
         letter = Letter(headers | facts | contents, files | ({ORIGINAL: raw} if original else {}))
         encode_data(letter.data)
     except Exception as error:  # what a stranger sends must not stop the mail behind it
@@ -57,14 +59,14 @@ def _headers(message: Message) -> dict[str, Any]:
         },
         "subject": decoded(message.get("subject", ""))[:MAX_FIELD],
         "date": _date(message.get("date", "")),
-        "message_id": message.get("message-id", "")[:MAX_FIELD] or None,
-        "in_reply_to": message.get("in-reply-to", "")[:MAX_FIELD] or None,
+        "message_id": plain(message.get("message-id", ""))[:MAX_FIELD] or None,
+        "in_reply_to": plain(message.get("in-reply-to", ""))[:MAX_FIELD] or None,
     }
 
 
 def _addresses(message: Message, field: str) -> list[tuple[str, str]]:
     pairs = email.utils.getaddresses([message.get(field, "")], **_LENIENT)
-    return [(name, address) for name, address in pairs if "@" in address]
+    return [(name, plain(address)) for name, address in pairs if "@" in address]
 
 
 def _date(text: str) -> str | None:
@@ -79,33 +81,21 @@ def _no_contents() -> dict[str, Any]:
     return {"text": "", "html": "", "truncated": False, "attachments": [], "ignored": [], "damage": None}
 
 
-def _contents(raw: bytes, patterns: Patterns, namer: Namer) -> tuple[dict[str, Any], dict[str, bytes]]:
-    parser, data, files = Parser(), _no_contents(), {}
-    for part, forwarded in parser.leaves(parser.parse(raw)):
-        kind, given = part.get_content_type(), part.name
-        if kind in _BODIES and not given and part.get_content_disposition() != "attachment":
-            if not forwarded:
-                _add_body(data, _BODIES[kind], part)
-            continue
-        name = safe_name(given) or f"attachment{_extension(kind)}"
-        if not patterns.matches(name):
-            data["ignored"].append(name[:MAX_FIELD])
-            continue
-        name = namer.unique(name)
-        files[name] = part.exact_content()
-        data["attachments"].append({"name": name, "sent_as": given[:MAX_FIELD], "type": kind[:MAX_FIELD]})
-        if part.cut_off:
-            data["damage"] = f"The message has no proper end, so {name!r} may be cut short."
+def _contents(found: Unpacker, namer: Namer) -> tuple[dict[str, Any], dict[str, bytes]]:
+    data, files = _no_contents(), {}
+    data["ignored"] = [name[:MAX_FIELD] for name in found.ignored]
+    for part in found.bodies:
+        _add_body(data, BODIES[part.kind], part)
+    for wanted, sent_as, kind, content in found.attachments:
+        files[name := namer.unique(wanted)] = content
+        data["attachments"].append({"name": name, "sent_as": sent_as[:MAX_FIELD], "type": kind[:MAX_FIELD]})
+    if found.damage:
+        data["damage"] = f"The message cannot be read in full: {'; '.join(found.damage[:5])}."
     return data, files
 
 
 def _add_body(data: dict[str, Any], field: str, part: Part) -> None:
-    text = text_of(part.content(), part.get_content_charset()).replace("\r\n", "\n")
+    text = text_of(part.content(), part.parameter("charset")).replace("\r\n", "\n")
     whole = "\n".join(filter(None, [data[field], text]))
     data[field] = whole[:MAX_BODY]
     data["truncated"] |= len(whole) > MAX_BODY
-
-
-def _extension(kind: str) -> str:
-    # The standard library's first choice for application/xml is .xsl.
-    return ".xml" if kind == "application/xml" else mimetypes.guess_extension(kind) or ""

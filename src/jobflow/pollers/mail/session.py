@@ -31,6 +31,10 @@ class MailError(JobflowError):
     """The server is out of reach or refused something. It holds no credential, and has no cause."""
 
 
+class LoginRefusedError(MailError):
+    """The server has said no to the username, and the password or token."""
+
+
 class Numbering(NamedTuple):
     """How the server numbers the messages of a mailbox: its UIDVALIDITY and UIDNEXT."""
 
@@ -100,11 +104,14 @@ class ImapSession:
                 return command(*args)
         except (OSError, ValueError, imaplib.IMAP4.error) as error:
             cause = self._describe(error)
+            # UNAVAILABLE is the server's code for having been unable to check.
+            is_no = type(error) is imaplib.IMAP4.error and "[UNAVAILABLE]" not in cause
+            kind = LoginRefusedError if is_no and command == self.log_in else MailError
         finally:
             if self._closed:
                 self.close()
         # Raised outside `except`, so that the original error, which may quote a password, is not attached.
-        raise MailError(f"{self._settings.address} failed while {doing}: {cause}")
+        raise kind(f"{self._settings.address} failed while {doing}: {cause}")
 
     def _describe(self, error: Exception) -> str:
         if isinstance(error, TimeoutError):
