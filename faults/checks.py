@@ -81,7 +81,11 @@ def _work_left(world, items):
         if world.scenario.in_place:
             left += paths if content not in ledger.handled and not _has_failed(world, items, content) else []
         else:
-            left += [path for path in paths if not path.startswith((*world.archives, "/taken"))]
+            # A late engine's draft waits for the next sweep, which is checked afterwards.
+            at_rest = (*world.archives, "/taken")
+            left += [
+                path for path in paths if not path.startswith(at_rest) and "/.jobflow-draft-" not in path
+            ]
     return left
 
 
@@ -127,7 +131,8 @@ async def _check_records(world, process, viewer):
 
 def _check_nothing_is_left_in_failed(world):
     ledger = world.ledger
-    if world.store_was_lost or (world.scenario.keep_records and "cancel" in world.scenario.habits):
+    may_outlast_record = "cancel" in world.scenario.habits or ledger.allows_doubles
+    if world.store_was_lost or (world.scenario.keep_records and may_outlast_record):
         return  # the record that could be retried has gone
     for content, paths in ledger.places().items():
         if len(paths) == ledger.owed[content] and content not in ledger.foreign:

@@ -135,6 +135,12 @@ class Disk:
             if not change.durable and any(directory is node for directory, _, _ in change.edits):
                 change.persist()
 
+    def forget_old_names(self, file):
+        """Keep a power cut from bringing back a link to a file that somebody has taken away since."""
+        for change in self._changes:
+            if any(old is file for _, _, old in change.edits):
+                change.persist()
+
     def sync_all(self):
         for change in self._changes:
             change.durable = True

@@ -181,6 +181,7 @@ def meddle(world):
 def _carry(source_disk, source, target_disk, target):
     """As `mv` does, which keeps the time of modification, and on one device the inode too."""
     file = source_disk.find(source)
+    source_disk.forget_old_names(file)
     target_disk.make_folders(target.rpartition("/")[0])
     if target_disk.bucket or source_disk is not target_disk:
         copy, change = target_disk.create(target, file.content)
