@@ -43,7 +43,7 @@ async def test_a_client_in_another_process_can_say_why_each_thing_waits(store, i
         names = ["gated", "daytime", "urgent", "bulk", "flaky", "check", "paused", "elsewhere"]
         ids = {name: (await engine.submit(name)).id for name in names}
         ids["second urgent"] = (await engine.submit("urgent")).id
-        await clock.advance("4s")
+        await clock.advance("7s")
         drop(inbox, "young.xml", "<a/>")
         await clock.advance("1s")
 
@@ -65,7 +65,7 @@ async def test_a_client_in_another_process_can_say_why_each_thing_waits(store, i
             "elsewhere": ("no_engine", None, None),
         }
         assert await facts("nightly") == ("schedule", None, start + 2 * hour)
-        assert await facts("young.xml") == ("not_ready", None, start + timedelta(seconds=6.5))
+        assert await facts("young.xml") == ("not_ready", None, start + timedelta(seconds=12.5))
         files = ["cut.xml", inbox / "cut.xml", "A.XML", "whole.xml", "a.pdf", ".a.xml", "absent.xml"]
         assert [(await facts(name))[0] for name in files] == [
             *("not_ready", "not_ready", "other_case", "done", "pattern", "ignored", "not_seen")

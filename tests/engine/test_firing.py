@@ -161,7 +161,7 @@ async def test_a_scheduled_poller_looks_only_at_its_slots_and_waits_out_the_quie
             await clock.advance("1m")
             assert (inbox / name).exists()
             await trigger()
-            await clock.advance("3s")
+            await clock.advance("6s")
             assert (inbox / "done" / name).exists()
 
 

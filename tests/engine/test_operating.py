@@ -89,7 +89,7 @@ async def test_remove_refuses_unfinished_items_unless_told_to_cancel_them(store,
     drop(inbox, "a.txt")
     async with Engine([], store=store, clock=clock, kinds=KINDS) as engine:
         await engine.define("read", "wait", poller=Folder(inbox), state="active")
-        await clock.advance("3s")
+        await clock.advance("6s")
         with pytest.raises(StateError, match="items='cancel'"):
             await engine.remove("read")
     async with Client(store, clock=clock) as client:
@@ -209,7 +209,7 @@ async def test_an_engine_that_cannot_build_a_job_any_more_lets_another_poll_it(s
         async with Engine(store=store, clock=clock, kinds={"old": nothing, "new": nothing}) as second:
             await second.define("read", "new", poller=Folder(inbox))
             drop(inbox, "a")
-            await clock.advance("5s")
+            await clock.advance("8s")
             assert await states(second) == ["done"]
 
 

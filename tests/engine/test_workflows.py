@@ -22,11 +22,13 @@ async def test_an_item_keeps_its_id_files_tags_and_history_and_each_step_has_its
         Job("ocr", step, poller=Folder(inbox, tags={"profile": "p"}), retry=retry, then="index"),
         Job("index", step, retry=retry),
     ]
-    drop(inbox, "a.tif", "scan")
+    drop(inbox, "a.tif", "<scan/>")
     async with Engine(jobs, store=store, clock=clock) as engine:
         await engine.drain()
         [item] = await engine.items()
-    assert seen == [(job, attempt, item.id, b"scan", "p") for job in ("ocr", "index") for attempt in (1, 2)]
+    assert seen == [
+        (job, attempt, item.id, b"<scan/>", "p") for job in ("ocr", "index") for attempt in (1, 2)
+    ]
     assert (item.state, item.data) == ("done", ["ocr", "index"])
     assert [(entry.job, entry.what) for entry in item.history] == [
         (job, what) for job in ("ocr", "index") for what in ("error", "done")

@@ -92,7 +92,7 @@ def exported(folder):
 
 def test_the_capture_line_runs_on_sqlite(inbox):
     scan(inbox, "a.pdf", "Invoice 1")
-    drop(inbox, "broken.pdf", "not a PDF")
+    drop(inbox, "broken.pdf", "%PDF-1.7 and no more %%EOF")
     run("capture_line", "all", inbox)
     assert (exported(inbox), list(files_in(inbox / "done"))) == ({"a.pdf": "Invoice 1"}, ["a.pdf"])
     assert b"not a readable PDF" in files_in(inbox / "failed")["broken.pdf.reason.txt"]

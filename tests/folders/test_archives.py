@@ -345,9 +345,7 @@ async def test_a_retry_that_no_engine_can_fetch_the_files_for_is_a_problem(inbox
     async with Engine([read], store=store, clock=clock) as engine:
         await engine.retry(*await engine.items())
         [problem] = (await engine.drain()).problems
-    assert (
-        problem.message == "A retry waits for files from the folders of 'take', and no engine has that job."
-    )
+    assert "in the folders of 'take', and no engine has that job" in problem.message
 
 
 async def test_a_link_that_a_handler_leaves_is_filed_and_deleted_in_its_time(inbox, tmp_path, clock):

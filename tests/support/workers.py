@@ -1,5 +1,6 @@
 """Engines in real processes. `python workers.py LINEUP STORE FOLDER SETTINGS` runs one until it is killed."""
 
+import ctypes
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 import anyio
 
 from jobflow import Engine, Job, RetryPolicy
+from jobflow.engine.maintenance import heartbeat
 from jobflow.pollers import Folder, Immediately
 from jobflow.schedules import Every
 from jobflow.stores import PostgresStore
@@ -39,6 +41,22 @@ def poisoned(folder):
             os.kill(os.getpid(), signal.SIGKILL)
 
     return [Job("work", work, concurrency=4, retry=RetryPolicy(retries=0))]
+
+
+def stalling(folder):
+    def work():
+        ctypes.PyDLL(None).sleep(3)  # which holds the GIL
+        note(folder, pid=os.getpid())
+
+    return [Job("work", work)]
+
+
+def blocking(folder):
+    async def work():
+        note(folder, pid=os.getpid())
+        time.sleep(600)
+
+    return [Job("work", work)]
 
 
 def ticking(folder):
@@ -98,6 +116,8 @@ async def main(lineup, store, folder, settings):
     settings = json.loads(settings)
     if settings.pop("deaf", False):
         store = DeafStore(store)
+    if settings.pop("elsewhere", False):  # as on another host, whose processes cannot be looked at
+        heartbeat.is_running = lambda process: None
     async with Engine(globals()[lineup](Path(folder)), store=store, **settings):
         await anyio.sleep_forever()
 

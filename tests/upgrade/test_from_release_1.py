@@ -19,7 +19,7 @@ from support.dovecot import message
 from support.flows import files_in, nothing
 
 from jobflow import Engine, Fail, Job
-from jobflow.pollers import Companions, Folder, Marker, Subfolders
+from jobflow.pollers import Companions, Folder, Marker, Quiet, Subfolders
 from jobflow.schedules import Every
 from jobflow.testing import VirtualClock
 
@@ -34,7 +34,7 @@ SCENARIOS = {
     "a taken name": {},
     "marker": {"ready": Marker()},
     "batch": {"batch": 3},
-    "companions": {"batch": Companions(".tif", ".txt")},
+    "companions": {"batch": Companions(".tif", ".txt"), "ready": Quiet(check_content=False)},
     "subfolder": {"batch": Subfolders()},
     "failed": {},
     "retried": {},

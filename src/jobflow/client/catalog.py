@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
+from jobflow.files.patterns import TEMPORARY
 from jobflow.files.view import view_of
 from jobflow.model.job import Job
 from jobflow.model.notes import JobEntry, Position
@@ -68,6 +69,8 @@ def entry_for(
         concurrency=job.concurrency,
         definition=definition,
         schedule_identity=identity,
+        ran_out=earlier.ran_out if earlier and state == "finished" else None,
+        ignore=view.ignore.globs if view and view.ignore.globs != TEMPORARY else None,
     )
 
 

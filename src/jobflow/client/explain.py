@@ -1,6 +1,5 @@
 """Why a job, an item or a file waits, and until when."""
 
-import math
 import os
 from collections.abc import Iterator
 from datetime import datetime
@@ -19,7 +18,7 @@ from jobflow.display.printable import Printable
 from jobflow.files.names import composed, leaf, spellings
 from jobflow.files.patterns import TEMPORARY, Patterns
 from jobflow.model.eligibility import allowance, inactive
-from jobflow.model.fileset import SPOOLED, FileSet
+from jobflow.model.fileset import SPOOLED, TAKEN, FileSet
 from jobflow.model.item import NOT_DUE, UNFINISHED, Item
 from jobflow.model.job import Job
 from jobflow.model.reports import Wait
@@ -120,7 +119,7 @@ def job_wait(overview: Overview, job: str) -> Wait:
     if running or overview.due(job):
         return Wait("running", f"is running {running} item(s), with {overview.due(job)} more due")
     position = overview.position(job)
-    if job in overview.lookers and position.last_item and (position.next_slot or math.inf) < overview.now:
+    if job in overview.lookers and job in overview.late:
         detail = f"is late for a slot, because item {position.last_item} of the last one has not ended"
         return Wait("last_slot", detail, blocker=position.last_item)
     if problem := _problem(overview, job):
@@ -169,6 +168,8 @@ def _item_wait(overview: Overview, record: Record) -> Wait:
             )
         case "held":
             return Wait("held", f"is held until a person releases it: {record.reason}")
+        case "waiting" if record.file_state in TAKEN and record.origin in overview.deserted:
+            return Wait("no_engine", f"waits because no engine has {record.origin!r}, which keeps its files")
         case "waiting" if record.due > overview.now:
             if record.due == NOT_DUE:
                 return Wait("delayed", f"waits because {record.reason}")
@@ -221,11 +222,15 @@ def _explain_unseen(overview: Overview, path: str) -> Explanation:
         detail = f"matches no pattern ({tried}), and no job or item has that name"
         return _explanation("file", path, Wait("pattern", detail, blocker=tried), None)
     entry = overview.entries[job]
-    if Patterns(TEMPORARY, ignore_case=True).matches(name):
+    if Patterns(TEMPORARY if entry.ignore is None else entry.ignore, ignore_case=True).matches(name):
         wait = Wait("ignored", "is not taken, because its name marks it as hidden or temporary")
     elif entry.state != "active" or job not in overview.lookers or entry.schedule or _problem(overview, job):
         wait = job_wait(overview, job)
         wait = wait._replace(detail=f"is for {job!r}, which {wait.detail}")
     else:
-        wait = Wait("not_seen", f"would be taken by {job!r}, which has not come to it in {entry.poller}")
+        detail = (
+            f"is not known to {job!r}, which takes {entry.poller}. It has not arrived or been listed yet, "
+            "or it was handled and its record has been pruned"
+        )
+        wait = Wait("not_seen", detail)
     return _explanation("file", path, wait, job)

@@ -1,4 +1,4 @@
-"""A store as clients and engines use it: watched for problem, and waited for when it stalls."""
+"""A store as clients and engines use it: watched for outages, and waited for when it stalls."""
 
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -48,6 +48,10 @@ class MonitoredStore:
 
         setattr(self, name, method if name == "watch" else watched)
         return getattr(self, name)
+
+    async def renew_elsewhere(self, station: str, seconds: float) -> None:
+        """Renew a lease from another event loop, where this object's own state must not be touched."""
+        await self._store.renew_lease(station, seconds, self._clock.time())
 
     def _failed(self, method: str, error: StoreUnavailableError) -> None:
         if (earlier := self.problem) is None:

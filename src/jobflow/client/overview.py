@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 
-from jobflow.client.monitored_store import PAGE
 from jobflow.client.session import Session
 from jobflow.model.eligibility import Situation
-from jobflow.model.fileset import RUNNABLE, TAKEN
+from jobflow.model.fileset import TAKEN, FileState
+from jobflow.model.item import UNFINISHED
 from jobflow.model.notes import JobEntry, Position
 from jobflow.model.reports import PollReport, Profile, Report
 from jobflow.protocols.store import Lease, Record, Tally, Where
@@ -31,7 +31,9 @@ class Overview:
     positions: Mapping[str, Position]
     runners: Mapping[str, Sequence[str]]  # the live stations that work on each job
     lookers: Mapping[str, Sequence[str]]  # and those that may look for its work
-    fetching: Collection[str]  # the jobs from whose archives a retry is waiting for files
+    served: Collection[str]  # the jobs that a live engine has
+    deserted: Collection[str]  # the others, if items still need the folders that they took files into
+    late: Collection[str]  # the jobs whose slot waits for the item of the last one
 
     def count(self, job: str, state: str) -> int:
         tally = self.tallies.get(job, {}).get(state)
@@ -103,7 +105,11 @@ async def read_overview(session: Session, *, idle_jobs: bool = True) -> Overview
         len(positions), lambda: list(map(POSITIONS.decode, positions))
     )
     locks = {note.name: note.value.station for note in await LOCKS.read(store)}
-    fetching = Where(finalize_by=now, states=["waiting"], file_states=TAKEN - RUNNABLE)
+    served = {*runners, *(job for station in live if station in profiles for job in profiles[station].jobs)}
+    behind = {
+        n.value.last_item: n.name for n in decoded if n.value.last_item and (n.value.next_slot or now) < now
+    }
+    last_items = await store.get(list(behind)) if behind else {}
     return Overview(
         now=now,
         entries=dict(session.catalog.entries),
@@ -117,5 +123,22 @@ async def read_overview(session: Session, *, idle_jobs: bool = True) -> Overview
         positions={note.name: note.value for note in decoded},
         runners=dict(runners),
         lookers=dict(lookers),
-        fetching=sorted({record.origin for record in await store.find(fetching, PAGE)}),
+        served=served,
+        deserted=await _deserted(session, served, has_engines=bool(live)),
+        late={behind[record.id] for record in last_items.values() if record.ended is None},
     )
+
+
+async def _deserted(session: Session, served: Collection[str], *, has_engines: bool) -> list[str]:
+    catalog, deserted = session.catalog, []
+    for job, entry in (catalog.entries | catalog.removed).items():
+        # Any engine can build a removed job from its definition, to file what it took.
+        is_served = job in served or (has_engines and entry.source == "removed" and entry.definition)
+        if entry.poller and not is_served:
+            waiting = Where(origin=job, states=UNFINISHED, file_states=TAKEN)
+            moving = Where(
+                origin=job, finalize_by=session.clock.time(), file_states=TAKEN - {FileState.FILED}
+            )
+            if await session.store.find(waiting, 1) or await session.store.find(moving, 1):
+                deserted.append(job)
+    return deserted

@@ -10,7 +10,7 @@ from jobflow.client.overview import Overview, read_overview
 from jobflow.client.session import Session
 from jobflow.client.status_values import JobStatus, Lock, Problem, StationStatus, Status
 from jobflow.model.item import State
-from jobflow.model.notes import JobState
+from jobflow.model.notes import FINAL_STATES, JobState
 from jobflow.model.reports import ReportedProblem
 from jobflow.values.errors import StoreUnavailableError
 from jobflow.values.times import from_timestamp
@@ -87,18 +87,37 @@ def _problem(problem: ReportedProblem, station: str | None) -> Problem:
     return Problem(problem.message, problem.job, station, from_timestamp(problem.since))
 
 
+def _why_stuck(overview: Overview, job: str) -> str | None:
+    """Why a job's unfinished items will not get anywhere as things are, if they will not."""
+    entry, count = overview.entries.get(job), overview.count(job, "waiting") + overview.count(job, "held")
+    if not count or (entry is not None and entry.state in ("new", "hold")):
+        return None
+    if entry is not None and entry.state in FINAL_STATES:
+        return f"{job!r} is {entry.state}, and still has {count} unfinished item(s). Cancel them."
+    if overview.due(job) and job not in overview.runners:
+        return f"{job!r} has work, and no engine runs it."
+    if job not in overview.served:
+        return f"{job!r} has {count} held or delayed item(s), and no engine has that job."
+    return None
+
+
 def problems_in(overview: Overview) -> Iterator[Problem]:
     for station, report in overview.reports.items():
         yield from (_problem(problem, station) for problem in report.problems)
     for job in overview.tallies:
-        entry = overview.entries.get(job)
-        if overview.due(job) and job not in overview.runners and (entry is None or entry.state == "active"):
-            yield Problem(f"{job!r} has work, and no engine runs it.", job, None, None)
-    for job in overview.fetching:
-        if job not in overview.runners and job not in overview.lookers:
-            message = f"A retry waits for files from the folders of {job!r}, and no engine has that job."
+        if message := _why_stuck(overview, job):
             yield Problem(message, job, None, None)
+    for job in overview.deserted:
+        message = (
+            f"Items need their files in the folders of {job!r}, and no engine has that job. "
+            "Start one that has it, even with poll=[], until they are filed."
+        )
+        yield Problem(message, job, None, None)
     for job, entry in overview.entries.items():
+        target = overview.entries.get(entry.then or "")
+        if entry.state == "active" and target is not None and target.state == "failed":
+            message = f"{job!r} sends its items to {entry.then!r}, which is failed. Change its then=."
+            yield Problem(message, job, None, None)
         if entry.damage:
             message = (
                 f"{job!r} is on hold, because its entry in the store could not be read ({entry.damage}). "

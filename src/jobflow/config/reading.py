@@ -1,8 +1,10 @@
 """From the plain form to values. Every error is noted with its place, and reading goes on."""
 
+import json
 import math
 import operator
 import os
+import re
 from collections.abc import Callable, Mapping
 from datetime import date, time
 from functools import reduce
@@ -21,6 +23,11 @@ from jobflow.values.errors import ConfigError, closest, did_you_mean
 
 #: Written beside a schedule's kind, and applied in this order.
 LIMITS = ("between", "skipping")
+_SCHEDULE_TEXTS = {
+    'schedule.cron = { tz = ?, tz = "UTC" }, with your zone': r"[\d*]\S*( +\S+){4,5}",
+    'schedule.daily = { tz = ?, tz = "UTC" }, with your zone': r"\d\d?:\d\d",
+    "schedule.every = ?": r"[\d.]+ ?[a-z]+[\da-z]*",
+}
 
 
 class Placeholder(str):
@@ -73,6 +80,8 @@ class Reader:
             members = [self.read(member, hint, (*place, index)) for index, member in enumerate(value)]
             return gap_among(members) or form.collection(members)
         if isinstance(value, str) and not form.takes_text:
+            if form.family and (example := self._example_for(value, form.family)):
+                raise ConfigError(f"{value!r:.80} names no kind. Write {example}.")
             if form.family or (form.tagged and (value in form.classes or not self._is_function(value, form))):
                 return self._tagged({value: {}}, form, place)
             if form.error:
@@ -83,6 +92,16 @@ class Reader:
         if isinstance(value, str) and self._is_path(form, place) and str(found) != value:
             self.anchored[place] = str(found)
         return found
+
+    def _example_for(self, text: str, family: type) -> str | None:
+        """What was most likely meant by text that is not the name of a kind, even misspelt."""
+        if closest(text.lower(), self.registry.names(FAMILIES[family]), 0.8):
+            return None
+        quoted = json.dumps(text[:80], ensure_ascii=False)
+        for form, looks in _SCHEDULE_TEXTS.items() if family is Schedule else ():
+            if re.fullmatch(looks, text[:80]):
+                return form.replace("?", quoted)
+        return f"poller.folder = {quoted}" if FAMILIES[family] == "pollers" else None
 
     def _is_function(self, name: str, form: Form) -> bool:
         return form.function and self.registry.has("objects", name)
@@ -211,11 +230,15 @@ class Reader:
             if name in settings
         }
         absent = [name for name in settings if name not in table]
+        missing = [name for name in absent if settings[name].required]
         for name in (name for name in table if name not in settings):
-            nearest = did_you_mean(name.lower(), settings)
+            # A required setting that is missing is the likelier aim than one that looks a little like it.
+            meant = closest(name.lower(), settings, 0.8) or closest(name.lower(), missing)
+            meant = meant or (missing[0] if len(missing) == 1 else closest(name.lower(), settings))
             listed = f" Use {', '.join(settings)}." if settings else ""
-            self.wrong(places[name], f"There is no such setting.{nearest or listed}")
-            if (meant := closest(name.lower(), settings)) in absent:
+            hint = f" Did you mean {meant!r}?" if meant else listed
+            self.wrong(places[name], f"There is no such setting.{hint}")
+            if meant in absent:
                 values[meant] = Gap.WRONG  # so that a misspelt setting is not also reported as missing
         for name in absent:
             if settings[name].required and name not in values:

@@ -16,6 +16,11 @@ def visible(text: str) -> str:
     )
 
 
+def indented(text: str) -> str:
+    """`visible` text of several lines, set in so that none can pass for a line of what surrounds it."""
+    return "\n".join(f"  {visible(line)}" for line in text.rstrip().split("\n"))
+
+
 def width(text: str) -> int:
     """The columns that visible text takes in a terminal."""
     return len(text) if text.isascii() else sum(map(_width, text))

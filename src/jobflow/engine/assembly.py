@@ -7,6 +7,7 @@ from jobflow.engine.intake.idle_scanner import IdleScanner
 from jobflow.engine.intake.locks import Locks
 from jobflow.engine.intake.pollers import Pollers
 from jobflow.engine.intake.scheduler import Scheduler
+from jobflow.engine.maintenance.clock_watch import ClockWatch
 from jobflow.engine.maintenance.finalizer import Finalizer
 from jobflow.engine.maintenance.heartbeat import Heartbeat
 from jobflow.engine.maintenance.pruner import Pruner
@@ -31,6 +32,7 @@ def assemble(runtime: Runtime, loader: JobLoader) -> list[Service]:
     runner = Runner(runtime, mounts)
     return [
         loader,
+        ClockWatch(runtime),
         heartbeat,
         retention,
         mounts,

@@ -20,6 +20,7 @@ from jobflow.model.filestore import FilePoller
 from jobflow.model.item import NOT_DUE, UNFINISHED
 from jobflow.protocols.clock import Bell
 from jobflow.protocols.store import STORE_RETRY, Record, Where
+from jobflow.state.scopes import POSITIONS
 from jobflow.values.errors import StateError, StoreUnavailableError
 
 #: How often one drain waits for one item's files to settle.
@@ -70,6 +71,8 @@ class Drain:
         self._bell = Bell()
         self._settling: dict[str, set[float]] = {}
         self._before = Counter(runtime.activity.ended)
+        # The engine's count of work when the pollers were last asked to look. None after another's work.
+        self._looked_after: int | None = runtime.activity.work_done
 
     async def run(self, *, progress: bool) -> Summary:
         runtime, overview = self._runtime, None
@@ -84,9 +87,6 @@ class Drain:
                     tasks.cancel_scope.cancel()
         except* Exception as group:
             raise group.exceptions[0] from None
-        finally:
-            if not runtime.activity.drains:
-                runtime.topics.drains_ended.publish()
         if runtime.activity.leaving:
             raise StateError("The engine was left while drain() was waiting.")
         return await self._summary(overview)
@@ -105,11 +105,15 @@ class Drain:
                     await runtime.clock.wait(None, self._bell, pace="eager")
                     continue
                 delay = await self._time_to_more_work()
+                if delay is None and self._looked_after != runtime.activity.work_done:
+                    self._looked_after = runtime.activity.work_done
+                    runtime.topics.drain_ran_out.publish()
+                    continue
                 if delay is None:
                     for service in self._services:
                         await service.flush()
                     overview = await read_overview(runtime.session, idle_jobs=False)
-                    if self._is_idle(overview):
+                    if await self._is_idle(overview):
                         return overview
             except StoreUnavailableError:
                 delay = STORE_RETRY
@@ -117,13 +121,36 @@ class Drain:
             await runtime.clock.wait(_RECHECK if delay is None else delay, self._bell, pace="eager")
         return None
 
-    def _is_idle(self, overview: Overview) -> bool:
+    async def _is_idle(self, overview: Overview) -> bool:
         """By one count of all items, since other engines move them between any two of our looks."""
         eligibility = self._runtime.eligibility
-        return not self._busy() and not any(
-            overview.count(job, "running") or (overview.due(job) and not eligibility.is_held_by_lane(job))
-            for job in filter(eligibility.may_run, overview.tallies)
-        )
+        for job in filter(eligibility.may_run, overview.tallies):
+            states = ["running"] if eligibility.is_held_by_lane(job) else ["running", "waiting"]
+            count = overview.count(job, "running") + (overview.due(job) if "waiting" in states else 0)
+            if count and not await self._are_of_later_slots(Where(job=job, states=states), count):
+                return False
+        return not self._busy() and self._looked_after == self._runtime.activity.work_done
+
+    async def _are_of_later_slots(self, where: Where, count: int) -> bool:
+        """Whether there are so many items, not counting delayed ones, and all are of later slots."""
+        async for page in pages(self._runtime.store, where):
+            due = [record for record in page if record.due <= self._runtime.clock.time()]
+            if await self._awaited(due):
+                self._looked_after = None
+                return False
+            count -= len(due)
+        return count <= 0
+
+    async def _awaited(self, records: Sequence[Record]) -> list[Record]:
+        """All but the items of slots that came after the drain began. An event or `run_now` is no slot."""
+        may_be_later = self._runtime.activity.may_be_of_later_slot
+        origins = {record.origin for record in records if may_be_later(record)}
+        positions = await POSITIONS.read_each(self._runtime.store, origins)
+        return [
+            record
+            for record in records
+            if not (may_be_later(record) and (record.slot or 0) <= positions[record.origin].value.through)
+        ]
 
     def _busy(self) -> bool:
         return not all(service.idle for service in self._services)
@@ -132,11 +159,13 @@ class Drain:
         """The seconds until there may be more to do, or None if there seems to be nothing to wait for."""
         runtime, work_done = self._runtime, self._runtime.activity.work_done
         running = await runtime.store.find(Where(states=["running"]))
-        if any(runtime.eligibility.may_run(record.job) for record in running):
+        if await self._awaited([record for record in running if runtime.eligibility.may_run(record.job)]):
+            self._looked_after = None
             return _RECHECK
-        later = [record.due for record in await self._delayed() if self._is_waited_for(record)]
+        later = [r.due for r in await self._awaited(await self._delayed()) if self._is_waited_for(r)]
         for service in self._services:
             if await service.catch_up():
+                self._looked_after = None
                 return _RECHECK
         if self._busy() or work_done != runtime.activity.work_done:
             return 0

@@ -236,8 +236,10 @@ class Engine(Client):
     ) -> Summary:
         """Poll every source, wait for new files to become ready, and return when no work is left.
 
-        Work is left while an item that this engine may run is due, running or having its files moved. Outside
-        `async with`, the engine runs for just this call. The `Summary` says what was done and what remains.
+        Work is left while an item that this engine may run is due, running or having its files moved, and
+        until a poll after the last of them finds nothing. Schedules go on meanwhile, but their later slots
+        are not waited for. Outside `async with`, the engine runs for just this call. The `Summary` says what
+        was done and what remains.
 
             retries: Also wait for items in a retry delay or a snooze. Default: False.
             timeout: Return after this duration at the latest, with `timed_out` set. Default: no limit.

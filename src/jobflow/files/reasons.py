@@ -1,9 +1,10 @@
 """The reason file, which is filed in `failed` beside each input."""
 
+from jobflow.display.characters import indented, visible
 from jobflow.files.names import fitted
 from jobflow.model.history import read_history
 from jobflow.protocols.store import Record
-from jobflow.values.data import storable
+from jobflow.values.data import without_passwords
 from jobflow.values.times import format_instant
 
 SUFFIX = ".reason.txt"
@@ -21,16 +22,16 @@ def is_reason(name: str) -> bool:
 
 def reason_text(record: Record, name: str) -> str:
     lines = [
-        record.error if record.state == "failed" and record.error else "The item was cancelled.",
+        visible(record.error) if record.state == "failed" and record.error else "The item was cancelled.",
         "",
         f"File: {name!r}",
         f"Item: {record.id}",
-        f"Job:  {record.job}",
+        f"Job:  {visible(record.job)}",
     ]
     for entry in read_history(record.history):
         attempt = f", attempt {entry.attempt}" if entry.attempt else ""
         who = entry.by or entry.station
-        lines += ["", f"{format_instant(entry.at)}  {entry.job}{attempt}: {entry.what}"]
-        lines[-1] += f" ({who})" if who else ""
-        lines += filter(None, [(entry.traceback or entry.error or "").rstrip()])
-    return storable("\n".join(lines) + "\n")
+        lines += ["", f"{format_instant(entry.at)}  {visible(entry.job)}{attempt}: {entry.what}"]
+        lines[-1] += f" ({visible(who)})" if who else ""
+        lines += [indented(text)] if (text := entry.traceback or entry.error) else []
+    return without_passwords("\n".join(lines) + "\n")

@@ -87,6 +87,7 @@ class Manifest(NamedTuple):
     moves: Sequence[Move]
     together: bool = True  # if not, a file that cannot be moved is left for another item
     data: Any = None  # the item's
+    generation: int = 0  # only format 1 set it. Fields are stored by position
     earlier: Sequence[str] = ()  # the folders of the tries at this take that were cut off, oldest first
     lacks: Sequence[str] = ()  # the markers and companions that these files were given up on without
 

@@ -87,7 +87,8 @@ class Verifier:
                 "Move it back to the watched folder, and add that."
             )
             return FileCheck("unusable", files, reason)
-        unchanged_for = now - files.unsettled_since
+        if (unchanged_for := now - files.unsettled_since) < 0:  # the clock was set back
+            files, unchanged_for = files._replace(unsettled_since=now), 0
         if unchanged_for < self._settling - 0.001:  # a due time, less its delay, is not exact in floats
             wait = min(self._settling - unchanged_for, self._settling)
             return FileCheck("unready", files, "its file has not been quiet for long enough", wait)

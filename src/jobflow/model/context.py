@@ -95,7 +95,10 @@ class Context(Protocol):
         """Go on with this slot, after the poll interval or, if sooner, `after` seconds."""
 
     async def unseen(self, keys: Collection[str]) -> set[str]:
-        """Those of the keys that would make a new item."""
+        """Those of the keys that would make a new item. Asking counts as listing them.
+
+        With a mapping of each key to its data, those whose data has changed are given too.
+        """
 
     async def record(self, found: Iterable[Found]) -> Sequence[str]:
         """Store items now, so as to acknowledge them at their source. Gives the id that each has there."""

@@ -16,7 +16,8 @@ class Found:
     Settings:
         data: Any JSON value, which the handler reads as `item.data`. Default: None.
         key: It is a duplicate while an item with this key is unfinished or failed, or if one finished after
-            the slot began. Default: none, which makes a new item each time it is found.
+            the slot began. For a job with no schedule it is one too for as long as every poll has found it,
+            with the same data. Default: none, which makes a new item each time it is found.
         tags: Named strings, integers or booleans, which conditions can test. Default: none.
         priority: Items with a higher one run first. Default: 0.
         at: An aware datetime before which the item does not run. Default: now.

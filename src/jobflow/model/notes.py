@@ -38,6 +38,8 @@ class JobEntry(NamedTuple):
     concurrency: int | None = 1
     definition: dict[str, Any] | None = None  # for a stored job
     schedule_identity: str | None = None  # `Schedule.identity`; `schedule` is its wording, for display
+    ran_out: float | None = None  # when it finished because its schedule had no more slots
+    ignore: tuple[str, ...] | None = None  # its folder's, unless that is the default
 
     @property
     def slots_only(self) -> bool:
@@ -53,6 +55,7 @@ class Position(NamedTuple):
     last_item: str | None = None  # the item of the latest slot
     next_slot: float | None = None  # only to be shown
     drained: int = 0  # the revision of the last drain that the job's poller has looked for
+    repeats_until: float = 0  # the clock was set back from here, so calendar slots up to it have run
 
 
 class Signal(NamedTuple):

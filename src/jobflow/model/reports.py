@@ -44,6 +44,8 @@ class Profile(NamedTuple):
     run: tuple[str, ...] = ()
     poll: tuple[str, ...] = ()
     kinds: tuple[str, ...] = ()
+    jobs: tuple[str, ...] = ()  # those that it has, and does not run
+    process: str = ""  # for `is_running`
 
 
 class Report(NamedTuple):

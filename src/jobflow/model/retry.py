@@ -1,6 +1,7 @@
 """What to do when an attempt fails."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -66,13 +67,18 @@ def _delay(value: Duration | Exponential, name: str = "delay") -> Delay:
     return value if isinstance(value, Exponential) else duration(value, name)
 
 
+def _as_number(cause: Cause) -> Cause:
+    """A code that was read from a file or a header is text, and means the same."""
+    return int(cause) if isinstance(cause, str) and re.fullmatch(r"\s*[-+]?[0-9]{1,18}\s*", cause) else cause
+
+
 def _delays(delays: Mapping[Any, Duration | Exponential]) -> Mapping[Cause, Delay]:
     if not isinstance(delays, Mapping):
         raise ConfigError(f"delays={delays!r} is not a dict. Use one such as {{429: '1m', OSError: '5s'}}.")
     for cause in delays:
         if not (isinstance(cause, int | str) or is_error_class(cause)):
             raise ConfigError(f"delays has the key {cause!r}. Use an error code or an exception class.")
-    return {cause: _delay(delay, f"delays[{cause!r}]") for cause, delay in delays.items()}
+    return {_as_number(cause): _delay(delay, f"delays[{cause!r}]") for cause, delay in delays.items()}
 
 
 def _error_classes(
@@ -127,7 +133,7 @@ class RetryPolicy:
         if failures > self.retries or not isinstance(error, (Retry, *self.on)):
             return None
         code = getattr(error, "code", None)
-        causes: list[Cause] = [code] if isinstance(code, int | str) else []
+        causes: list[Cause] = [_as_number(code)] if isinstance(code, int | str) else []
         causes += type(error).__mro__
         delay = next((self.delays[cause] for cause in causes if cause in self.delays), self.delay)
         return delay.after(failures, chance) if isinstance(delay, Exponential) else delay

@@ -160,7 +160,7 @@ def returned(
     record: Record, due: float | None = None, reason: str | None = None, waits_for: str | None = None
 ) -> Record:
     """Back to waiting, as if the attempt had never started."""
-    due = record.due if due is None else due
+    due = min(record.due, record.started or record.due) if due is None else due
     return record._replace(
         state="waiting", attempt=record.attempt - 1, due=due, reason=reason, waits_for=waits_for
     )
@@ -176,7 +176,7 @@ def interrupted(record: Record, job: Job | None, now: float, cause: str) -> Reco
     history = with_entry(record, "interrupted", now, station=record.station, error=cause)
     if job is not None and job.on_crash == "hold":
         return _held_for_a_decision(record, cause, history)
-    return returned(record)._replace(history=history)
+    return returned(record, min(record.due, now))._replace(history=history)
 
 
 def _held_for_a_decision(record: Record, cause: str, history: str) -> Record:
@@ -198,7 +198,8 @@ def crashed(record: Record, job: Job, routes: Routes, now: float, *, alone: bool
     if crashes >= SUSPECT_CRASHES + min(MAX_LONE_CRASHES, job.retry.retries + 1):
         error = f"Its process crashed or lost its lease {crashes} times while running it, lately by itself."
         return failed(record, job, routes, now, error)
-    return record._replace(state="waiting", crashes=crashes, reason=cause, history=history)
+    due = min(record.due, now)  # the clock may have been set back
+    return record._replace(state="waiting", due=due, crashes=crashes, reason=cause, history=history)
 
 
 # What happens to an item's files.
@@ -327,7 +328,9 @@ def restored(record: Record, files: FileSet, now: float) -> Record:
 
 def _require(record: Record, action: str, *states: str) -> None:
     if record.state not in states:
-        earlier = [entry for entry in read_history(record.history) if entry.what == action]
+        # Only if nothing went wrong since, or that would not be why the item is in this state.
+        since = [entry for entry in read_history(record.history) if entry.what != "done"]
+        earlier = [entry for entry in since[-1:] if entry.what == action]
         already = f" It was already {action} by {earlier[-1].by or 'someone'}." if earlier else ""
         raise StateError(
             f"Item {record.id} is {record.state} in {record.job!r}, "

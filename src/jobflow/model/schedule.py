@@ -105,6 +105,10 @@ class Schedule(ABC):
     def _zone_for_dates(self) -> Zone | None:
         return calendar.optional_zone(getattr(self, "tz", None))
 
+    def _intervals(self) -> "list[Schedule]":
+        """The parts of this schedule that count time passing, and name no time of day."""
+        return []
+
     def _with_first_slot(self, first: datetime) -> "Schedule":
         """This schedule with any interval that has no start yet starting at `first`."""
         return self
@@ -164,6 +168,9 @@ class AnyOf(CheckedSchedule):
 
     entries: tuple[Schedule, ...] = attrs.field(converter=_read_entries)
 
+    def _intervals(self) -> list[Schedule]:
+        return [part for entry in self.entries for part in entry._intervals()]
+
     def _next(self, after: datetime) -> datetime | None:
         slots = (entry.next_after(after) for entry in self.entries)
         return min((times.instant(slot, "slot") for slot in slots if slot), default=None)
@@ -209,6 +216,19 @@ class AnyOf(CheckedSchedule):
 
 
 @attrs.frozen
+class Repeating(Schedule):
+    """A schedule after a step back of the clock. Only its intervals have slots in the time that repeats."""
+
+    schedule: Schedule
+    until: datetime
+
+    def next_after(self, instant: datetime) -> datetime | None:
+        parts = self.schedule._intervals() if instant < self.until else []
+        slots = [part.next_after(instant) for part in parts]
+        return min(filter(None, [*slots, self.schedule.next_after(max(instant, self.until))]), default=None)
+
+
+@attrs.frozen
 class _Limited(CheckedSchedule):
     """A schedule whose slots, events and continuous looking count only at the instants that it allows."""
 
@@ -243,6 +263,9 @@ class _Limited(CheckedSchedule):
 
     def _with_first_slot(self, first: datetime) -> Schedule:
         return attrs.evolve(self, schedule=self.schedule._with_first_slot(first))
+
+    def _intervals(self) -> list[Schedule]:
+        return [attrs.evolve(self, schedule=part) for part in self.schedule._intervals()]
 
     def _require_zone(self) -> tzinfo:
         zone = self.tz or self.schedule._zone_for_dates()

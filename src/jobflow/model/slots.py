@@ -9,6 +9,11 @@ from jobflow.model.schedule import Schedule
 from jobflow.values.calendar import TICK
 from jobflow.values.times import from_timestamp
 
+#: The seconds by which hosts' clocks may differ. A stored time that is further ahead came from a wrong clock.
+CLOCK_TOLERANCE = 60
+#: After a step back of up to this many seconds, no calendar slot is repeated. More is a correction.
+SMALL_STEP = 3 * 3600
+
 _LONG_AGO = datetime(1970, 1, 2, tzinfo=UTC)
 
 
@@ -17,6 +22,16 @@ def next_slot(schedule: Schedule, after: datetime) -> datetime | None:
     if slot is not None and slot <= after:
         raise ValueError(f"The schedule '{schedule}' gave {slot} as its next slot after {after}.")
     return slot and slot.astimezone(UTC)
+
+
+def rewound(schedule: Schedule, position: Position, now: float) -> Position:
+    """A position that is ahead of the clock goes back to it, if waiting for it would pass over slots."""
+    if position.through <= now + CLOCK_TOLERANCE and position.repeats_until <= now + SMALL_STEP:
+        return position
+    reached, slot = max(position.through, position.repeats_until), next_slot(schedule, from_timestamp(now))
+    if slot is None or slot.timestamp() >= reached:
+        return position
+    return position._replace(through=now, repeats_until=reached if reached <= now + SMALL_STEP else 0)
 
 
 def resume_point(schedule: Schedule, entry: JobEntry, position: Position) -> tuple[datetime, datetime | None]:

@@ -30,8 +30,9 @@ class Query(Poller):
         max_per_poll: The most new tasks from one call. The job's setting overrides it. Default: the engine's.
         tags: The tags of each item, or a function of the task that gives them. Default: none.
 
-    A task is passed over while an item with its key is unfinished or failed. One that is done runs again if a
-    later poll still lists it, so the handler should mark it as dealt with at its source.
+    A task is passed over while an item with its key is unfinished or failed. Under a schedule, one that
+    is done runs again at each slot that lists it. With no schedule it runs again only if its data changes, or
+    after a poll that did not list it.
     """
 
     function: Callable[[], Any]
@@ -70,7 +71,7 @@ class Query(Poller):
         if harvest.refusal:
             context.warn(harvest.refusal)
         # Poll again in this slot while there may be more. A job without a schedule need not, unless it
-        # hit the limit: its next slot comes just as soon, and in that one finished tasks count as new again.
+        # hit the limit: its next slot comes just as soon.
         if len(harvest.new) >= limit or (harvest.new and not context.slot.continuous):
             context.look_again()
         return ()
@@ -153,7 +154,8 @@ class _Harvest:
         return len(self.new) + len(self._unchecked) >= self._limit
 
     async def _check(self) -> bool:
-        unseen = await self._context.unseen(self._unchecked.keys()) if self._unchecked else set()
+        tasks = {key: found.data for key, found in self._unchecked.items()}
+        unseen = await self._context.unseen(tasks) if tasks else set()
         self.new |= {key: found for key, found in self._unchecked.items() if key in unseen}
         self._known |= self._unchecked.keys() - unseen
         self._unchecked = {}

@@ -56,6 +56,9 @@ class Every(CheckedSchedule):
         first = self.next_after(origin)
         return self._with_first_slot(first) if first else self
 
+    def _intervals(self) -> list[Schedule]:
+        return [self]
+
     def _with_first_slot(self, first: datetime) -> Schedule:
         return self if self.start else attrs.evolve(self, start=first)
 

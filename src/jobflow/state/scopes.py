@@ -84,6 +84,13 @@ class NewVersions(NamedTuple):
     versions: Mapping[str, Version] = {}
 
 
+class Listing(NamedTuple):
+    """A key that its source goes on listing: the item that it made, and a digest of the data that it had."""
+
+    item: str = ""
+    data: str = ""
+
+
 class MailReceipt(NamedTuple):
     """The item that a message made, and where the message was last seen."""
 
@@ -108,6 +115,7 @@ JOBS = Scope("job", JobEntry(source="stored", state="hold", since=0, active_sinc
 POSITIONS = Scope("position", Position())  # job
 EVENTS = Scope("event", Signal(0))  # a fresh id
 LOCKS = Scope("lock", Holder())  # the job that is polled
+CLOCK = Scope("clock", Moment())  # "clock": about the latest time that an engine has seen
 SEATS = Scope("seats", Seats())  # "seats"
 
 PROFILES = Scope("profile", Profile())  # station
@@ -120,7 +128,8 @@ INTAKE = Scope("intake", Holder())  # the job whose spool that station swept las
 CLAIMS = Scope("claim", NameClaim())  # a digest of the archive and the name
 UNREADY = Scope("sightings", UnreadyFiles())  # job
 
-# These three have a scope for each job.
+# These four have a scope for each job.
+LISTED = Scope("listed", Listing())  # the key
 CONTENTS = Scope("content", ItemId())  # a hash of the content
 VERSIONS = Scope("seen", Version())  # a digest of the file's name
 NEW_VERSIONS = Scope("seen", NewVersions())  # "head"

@@ -1,6 +1,7 @@
 """What an item may carry: JSON data, tags, a key and a priority."""
 
 import json
+import re
 import reprlib
 from collections.abc import Mapping
 from math import isfinite
@@ -17,6 +18,11 @@ MAX_TAGS = 100
 MAX_TAG_LENGTH = 500
 NO_DATA = "null"
 NO_TAGS = "{}"
+
+# A password may hold a slash or an @ that nobody escaped. Digits before a slash are a port.
+_PASSWORD = re.compile(
+    r"""(://[^\s/:]{0,256}:)(?!\d+/)\S{1,256}(?=@)|([?&;](?:password|passwd|pwd)=)[^\s&;'"]+""", re.IGNORECASE
+)
 
 # ASCII, so that NUL and the lone surrogates of undecodable file names fit any database.
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -135,10 +141,15 @@ def storable(text: str, limit: int | None = None) -> str:
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
+def without_passwords(text: str) -> str:
+    """Mask the password in each URL, as drivers and HTTP clients quote them in their errors."""
+    return _PASSWORD.sub(lambda match: f"{match[1] or match[2]}***", text)
+
+
 def describe_error(error: BaseException) -> str:
     """An exception's class and message, safe to store."""
     try:
-        message = str(error)
+        message = without_passwords(str(error))
     except Exception:
         message = "(its message cannot be printed)"
     return storable(f"{type(error).__name__}: {message}" if message else type(error).__name__, 2000)

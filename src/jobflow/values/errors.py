@@ -39,11 +39,11 @@ def missing_extra(extra: str, feature: str) -> ConfigError:
     return ConfigError(f"{feature} needs the extra {extra!r}. Install jobflow-engine[{extra}].")
 
 
-def closest(name: str, known: Iterable[str]) -> str | None:
+def closest(name: str, known: Iterable[str], likeness: float = 0.6) -> str | None:
     """The known name that a misspelt one most likely means, if any is close."""
     from difflib import get_close_matches
 
-    return next(iter(get_close_matches(name, list(known), n=1)), None)
+    return next(iter(get_close_matches(name, list(known), n=1, cutoff=likeness)), None)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -180,7 +180,7 @@ class Dispatcher(Service):
         self._start(claims, claimed)
         if finished:
             self._note(finished, updates)
-        if not claimed or runtime.activity.leaving:  # otherwise there is no end to wait for yet
+        if not runtime.activity.count_awaited(claimed) or runtime.activity.leaving:  # or no end is in sight
             runtime.activity.changed()
         # A quick attempt ends meanwhile, which saves a plan. Many would hold up the next claim.
         if len(claimed) == 1:
@@ -196,7 +196,6 @@ class Dispatcher(Service):
             lane = lanes.by_job.get(record.job)
             turn = lane.started(record.job) if lane else None
             self._runner.run(Attempt(record, job, turn, runtime.clock))
-        runtime.activity.count_work(len(claimed))
 
         short = len(claimed) < sum(claim.limit for claim in claims)
         counts = Counter(record.job for record in claimed) if short else None
@@ -226,6 +225,7 @@ class Dispatcher(Service):
         self._outdated |= bool(self._planner.suspects)
         runtime.activity.count_passed(passed)
         runtime.activity.count_outcomes(updates)
+        runtime.activity.count_awaited(updates)
         runtime.topics.outcomes_recorded.publish(updates)
 
     async def _reconcile(self) -> None:

@@ -5,15 +5,14 @@ import traceback
 from typing import Any
 
 from jobflow.engine.execute.attempt import Attempt
+from jobflow.engine.shared.logs import log_error
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.model import rules
 from jobflow.model.outcomes import Fail, Goto, Hold, Snooze
 from jobflow.protocols.store import Record
-from jobflow.values.data import describe_error, encode_data, storable
+from jobflow.values.data import describe_error, encode_data, storable, without_passwords
 from jobflow.values.errors import ConfigError, ungrouped
 from jobflow.values.times import format_duration
-
-logger = logging.getLogger("jobflow.engine")
 
 MAX_TRACEBACK = 8000
 
@@ -40,16 +39,19 @@ def after_error(runtime: Runtime, attempt: Attempt, record: Record, error: BaseE
         return rules.returned(record, now + error.delay.total_seconds(), "its handler snoozed it")
     trace = None
     if error.__traceback__:
-        trace = storable("".join(traceback.format_exception(error)), MAX_TRACEBACK)
+        trace = storable(without_passwords("".join(traceback.format_exception(error))), MAX_TRACEBACK)
     if isinstance(error, Fail):
-        summary, to, delay = storable(str(error), 2000) or "Fail", error.to, None
+        summary, to, delay = storable(without_passwords(str(error)), 2000) or "Fail", error.to, None
     else:
         summary, to = describe_error(error), None
         delay = job.retry.delay_after(error, record.failures + 1, runtime.random.random())
+    fields = {"job": job.name, "item_id": record.id, "attempt": record.attempt, "summary": summary}
     if delay is None:
-        logger.warning("Item %s failed in %r, attempt %d: %r", record.id, job.name, record.attempt, summary)
+        message = "Item %s failed in %r, attempt %d: %r"
+        log_error(logging.WARNING, error, message, record.id, job.name, record.attempt, summary, **fields)
         return rules.failed(record, job, runtime.routes, now, summary, trace, to)
-    logger.info("Item %s of %r is retried in %s: %r", record.id, job.name, format_duration(delay), summary)
+    message, wait = "Item %s of %r is retried in %s: %r", format_duration(delay)
+    log_error(logging.INFO, error, message, record.id, job.name, wait, summary, **fields)
     return rules.delayed_for_retry(record, now, delay.total_seconds(), summary, trace)
 
 

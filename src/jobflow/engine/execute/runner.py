@@ -12,6 +12,7 @@ from jobflow.engine.execute.outcomes import after_error, after_return, after_sto
 from jobflow.engine.execute.tasks import AttemptTasks
 from jobflow.engine.execute.with_files import WithFiles
 from jobflow.engine.shared.guard import StrayError, must_propagate
+from jobflow.engine.shared.logs import log_error
 from jobflow.engine.shared.mounts import Mounts
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import STOP_TIMEOUT, Service
@@ -22,8 +23,6 @@ from jobflow.protocols.clock import ROUNDING, Bell
 from jobflow.protocols.store import SUSPECT_CRASHES, Record
 from jobflow.values.data import describe_error
 from jobflow.values.errors import ConfigError
-
-logger = logging.getLogger("jobflow.engine")
 
 
 class Runner(Service):
@@ -63,7 +62,7 @@ class Runner(Service):
                 outcome = await self._with_files.run(attempt)
         except Exception as error:
             # A fault of ours, or of a subclassed policy. It must not take the engine's other work with it.
-            logger.exception("Item %s could not be dealt with", attempt.record.id)
+            log_error(logging.ERROR, error, "Item %s could not be dealt with", attempt.record.id)
             now, why = self._runtime.clock.time(), describe_error(error)
             outcome = rules.failed(attempt.record, attempt.job, self._runtime.routes, now, why)
         except BaseException:
@@ -93,7 +92,8 @@ class Runner(Service):
 
     @property
     def idle(self) -> bool:
-        return not (self.attempts or self.outcomes)
+        is_later = self._runtime.activity.may_be_of_later_slot
+        return not self.outcomes and all(is_later(attempt.record) for attempt in self.attempts)
 
     async def stop_all(self) -> None:
         """Tell all attempts to stop, and give up on those that do not."""

@@ -9,7 +9,7 @@ from jobflow.engine.shared.context import JobContext
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.model.context import Slot
 from jobflow.model.notes import JobEntry, Position, Signal
-from jobflow.model.slots import owed_signals
+from jobflow.model.slots import CLOCK_TOLERANCE, owed_signals
 from jobflow.protocols.clock import ROUNDING
 from jobflow.state.codec import Stored
 from jobflow.state.scopes import EVENTS, POSITIONS
@@ -40,6 +40,7 @@ class PollCursor:
         self._plan: tuple[JobEntry, Owed] | None = None
         self._signals: list[tuple[int, Signal]] = []
         self.drain_request = 0  # the latest from another engine
+        self.drain_requested_at = 0.0
 
     @property
     def loaded(self) -> bool:
@@ -71,7 +72,7 @@ class PollCursor:
             schedule, entries = self._context.job.schedule, runtime.catalog.entries
             for revision, signal in owed_signals(self._name, schedule, signals, self._events_read, entries):
                 if signal.drain and revision > self._position.drained:
-                    self.drain_request = revision
+                    self.drain_request, self.drain_requested_at = revision, signal.at
                 elif not signal.drain and revision > self._position.heard:
                     self._signals.append((revision, signal))
             self._events_read = max(latest, notes[-1].revision if notes else 0)
@@ -95,6 +96,7 @@ class PollCursor:
             self._plan is None
             or self._plan[0] is not entry
             or self.next_slot <= now + ROUNDING
+            or self._position.through > now + CLOCK_TOLERANCE
             or self._ending()
         ):
             plan = await self._context.run_sync(owed, job, entry, self._position, now, runtime.started_at)

@@ -19,6 +19,7 @@ from jobflow.protocols.clock import ROUNDING, Bell, Pace
 from jobflow.state.scopes import POSITIONS
 from jobflow.values.data import describe_error
 from jobflow.values.errors import FolderUnavailableError, JobflowError, StoreUnavailableError
+from jobflow.values.times import from_timestamp
 
 #: The longest pause, in seconds, after a look that raised.
 _LONGEST_BACKOFF = 30
@@ -70,6 +71,10 @@ class PollLoop:
         """Whether `drain` has to wait for a look: its own, or one that a signal asks for."""
         signalled = self._cursor.has_signals or (self._open_slot is not None and self._open_slot.heard > 0)
         return self._requests > self._answered.own or (signalled and not self._failures)
+
+    @property
+    def is_continuous(self) -> bool:
+        return self._context.is_continuous
 
     def request_look(self) -> None:
         self._requests, self._forwarded = self._requests + 1, None
@@ -160,9 +165,8 @@ class PollLoop:
         drains = _Drains(self._requests, max(cursor.drain_request, self._serving.forwarded))
         open_slot = cursor.next_signal() if earlier is None or not earlier.heard else None
         continuous, now = self._continuous(), runtime.clock.time()
-        # Later slots do not prolong a drain.
-        may_begin = not runtime.activity.drains or drains != self._serving
-        if open_slot is None and earlier is None and may_begin:
+        self._context.is_continuous = continuous
+        if open_slot is None and earlier is None:
             if not continuous:
                 open_slot = await cursor.scheduled()
             elif runtime.clock.monotonic() >= self._next_look - ROUNDING:
@@ -170,6 +174,10 @@ class PollLoop:
         if drains != self._serving:
             open_slot = open_slot or earlier or OpenSlot(Slot(runtime.clock.now(), now))
             slot = attrs.evolve(open_slot.slot, requested=True, draining=True, continuous=False, memory={})
+            if not continuous:  # the drain must not take what this look finds for a later slot's
+                is_own = drains.own != self._serving.own
+                asked_at = runtime.activity.drain_began if is_own else cursor.drain_requested_at
+                slot.at = min(slot.at, from_timestamp(asked_at))
             open_slot, self._serving = open_slot._replace(slot=slot), drains
         if open_slot is None and earlier is not None and taking_over:
             open_slot = earlier._replace(slot=attrs.evolve(earlier.slot, memory={}))
@@ -207,6 +215,7 @@ class PollLoop:
         pause = context.interval if context.next_look is None else context.next_look
         self._next_look = runtime.clock.monotonic() + pause
         if context.next_look is None:
+            await context.end_slot()
             await self._cursor.done(open_slot)
             await self._answer_drains()
             self._open_slot = None
@@ -240,8 +249,6 @@ class PollLoop:
         if self._open_slot is not None:
             if not self._failures:
                 pace = "eager" if self._open_slot.slot.draining and runtime.activity.drains else "exact"
-        elif runtime.activity.drains:
-            delay = math.inf
         elif not self._continuous():
             delay, pace = self._cursor.next_slot - clock.time(), "exact"
         elif self._hand_to_idle_scanner():
@@ -262,7 +269,7 @@ class PollLoop:
         if requests == self._answered.own:
             return await runtime.clock.wait(None, self._bell)
         if self._forwarded is None:
-            signal = Signal(runtime.clock.time(), job=self._name, drain=True)
+            signal = Signal(runtime.activity.drain_began, job=self._name, drain=True)
             self._forwarded = await runtime.session.signal_sender(signal)()
         position = (await POSITIONS.get(runtime.store, self._name)).value
         if requests == self._requests and position.drained >= self._forwarded:

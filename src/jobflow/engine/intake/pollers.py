@@ -32,7 +32,7 @@ class Pollers(Service):
         topics.notes_changed.subscribe(self._notes_changed)
         topics.stations_changed.subscribe(self._wake)
         topics.drain_began.subscribe(self._request_looks)
-        topics.drains_ended.subscribe(self._wake)
+        topics.drain_ran_out.subscribe(self._request_more_looks)
 
     def start(self) -> None:
         self._start_loops(list(self._runtime.jobs))
@@ -72,6 +72,12 @@ class Pollers(Service):
     def _request_looks(self) -> None:
         for loop in self._loops.values():
             loop.request_look()
+
+    def _request_more_looks(self) -> None:
+        """Not of a job that waits for its schedule: that look would be a later slot."""
+        for loop in self._loops.values():
+            if loop.is_continuous:
+                loop.request_look()
 
     @property
     def idle(self) -> bool:

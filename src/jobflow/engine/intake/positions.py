@@ -8,6 +8,7 @@ from jobflow.model import slots
 from jobflow.model.item import UNFINISHED
 from jobflow.model.job import Job
 from jobflow.model.notes import JobEntry, Position
+from jobflow.model.schedule import Repeating
 from jobflow.protocols.clock import ROUNDING
 from jobflow.protocols.store import Where
 from jobflow.values.times import from_timestamp
@@ -25,6 +26,9 @@ def owed(job: Job, entry: JobEntry, position: Position, now: float, engine_start
     """The slots to run now. A schedule can be slow to answer, so this is called in a thread."""
     assert job.schedule is not None
     schedule = job.schedule.anchored(from_timestamp(entry.since))
+    position, whole = slots.rewound(schedule, position, now), schedule
+    if position.repeats_until > position.through:
+        schedule = Repeating(schedule, from_timestamp(position.repeats_until))
     after, following = slots.resume_point(schedule, entry, position)
     until, due, through = from_timestamp(now + ROUNDING), [], position.through
     if following is not None and following <= until:
@@ -34,8 +38,8 @@ def owed(job: Job, entry: JobEntry, position: Position, now: float, engine_start
         # A slot that came while this engine was up is only late, and is never skipped.
         due = [slot for slot in due if slot.timestamp() >= engine_start]
     next_slot = following.timestamp() if following else None
-    position = Position(through, position.heard, position.last_item, next_slot, position.drained)
-    return Owed(due, position, following is None and schedule.ended_by(max(after, until)))
+    position = position._replace(through=through, next_slot=next_slot)
+    return Owed(due, position, following is None and whole.ended_by(max(after, until)))
 
 
 async def finish_if_idle(runtime: Runtime, job: str) -> bool:
@@ -47,7 +51,8 @@ async def finish_if_idle(runtime: Runtime, job: str) -> bool:
 
     def finished(_: str, entry: JobEntry | None) -> JobEntry:
         entry = entry or runtime.catalog.removed[job]
-        return entry._replace(state="finished") if (entry.state, entry.since) == ("active", since) else entry
+        is_over = (entry.state, entry.since) == ("active", since)
+        return entry._replace(state="finished", ran_out=runtime.clock.time()) if is_over else entry
 
     await runtime.catalog.edit([job], finished)
     return True

@@ -40,14 +40,11 @@ class Scheduler(Service):
         self._stalled: set[str] = set()  # waiting for their items to end
         self._listeners: dict[str, int] = {}  # jobs that have events, and the last revision that each saw
         self._advancing = False
-        self._horizon: float | None = None  # while `drain` runs, later slots wait for it
         topics = runtime.topics
         topics.tick.subscribe(self._tick)
         topics.jobs_changed.subscribe(lambda names, redefined: self._review(names))
         topics.notes_changed.subscribe(self._notes_changed)
         topics.outcomes_recorded.subscribe(self._items_ended)
-        topics.drain_began.subscribe(self._hold_later_slots)
-        topics.drains_ended.subscribe(self._allow_later_slots)
 
     def start(self) -> None:
         self._review(self._runtime.jobs)
@@ -62,13 +59,6 @@ class Scheduler(Service):
             self._review(list(self._stalled))
             await activity.wait_until(lambda: self.idle or activity.leaving)
         return False
-
-    def _hold_later_slots(self) -> None:
-        self._horizon = self._now()
-
-    def _allow_later_slots(self) -> None:
-        self._horizon = None
-        self._bell.ring()
 
     def _review(self, jobs: Iterable[str]) -> None:
         """Look at these jobs again: they, their state or their items changed."""
@@ -99,7 +89,7 @@ class Scheduler(Service):
             self._review(list(self._stalled))
 
     def _now(self) -> float:
-        return self._runtime.clock.time() if self._horizon is None else self._horizon
+        return self._runtime.clock.time()
 
     def _soonest(self) -> float:
         while self._heap and self._next.get(self._heap[0][1]) != self._heap[0][0]:
@@ -122,7 +112,7 @@ class Scheduler(Service):
             del self._next[name]
         if not self._due or runtime.activity.leaving:
             runtime.activity.changed()
-            sleeps = self._horizon is not None or runtime.activity.leaving or not self._heap
+            sleeps = runtime.activity.leaving or not self._heap
             return await runtime.clock.wait(None if sleeps else self._heap[0][0] - now, self._bell)
 
         names = list(islice(self._due, _BATCH))

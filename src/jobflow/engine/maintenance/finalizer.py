@@ -170,7 +170,7 @@ class Finalizer(Service):
             await self._note_failures(origin, batch, results)
         if not self._failing.get(origin):
             runtime.health.resolve(origin, "filing")
-        runtime.activity.count_work(len(stored))
+        runtime.activity.count_awaited(stored)
         return stored
 
     async def _note_failures(self, origin: str, batch: Sequence[Record], results: Sequence[object]) -> None:

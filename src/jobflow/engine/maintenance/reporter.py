@@ -7,6 +7,7 @@ from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import Service
 from jobflow.model.reports import Profile, Report
 from jobflow.protocols.clock import Bell
+from jobflow.runtime.processes import own_process
 from jobflow.state.scopes import PROFILES, REPORTS
 
 
@@ -55,6 +56,8 @@ class Reporter(Service):
             run=tuple(filter(jobs.runs, jobs)),
             poll=tuple(n for n, job in jobs.items() if (job.poller or job.schedule) and jobs.polls(n)),
             kinds=tuple(kinds),
+            jobs=tuple(name for name in jobs if not jobs.runs(name)),
+            process=own_process(),
         )
 
     async def sign_off(self) -> None:

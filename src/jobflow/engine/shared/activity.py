@@ -1,11 +1,12 @@
 """What an engine as a whole is doing, for those who wait for it to finish: `drain`, and leaving."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from jobflow.client.catalog import Catalog
 from jobflow.model.reports import RATE_WINDOW
-from jobflow.protocols.clock import Bell, Clock
+from jobflow.protocols.clock import ROUNDING, Bell, Clock
 from jobflow.protocols.store import Record
 
 #: The seconds that each count of the recent rate covers.
@@ -15,14 +16,16 @@ _BUCKET = 10
 class Activity:
     """Counts the engine's work, and knows whether it is being drained or left."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, catalog: Catalog) -> None:
         self._clock = clock
-        self._started_at = clock.time()
+        self._catalog = catalog
+        self._started = clock.monotonic()
         self._watchers: list[Bell] = []
         self._passed: deque[tuple[float, Counter[str]]] = deque()
         self._grace_ends = 0.0
         self.leaving = False
         self.drains = 0  # how many are waiting
+        self.drain_began = 0.0  # when the latest of them did
         self.ended: Counter[str] = Counter()  # the outcomes that this engine recorded, by state
         self.work_done = 0  # only ever compared, to see whether anything happened in between
 
@@ -42,12 +45,29 @@ class Activity:
     @contextmanager
     def draining(self, bell: Bell) -> Iterator[None]:
         """The bell rings at each change."""
-        self.drains += 1
+        self.drains, self.drain_began = self.drains + 1, self._clock.time()
         try:
             with self._watching(bell):
                 yield
         finally:
             self.drains -= 1
+
+    def may_be_of_later_slot(self, record: Record) -> bool:
+        """Whether a schedule may have brought this item since the drain began. It does not wait for those."""
+        if not self.drains or record.slot is None or record.slot <= self.drain_began + ROUNDING:
+            return False
+        entry = self._catalog.entries.get(record.origin)
+        return entry is not None and entry.schedule is not None
+
+    def count_awaited(self, records: Sequence[Record]) -> int:
+        """Count work on these items, as far as a drain would wait for it."""
+        awaited = len(records) - (sum(map(self.may_be_of_later_slot, records)) if self.drains else 0)
+        self.work_done += awaited
+        return awaited
+
+    @property
+    def uptime(self) -> float:
+        return self._clock.monotonic() - self._started
 
     def begin_leaving(self, grace: float) -> None:
         self.leaving, self._grace_ends = True, self._clock.monotonic() + grace
@@ -60,9 +80,6 @@ class Activity:
                 if left is not None and left <= 0:
                     return
                 await self._clock.wait(left, bell, pace="eager")
-
-    def count_work(self, amount: int) -> None:
-        self.work_done += amount
 
     def count_outcomes(self, records: Iterable[Record]) -> None:
         for record in records:
@@ -83,6 +100,6 @@ class Activity:
         while self._passed and now - self._passed[0][0] > RATE_WINDOW:
             self._passed.popleft()
         passed = sum((counts for _, counts in self._passed), Counter[str]())
-        buckets = max(1, (self._clock.time() - self._started_at) // _BUCKET + 1)
+        buckets = max(1, self.uptime // _BUCKET + 1)
         minutes = min(RATE_WINDOW, buckets * _BUCKET) / 60
         return {job: round(count / minutes, 1) for job, count in passed.items()}

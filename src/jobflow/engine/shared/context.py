@@ -1,10 +1,12 @@
 """The `Context` that an engine gives to one job's poller and conditions."""
 
+import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any, TypeVar, TypeVarTuple
 
+from jobflow.engine.shared.listed import ListedKeys, digest_of
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.model import rules
 from jobflow.model.context import Context, Slot
@@ -71,6 +73,9 @@ class JobContext:
         self.next_look: float | None = None
         self.unchanged: Callable[[], bool] | None = None
         self.warning: str | None = None
+        #: Whether the job looks as often as it may, and not at the slots of a schedule.
+        self.is_continuous = job.schedule is None
+        self._listed = ListedKeys(self.store, self.clock, job.name)
         self.files = job.poller.item_files(self) if isinstance(job.poller, FilePoller) else None
 
     @cached_property
@@ -105,6 +110,11 @@ class JobContext:
 
     def begin_slot(self, slot: Slot) -> None:
         self.slot = slot
+        self._listed.begin_slot(slot)
+
+    async def end_slot(self) -> None:
+        if self.is_continuous and self.files is None:
+            await self._listed.end_slot()
 
     def begin_look(self) -> None:
         self.next_look = self.warning = self.unchanged = None
@@ -122,7 +132,10 @@ class JobContext:
         self._runtime.health.report_poll(self.job.name, report)
 
     async def unseen(self, keys: Collection[str]) -> set[str]:
-        holders = await self.store.find(Where(origin=self.job.name, keys=keys))
+        if self.is_continuous:
+            digests = {key: digest_of(keys[key]) if isinstance(keys, Mapping) else None for key in keys}
+            keys = digests.keys() - await self._listed.unchanged(digests)
+        holders = await self.store.find(Where(origin=self.job.name, keys=keys)) if keys else ()
         return set(keys) - {
             holder.key
             for holder in holders
@@ -134,11 +147,23 @@ class JobContext:
         records = [self.record_of(each, next_id()) for each in found]
         while records:
             try:
-                stored = await self.store.add(records, self.clock.time(), reuse_keys_before=self.slot.began)
-                return [record.id for record in stored]
+                return await self._add(records)
             except StoreUnavailableError:
                 await self.clock.wait(STORE_RETRY, pace="routine")
         return []
+
+    async def _add(self, records: Sequence[Record]) -> list[str]:
+        keyed = {r.key: r for r in reversed(records) if r.key is not None} if self.is_continuous else {}
+        digests = {key: digest_of(json.loads(record.data)) for key, record in keyed.items()}
+        old = await self._listed.unchanged(digests) if digests else {}
+        new = [record for record in records if record.key not in old]
+        stored = (
+            await self.store.add(new, self.clock.time(), reuse_keys_before=self.slot.began) if new else ()
+        )
+        ids = {record.id: holder.id for record, holder in zip(new, stored, strict=True)}
+        if added := {key: record.id for key, record in keyed.items() if ids.get(record.id) == record.id}:
+            await self._listed.remember(added)
+        return [ids.get(record.id) or old[str(record.key)] for record in records]
 
     def announce(self, records: Sequence[Record]) -> None:
         for record in records:

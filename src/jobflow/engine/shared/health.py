@@ -3,12 +3,11 @@
 import logging
 
 from jobflow.engine.shared.hooks import Hooks
+from jobflow.engine.shared.logs import log_error
 from jobflow.model.events import ProblemRaised, ProblemResolved
 from jobflow.model.reports import PollReport, ReportedProblem
 from jobflow.protocols.clock import Clock
-from jobflow.values.data import storable
-
-logger = logging.getLogger("jobflow.engine")
+from jobflow.values.data import storable, without_passwords
 
 
 class Health:
@@ -32,10 +31,11 @@ class Health:
         self, job: str | None, subject: str, message: str, error: BaseException | None = None
     ) -> None:
         """Show a problem until it is resolved. It is logged once."""
-        message, earlier = storable(message, 2000), self._problems.get((job, subject))
+        message, earlier = storable(without_passwords(message), 2000), self._problems.get((job, subject))
         if earlier is None or earlier.message != message:
             # Names and errors are users' text, and must not be able to forge a line of the log.
-            logger.warning("%s", message if message.isprintable() else repr(message), exc_info=error)
+            line = message if message.isprintable() else repr(message)
+            log_error(logging.WARNING, error, "%s", line, job=job)
             self._hooks.emit(ProblemRaised(self._clock.now(), job, message))
             since = earlier.since if earlier else self._clock.time()
             self._problems[job, subject] = ReportedProblem(job, message, since)

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeAlias
 
 import anyio.lowlevel
 
+from jobflow.engine.shared.logs import log_error
 from jobflow.model import events
 from jobflow.model.events import Event
 from jobflow.model.history import read_history
@@ -20,8 +21,6 @@ from jobflow.protocols.store import Record
 from jobflow.runtime.threads import Threads
 from jobflow.values import checks
 from jobflow.values.times import from_timestamp
-
-logger = logging.getLogger("jobflow.engine")
 
 CallNext: TypeAlias = Callable[[Item], Awaitable[Any]]
 Middleware: TypeAlias = Callable[[Item, CallNext], Awaitable[Any]]
@@ -151,8 +150,8 @@ def _tell(subscriber: Subscriber, batch: list[Event]) -> list[Callable[[], Any]]
     for event in batch:
         try:
             results.append(subscriber(event))
-        except BaseException:
-            logger.exception("The subscriber %s raised", checks.function_name(subscriber))
+        except BaseException as error:
+            log_error(logging.ERROR, error, "The subscriber %s raised", checks.function_name(subscriber))
     return [partial(_awaited, result) for result in results if inspect.isawaitable(result)]
 
 
@@ -166,6 +165,6 @@ async def _logging_errors(subscriber: Subscriber, call: Callable[[], Awaitable[o
         await call()
     except (KeyboardInterrupt, GeneratorExit):
         raise
-    except BaseException:
+    except BaseException as error:
         await anyio.lowlevel.checkpoint()  # raises again if the cancellation is ours
-        logger.exception("The subscriber %s raised", checks.function_name(subscriber))
+        log_error(logging.ERROR, error, "The subscriber %s raised", checks.function_name(subscriber))

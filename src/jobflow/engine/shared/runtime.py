@@ -21,6 +21,7 @@ from jobflow.engine.shared.settings import Settings
 from jobflow.engine.shared.topics import Topics
 from jobflow.model.reports import Report
 from jobflow.model.rules import Routes
+from jobflow.model.slots import CLOCK_TOLERANCE
 from jobflow.protocols.clock import Clock
 from jobflow.protocols.store import STORE_RETRY, Store
 from jobflow.runtime.ids import random_hex
@@ -53,7 +54,7 @@ class Runtime:
     """The parts that services share. Each piece of state has one owner here, and changes through it."""
 
     station: str  # this engine's name in the store
-    started_at: float
+    _started_at: float
     settings: Settings
     session: Session
     store: Store
@@ -93,8 +94,13 @@ class Runtime:
             outlook=Outlook(),
             eligibility=Eligibility(settings, session.catalog, jobs),
             health=Health(clock, hooks),
-            activity=Activity(clock),
+            activity=Activity(clock, session.catalog),
         )
+
+    @property
+    def started_at(self) -> float:
+        """By the clock as it was then, unless that has been set back since."""
+        return min(self._started_at, self.clock.time() - self.activity.uptime + CLOCK_TOLERANCE)
 
     def report(self) -> Report:
         return Report(

@@ -46,5 +46,5 @@ class Topics:
         self.item_changed: Topic[()] = Topic()
         self.subscriber_added: Topic[Subscriber] = Topic()
         self.drain_began: Topic[()] = Topic()
-        #: The last `drain` that was waiting has returned.
-        self.drains_ended: Topic[()] = Topic()
+        #: A drain has run out of work, and wants to know whether more has arrived meanwhile.
+        self.drain_ran_out: Topic[()] = Topic()

@@ -7,6 +7,9 @@ from jobflow.files.names import spellings
 from jobflow.pollers.folder.units import Unit
 from jobflow.protocols.filesystem import Entry
 
+#: The seconds by which a marker may seem older than its file, as when times are rounded or set at close.
+TIME_SLACK = 2
+
 
 class _Pair(NamedTuple):
     """A marker as the last listing showed it."""
@@ -41,9 +44,8 @@ class Markers:
                 vouches = old is None or old.vouches
             else:
                 # A listing is not one instant, so it may show a marker and miss the last write before it.
-                vouches = (
-                    version is not None and (old is None or old.is_new) and marker.modified >= version[1]
-                )
+                is_recent = version is not None and marker.modified >= version[1] - TIME_SLACK
+                vouches = is_recent and (old is None or old.is_new)
             pairs[name] = _Pair(marker, old is None, vouches)
         self._pairs, self._versions = pairs, versions
 

@@ -1,6 +1,7 @@
 """The `Folder` value: its settings, checked."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from importlib.util import find_spec
@@ -158,6 +159,10 @@ class Folder(FilePoller):
                 raise missing_extra("watch", "watch=True")
         for glob in self.pattern:
             if self.view.ignores(glob):
+                if re.fullmatch(r"\.\w{1,5}", glob):
+                    raise ConfigError(
+                        f"pattern={glob!r} matches only a file of that very name. Did you mean '*{glob}'?"
+                    )
                 raise ConfigError(
                     f"pattern={glob!r} matches only names that are ignored as hidden or temporary. "
                     "To take them, give ignore= a list without that entry."

@@ -20,6 +20,8 @@ SCAN_TIMEOUT = 120.0
 #: The errors after which the same call may succeed. The second is a server that has become a standby.
 OUTAGES = (psycopg.OperationalError, errors.ReadOnlySqlTransaction, errors.IdleInTransactionSessionTimeout)
 
+_POOLER_PROBES = 10
+
 _SETTINGS = {
     "default_transaction_isolation": "read committed",  # a claim must see what the lock's last holder did
     "lock_timeout": "2s",
@@ -76,12 +78,31 @@ class Connection(psycopg.Connection[Any]):
         return True
 
 
+def _server_process(connection: Connection) -> int:
+    [(pid,)] = connection.execute("SELECT pg_backend_pid()", prepare=False)
+    return int(pid)
+
+
+def _require_own_session(connection: Connection, address: Address) -> None:
+    """A pooler does not say which mode it is in, but only in transaction mode do clients share sessions."""
+    if (pid := _server_process(connection)) == connection.info.backend_pid:  # a pooler makes up its own
+        return
+    with Connection.connect(**address.parameters, autocommit=True) as other:
+        for _ in range(_POOLER_PROBES):
+            if _server_process(other) == pid or _server_process(connection) != pid:
+                raise ConfigError(
+                    f"{address} is a pooler in transaction mode, where jobflow's settings would reach other "
+                    "clients. Connect to PostgreSQL directly, or through a pool in session mode."
+                )
+
+
 def connect(address: Address, sender: str) -> Connection:
     """`sender` goes out with every notification that this connection causes."""
     connection = Connection.connect(**address.parameters, autocommit=True, prepare_threshold=1)
     try:
         if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
             raise ConfigError(f"{address} has the encoding {encoding}. Use a database that is in UTF8.")
+        _require_own_session(connection, address)
         settings = {
             **_SETTINGS,
             "search_path": sql.Identifier(address.schema).as_string(connection),

@@ -14,6 +14,7 @@ from typing import TypeVar
 import psycopg
 from psycopg import errors, sql
 
+from jobflow.runtime.logins import LoginBackoff
 from jobflow.stores.listeners import Listener
 from jobflow.stores.migrations import load_migrations, migrate, pending
 from jobflow.stores.postgres.address import Address, describe
@@ -44,6 +45,7 @@ class PostgresDatabase:
         self.name = ""
         self._sender = token_hex(8)
         self._throttle = Throttle()
+        self._backoff = LoginBackoff()
         self._vacuum = Vacuum(self._new_session)
         self._idle: list[PostgresSession] = []
         self._pool_lock = Lock()
@@ -124,7 +126,17 @@ class PostgresDatabase:
         return None
 
     def _new_session(self) -> PostgresSession:
-        return PostgresSession(connect(self.address, self._sender), self._throttle)
+        if refusal := self._backoff.refusal:
+            raise psycopg.OperationalError(refusal)
+        try:
+            connection = connect(self.address, self._sender)
+        except psycopg.OperationalError as error:
+            # libpq gives no code for a failed login. A password may be that of a directory's account.
+            if "authentication failed" in str(error):
+                error.args = (self._backoff.refused(str(error)),)
+            raise
+        self._backoff.accepted()
+        return PostgresSession(connection, self._throttle)
 
     def _connect(self) -> PostgresSession:
         session = self._new_session()
