@@ -124,9 +124,9 @@ async def test_explain_and_errors_give_no_false_cause(store, inbox, clock):
             'poller.folder = {location = "in", pattern = "*.pdf"}',
         ),
         ('poller = "inbox"', None, 'poller.folder = "inbox"'),
-        ('schedule = "0 2 * * *"', None, 'schedule.cron = { tz = "0 2 * * *", tz = "UTC" }'),
+        ('schedule = "0 2 * * *"', None, 'schedule.cron = { expression = "0 2 * * *", tz = "UTC" }'),
         ('schedule = "5m"', None, 'schedule.every = "5m"'),
-        ('schedule = "02:00"', None, 'schedule.daily = { tz = "02:00", tz = "UTC" }'),
+        ('schedule = "02:00"', None, 'schedule.daily = { at = "02:00", tz = "UTC" }'),
     ],
 )
 def test_a_hint_leads_to_a_setting_that_works(tmp_path, wrong, hint, right):

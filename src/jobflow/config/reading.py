@@ -24,8 +24,8 @@ from jobflow.values.errors import ConfigError, closest, did_you_mean
 #: Written beside a schedule's kind, and applied in this order.
 LIMITS = ("between", "skipping")
 _SCHEDULE_TEXTS = {
-    'schedule.cron = { tz = ?, tz = "UTC" }, with your zone': r"[\d*]\S*( +\S+){4,5}",
-    'schedule.daily = { tz = ?, tz = "UTC" }, with your zone': r"\d\d?:\d\d",
+    'schedule.cron = { expression = ?, tz = "UTC" }, with your zone': r"[\d*]\S*( +\S+){4,5}",
+    'schedule.daily = { at = ?, tz = "UTC" }, with your zone': r"\d\d?:\d\d",
     "schedule.every = ?": r"[\d.]+ ?[a-z]+[\da-z]*",
 }
 
