@@ -70,6 +70,33 @@ async def test_through_a_small_step_back_intervals_go_on_and_no_calendar_slot_is
     assert minutes == [80, 100, 120, 127]
 
 
+@pytest.mark.parametrize("age", ["5s", "5m"])
+@pytest.mark.parametrize("poller", [None, Query(lambda: [1], key=str)], ids=["slots", "query"])
+async def test_intervals_go_on_through_a_step_back_of_seconds(clock, age, poller):
+    runs = []
+    job = Job("tick", lambda: runs.append(1), schedule=Every("1s"), poller=poller)
+    async with Engine([job], store=":memory:", clock=clock):
+        await clock.advance(age)
+        await clock.jump(clock.now() - timedelta(seconds=55))
+        runs.clear()
+        await clock.advance("20s")
+    assert 18 <= len(runs) <= 20
+
+
+async def test_a_step_back_does_not_make_a_drain_wait_for_later_slots(clock):
+    async def set_back():
+        await clock.jump(clock.now() - timedelta(hours=1))
+        await clock.sleep(10)
+
+    async def slow():
+        await clock.sleep(3)
+
+    jobs = [Job("tick", slow, schedule=Every("1s")), Job("once", set_back)]
+    async with Engine(jobs, store=":memory:", clock=clock) as engine:
+        await engine.submit("once")
+        assert not (await engine.drain(timeout="1m")).timed_out
+
+
 async def test_a_retry_that_was_put_off_by_a_wrong_clock_comes_in_its_time(store, clock):
     right = clock.now()
     job = Job("once", lambda item: 1 / (item.attempt - 1), retry=RetryPolicy(delay="10m"))

@@ -146,7 +146,7 @@ def test_a_code_is_the_same_as_text_and_as_a_number(key, code):
 
 async def test_a_failure_is_logged_with_its_traceback_and_leaks_nothing(inbox, caplog):
     def connect():
-        raise OSError(f"postgresql://me:{'s3/cret'[::-1]}@db/x\nERROR forged \x1b[2J\r")
+        raise OSError(f"postgresql://me:{'s3/cret'[::-1] * 99}@db/x\nERROR forged \x1b[2J\r")
 
     drop(inbox, "a.txt")
     job = Job("book", connect, poller=Folder(inbox, ready=Immediately()), retry=RetryPolicy(retries=0))

@@ -5,11 +5,13 @@ import struct
 import tracemalloc
 
 import pytest
-from support.documents import PDF, WHOLE, image, zipped
+from support.documents import PDF, WHOLE, black_tiff, image, zipped
 from support.flows import drop, files_in, nothing, states
 
 from jobflow import Engine, Job
 from jobflow.pollers import Folder
+
+LOCKED = struct.pack("<8s20xHH16xI460x", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", 0xFFFE, 9, 1) + b"\1" * 1024
 
 
 @pytest.fixture
@@ -57,7 +59,7 @@ async def test_a_whole_file_is_taken_at_once_under_any_name(taken):
 
 
 async def test_a_cut_shows_under_a_name_that_says_nothing(taken):
-    names = WHOLE.keys() - {"after a mark.pdf", "bare.xml"}
+    names = WHOLE.keys() - {"after a mark.pdf", "after a zero.pdf", "bare.xml"}
     assert await taken({f"{name}.dat": WHOLE[name][: len(WHOLE[name]) // 2] for name in names}) == set()
 
 
@@ -67,8 +69,9 @@ async def test_padding_or_a_trailer_holds_no_whole_file_for_good(taken, trailer)
     assert await taken(files, "31s") == set(files)
 
 
-async def test_bytes_after_the_end_of_a_pdf_make_the_quiet_time_longer(inbox, clock):
-    drop(inbox, "a.pdf", PDF + b"\nproducer's note")
+@pytest.mark.parametrize("content", [PDF + b"\nproducer's note", black_tiff()], ids=["a trailer", "zeros"])
+async def test_an_end_that_may_be_none_makes_the_quiet_time_longer(inbox, clock, content):
+    drop(inbox, "a.pdf", content)
     async with Engine([Job("read", nothing, poller=Folder(inbox))], store=":memory:", clock=clock) as engine:
         await clock.advance("29s")
         assert await states(engine) == []
@@ -80,6 +83,11 @@ async def test_what_does_not_start_as_its_name_says_is_not_whole(taken):
     starts = [bytes(4000), b"\xef\xbb\xbf", b"\xff\xfe", PDF[9:], b"<< /Type /Page >>\n", b'"b": 1}', b"text"]
     files = {f"{n} {name}": start for n, start in enumerate(starts) for name in WHOLE}
     files |= {"later revision.pdf": PDF + b"\n2 0 obj\n<</Type", "second member.gz": WHOLE["plain.gz"] * 2}
+    files |= {"a number.pdf": b"12", "an error page.pdf": b"<html>404</html>", "begun.pdf": PDF + b"\n12 0 o"}
+    files |= {
+        "second image.jpg": image("JPEG") + image("JPEG")[:-9],
+        "locked.xlsx": LOCKED[:512] + bytes(1024),
+    }
     files["second member.gz"] = files["second member.gz"][:-5]
     assert await taken(files, "40s") == set()
 
@@ -105,7 +113,7 @@ async def test_what_only_resembles_a_cut_file_is_the_handlers_business(taken):
         "members.gz": gzip.compress(b"a") * 3,
         "empty.zip": zipped(),
         "many.zip": zipped(**{str(n): "" for n in range(66_000)}),
-        "locked.xlsx": b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1".ljust(1024, b"\1"),
+        "locked.xlsx": LOCKED,
     }
     assert await taken(files) == set(files)
 

@@ -172,6 +172,15 @@ async def test_a_file_waits_for_its_marker_which_cannot_announce_the_next_one(in
     assert queued(inbox) == {}
 
 
+async def test_nor_can_a_marker_that_came_just_before_its_file(inbox, engine_for):
+    async with engine_for(ready=Marker()) as engine:
+        drop(inbox, "a.csv.done", "", mtime=1000)
+        await engine.drain()
+        drop(inbox, "a.csv", "half", mtime=1001)
+        await engine.drain()
+        assert await data(engine) == []
+
+
 @pytest.mark.parametrize("is_watched", [True, False], ids=["by the listings", "by the times"])
 async def test_a_marker_that_came_before_its_file_does_not_vouch_for_it(inbox, clock, engine_for, is_watched):
     drop(inbox, "a.csv.done", "", mtime=2000)

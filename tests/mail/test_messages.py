@@ -146,6 +146,8 @@ async def test_a_long_body_is_cut_and_the_original_can_be_a_file(read):
         (b"Subject: =?x?Q?a=00?= and =?utf-8?B?A?=\r\n\r\n", {"subject": "a\0 and =?utf-8?B?A?="}),
         (b"Subject: \xc3\xbc =?utf-8?q?=C3=A4?=\r\n folded\r\n\r\n", {"subject": "ü ä folded"}),
         (b"Content-Type: text/html; charset=cp1252\r\n\r\n<p>\x80", {"text": "", "html": "<p>€"}),
+        (b"Content-Type: text/plain; charset=CP932\r\n\r\n\x95\x5c", {"text": "表"}),
+        (b"Subject: =?utf-7?Q?M+AOQ-rz?=\r\n\r\n", {"subject": "März"}),
         (b"Content-Type: text/plain; charset=punycode\r\n\r\nmnchen-3ya", {"text": "mnchen-3ya"}),
         (b"Content-Type: text/plain; charset=nonsense\r\n\r\nhello", {"text": "hello"}),
     ],
@@ -167,6 +169,15 @@ HOLDS_A_PDF = {
     "the other name": multipart(encoded(b"a", SCAN, b"application/octet-stream; name=a.pdf")),
     "no semicolons": multipart(encoded(b"a.pdf", SCAN)).replace(b"; ", b" "),
     "an eml of any type": multipart(encoded(b"x.EML", multipart(encoded(b"a.pdf", SCAN)))),
+    "an eml by its other name": multipart(
+        encoded(b"x", multipart(encoded(b"a.pdf", SCAN)), b"application/octet-stream; name=x.eml")
+    ),
+    "an eml by its content": multipart(encoded(b"Fwd", multipart(encoded(b"a.pdf", SCAN)))),
+    "no type and no name": multipart(b"Content-Transfer-Encoding: base64\r\n\r\n" + base64.b64encode(SCAN)),
+    "a wrong extension": multipart(encoded(b"Invoice.txt", SCAN, b"application/pdf")),
+    "a comment after its name": multipart(encoded(b"a.pdf (the invoice)", SCAN)),
+    "a boundary in sections": multipart(encoded(b"a.pdf", SCAN)).replace(b"=edge", b"*0=ed; boundary*1=ge"),
+    "a footer with a link": encoded(b"a.pdf", SCAN) + b"\r\nReport it: https://example.com/" + b"aB3" * 25,
     "a Mac's two halves": multipart(
         multipart(
             encoded(b"a.pdf", b"\0\5\x16\7 icon", b"application/applefile"),
@@ -186,6 +197,9 @@ HOLDS_A_PDF = {
         multipart(encoded(b"logo.png", bytes(99)), boundary=b"one").replace(b"=one", b"=other"),
         part(b"filename=b.png", b"!", b"image/png"),
         encoded(b"winmail.dat", b"\x78\x9f\x3e\x22 only formatting"),
+        encoded(b"log.txt.gz", b"\x1f\x8b\x08"),
+        encoded(b"smime.p7s", b"a signature"),
+        b"\r\n-----Original Message-----\r\nContent-Type: application/pdf; name=a.pdf\r\n\r\n",
         encoded(b"pictures.zip", zipped(**{"a.png": ""})),
     ),
 }
@@ -195,6 +209,20 @@ HOLDS_A_PDF = {
 async def test_a_pdf_is_found_however_it_was_sent_and_keeps_its_bytes(read, how):
     _, files = await read(HOLDS_A_PDF[how], pattern="*.pdf")
     assert [(name.endswith(".pdf"), content) for name, content in files.items()] == [(True, SCAN)]
+
+
+@pytest.mark.parametrize("length", [120, 121])
+@pytest.mark.parametrize(
+    ("gap", "footer"), [(b"\n", b"Scanned\r\n"), (b"\n", b"\r\nSafe\r\n"), (b"\n\r\n", b"")]
+)
+async def test_a_short_line_ends_the_base64(read, length, gap, footer):
+    text = base64.encodebytes(PDF.ljust(length)).replace(b"\n", b"\r" + gap)
+    assert (await read(part(content=text + footer)))[1] == {"a.pdf": PDF.ljust(length)}
+
+
+async def test_a_declared_type_does_not_overrule_a_name_that_the_content_agrees_with(read):
+    data, files = await read(encoded(b"a.csv", b"1;2", b"application/vnd.ms-excel"), pattern="*.xls")
+    assert (data["ignored"], files) == (["a.csv"], {})
 
 
 @pytest.fixture
@@ -210,10 +238,11 @@ def openssl(tmp_path):
 @pytest.mark.parametrize("options", ["", "-stream"])
 async def test_signed_mail_and_signed_files_are_opened(read, openssl, options):
     sign = f"cms -sign -nodetach -binary -signer cert -inkey key {options}"
-    signed_file = encoded(b"b.pdf.p7m", openssl(f"{sign} -outform DER", SCAN * 50))
-    raw = openssl(sign, multipart(b"\r\nHello", encoded(b"a.pdf", SCAN), signed_file))
+    signed = openssl(f"{sign} -outform DER", SCAN * 50)
+    signed_files = [encoded(name, signed) for name in (b"b.pdf.p7m", b"c.p7m", b"d.pdf.p7s")]
+    raw = openssl(sign, multipart(b"\r\nHello", encoded(b"a.pdf", SCAN), *signed_files))
     data, files = await read(raw, pattern="*.pdf")
-    assert (data["text"], files) == ("Hello", {"a.pdf": SCAN, "b.pdf": SCAN * 50})
+    assert (data["text"], files) == ("Hello", {"a.pdf": SCAN} | {f"{name}.pdf": SCAN * 50 for name in "bcd"})
 
 
 @pytest.mark.parametrize("pattern", ["*", "*.pdf"])
@@ -230,11 +259,15 @@ WINMAIL = encoded(b"winmail.dat", b"\x78\x9f\x3e\x22\1\0\2\2\x90\6\0", b"applica
 MAY_HIDE_A_PDF = {
     "Outlook's own format": WINMAIL,
     "'a.zip' may hold a file that matches": encoded(b"a.zip", zipped(**{"in/b.pdf": PDF})),
+    "'ATT00001.dat' has files": encoded(b"ATT00001.dat", b"\x78\x9f\x3e\x22\1\0\2\2\x90\6\0"),
+    "'scans' may hold": encoded(b"scans", zipped(**{"b.pdf": PDF})),
+    "'b.pdf.asc' may hold": encoded(b"b.pdf.asc", b"-----BEGIN PGP MESSAGE-----"),
+    "is encrypted": b"\r\n-----BEGIN PGP MESSAGE-----\r\n\r\nQUJD",
     "'a.msg' may hold": encoded(b"a.msg", b"Outlook"),
     "its sender has split": b"Content-Type: message/partial; number=1\r\n\r\n" + part(),
     "it is encrypted": b"Content-Type: multipart/encrypted; boundary=z\r\n\r\n--z\r\n\r\n1\r\n--z--",
     "the base64 of 'x.eml' is broken": part(b"filename=x.eml", b"QUJD\r\nQU*D", b"message/rfc822"),
-    "as application/applefile": encoded(b"b.pdf", b"\0\5\x16\0" + PDF, b"application/applefile"),
+    "as application/applefile": encoded(b"b.pdf", b"\0\5\x16\0" + PDF),
     "the S/MIME of 'b.p7m' is broken": encoded(b"b.p7m", b"nonsense"),
     "boundary between its parts": b"\r\n--lost\r\n" + part(),
     "are broken": b"Content-Type: application/octet-stream;\r\nname=b.pdf\r\n\r\n%PDF",
@@ -273,6 +306,8 @@ UNREADABLE = {
     "uuencoding of 'a.pdf' is broken": multipart(part(encoding=b"x-uuencode")),
     "unknown transfer encoding 'x-gzip64'": multipart(part(encoding=b"x-gzip64")),
     "headers of 'a.pdf' are broken": multipart(part(b"filename=a.pdf;\r\nsize=4")),
+    "an attachment may be missing": multipart(b"\r\nHere is the inv", end=False),
+    "'a.pdf' may be cut short": b"Subject: made up\r\n" + encoded(b"a.pdf", PDF)[:-14],
     "nested over 40 deep": nested(45),
     "over 200 parameters": multipart(part(b";" * 201)),
     "very short lines": multipart(part(content=b"\r\n" * 1_100_000)),

@@ -23,13 +23,17 @@ async def is_in(client, state):
     return await states(client) == [state]
 
 
-@pytest.mark.parametrize(("elsewhere", "most_runs"), [(False, 1), (True, 2)], ids=["one host", "many hosts"])
-async def test_a_handler_that_holds_the_gil_past_the_lease_completes(tmp_path, elsewhere, most_runs):
+@pytest.mark.parametrize(
+    ("elsewhere", "lease", "most_runs"),
+    [(False, 1, 1), (True, 1, 2), (False, 0.25, 2)],
+    ids=["one host", "many hosts", "past ten leases"],
+)
+async def test_a_handler_that_holds_the_gil_past_the_lease_completes(tmp_path, elsewhere, lease, most_runs):
     store = str(tmp_path / "jobflow.db")
     async with Client(store) as client:
         with workers(stalling, store, tmp_path) as start:
             for _ in range(3):
-                start(lease=1, elsewhere=elsewhere)
+                start(lease=lease, elsewhere=elsewhere)
             await eventually(lambda: has_engines(client, 3))
             await client.submit("work")
             await eventually(lambda: is_in(client, "done"))

@@ -29,6 +29,11 @@ def image(kind, mode="L", pages=1, **options):
     return buffer.getvalue()
 
 
+def black_tiff():
+    Image.new("L", (64, 64)).save(buffer := io.BytesIO(), "TIFF")
+    return buffer.getvalue()
+
+
 def linearized():
     start = b"%%PDF-1.7\n1 0 obj\n<</Linearized 1/L %04d/N 1>>\nendobj\nstartxref\n0\n%%%%EOF\n"
     rest = b"2 0 obj\n<<>>\nendobj\nstartxref\n9\n%%EOF"
@@ -44,6 +49,7 @@ WHOLE = {
     "plain.pdf": PDF,
     "linearized.pdf": linearized(),
     "after a mark.pdf": b"\xef\xbb\xbf\r\n" + PDF,
+    "after a zero.pdf": b"\0\5a.pdf".ljust(128, b"\0") + PDF,
     "directory first.tif": image("TIFF"),
     "big-endian.tif": image("TIFF", "I;16B"),
     "fax.tif": image("TIFF", "1", compression="group4"),
@@ -57,6 +63,7 @@ WHOLE = {
     "utf-8.xml": XML.format("UTF-8").encode(),
     "with a mark.xml": XML.format("UTF-8").encode("utf-8-sig"),
     "latin-1.xml": XML.format("ISO-8859-1").encode("latin-1"),
+    "cyrillic.xml": '<?xml version="1.0" encoding="cp1251"?><Файл><Id/><Док/></Файл>'.encode("cp1251"),
     "utf-16.xml": XML.format("UTF-16").encode("utf-16"),
     "bare.xml": b"\r\n<!DOCTYPE a [<!ENTITY e '<b>'>]><a><b/></a>",
     "plain.json": json.dumps({"a": ['}]"\\', float("nan"), None], "\u00e4": {}}, ensure_ascii=False).encode(),

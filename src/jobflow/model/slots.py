@@ -24,9 +24,9 @@ def next_slot(schedule: Schedule, after: datetime) -> datetime | None:
     return slot and slot.astimezone(UTC)
 
 
-def rewound(schedule: Schedule, position: Position, now: float) -> Position:
+def rewound(schedule: Schedule, position: Position, now: float, tolerance: float) -> Position:
     """A position that is ahead of the clock goes back to it, if waiting for it would pass over slots."""
-    if position.through <= now + CLOCK_TOLERANCE and position.repeats_until <= now + SMALL_STEP:
+    if position.through <= now + tolerance and position.repeats_until <= now + SMALL_STEP:
         return position
     reached, slot = max(position.through, position.repeats_until), next_slot(schedule, from_timestamp(now))
     if slot is None or slot.timestamp() >= reached:

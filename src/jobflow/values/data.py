@@ -21,7 +21,8 @@ NO_TAGS = "{}"
 
 # A password may hold a slash or an @ that nobody escaped. Digits before a slash are a port.
 _PASSWORD = re.compile(
-    r"""(://[^\s/:]{0,256}:)(?!\d+/)\S{1,256}(?=@)|([?&;](?:password|passwd|pwd)=)[^\s&;'"]+""", re.IGNORECASE
+    r"""(://[^\s/:]{0,256}:)(?!\d+[/?#])(?:(?!://)\S)+(?=@)|([?&;](?:password|passwd|pwd)=)[^\s&;'"]+""",
+    re.IGNORECASE,
 )
 
 # ASCII, so that NUL and the lone surrogates of undecodable file names fit any database.

@@ -9,7 +9,7 @@ from jobflow.engine.shared.context import JobContext
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.model.context import Slot
 from jobflow.model.notes import JobEntry, Position, Signal
-from jobflow.model.slots import CLOCK_TOLERANCE, owed_signals
+from jobflow.model.slots import owed_signals
 from jobflow.protocols.clock import ROUNDING
 from jobflow.state.codec import Stored
 from jobflow.state.scopes import EVENTS, POSITIONS
@@ -96,10 +96,10 @@ class PollCursor:
             self._plan is None
             or self._plan[0] is not entry
             or self.next_slot <= now + ROUNDING
-            or self._position.through > now + CLOCK_TOLERANCE
+            or self._position.through > now + runtime.clock_tolerance
             or self._ending()
         ):
-            plan = await self._context.run_sync(owed, job, entry, self._position, now, runtime.started_at)
+            plan = await self._context.run_sync(owed, job, entry, self._position, now, runtime)
             # A period of continuous looking that is over leaves nothing to catch up on.
             if plan.slots and not job.schedule.continuous_at(plan.slots[-1]):
                 self._plan = None

@@ -22,11 +22,11 @@ class Owed(NamedTuple):
     exhausted: bool  # nothing will follow them
 
 
-def owed(job: Job, entry: JobEntry, position: Position, now: float, engine_start: float) -> Owed:
+def owed(job: Job, entry: JobEntry, position: Position, now: float, runtime: Runtime) -> Owed:
     """The slots to run now. A schedule can be slow to answer, so this is called in a thread."""
     assert job.schedule is not None
     schedule = job.schedule.anchored(from_timestamp(entry.since))
-    position, whole = slots.rewound(schedule, position, now), schedule
+    position, whole = slots.rewound(schedule, position, now, runtime.clock_tolerance), schedule
     if position.repeats_until > position.through:
         schedule = Repeating(schedule, from_timestamp(position.repeats_until))
     after, following = slots.resume_point(schedule, entry, position)
@@ -36,7 +36,7 @@ def owed(job: Job, entry: JobEntry, position: Position, now: float, engine_start
         after, following, through = due[-1], slots.next_slot(schedule, due[-1]), due[-1].timestamp()
     if not job.catch_up:
         # A slot that came while this engine was up is only late, and is never skipped.
-        due = [slot for slot in due if slot.timestamp() >= engine_start]
+        due = [slot for slot in due if slot.timestamp() >= runtime.started_at]
     next_slot = following.timestamp() if following else None
     position = position._replace(through=through, next_slot=next_slot)
     return Owed(due, position, following is None and whole.ended_by(max(after, until)))

@@ -198,7 +198,7 @@ class Scheduler(Service):
         plans: dict[str, Owed | Exception] = {}
         for name, (job, entry) in jobs.items():
             try:
-                plans[name] = owed(job, entry, positions[name], now, self._runtime.started_at)
+                plans[name] = owed(job, entry, positions[name], now, self._runtime)
             except Exception as error:
                 plans[name] = error
         return plans

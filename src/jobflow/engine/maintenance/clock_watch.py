@@ -27,7 +27,7 @@ class ClockWatch(Service):
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._bell = Bell()
-        self._latest = self._noted = 0.0
+        self._latest = self._noted = self._last_tick = 0.0
         runtime.topics.tick.subscribe(self._tick)
 
     async def join(self) -> None:
@@ -37,8 +37,14 @@ class ClockWatch(Service):
     def _tick(self) -> None:
         now = self._runtime.clock.time()
         self._latest = max(self._latest, now)
-        if now < self._latest - CLOCK_TOLERANCE or now > self._noted + NOTE_INTERVAL:
+        if self._last_tick - CLOCK_TOLERANCE <= now < self._last_tick - 1:
+            self._runtime.activity.set_back_from = self._last_tick
+        self._last_tick = now
+        if self._is_set_back(now) or now > self._noted + NOTE_INTERVAL:
             self._bell.ring()
+
+    def _is_set_back(self, now: float) -> bool:
+        return now < self._latest - max(1, self._runtime.clock_tolerance)
 
     async def step(self) -> None:
         await self._check()
@@ -49,7 +55,7 @@ class ClockWatch(Service):
 
     async def _check(self) -> None:
         runtime, now = self._runtime, self._runtime.clock.time()
-        if now < self._latest - CLOCK_TOLERANCE:
+        if self._is_set_back(now):
             logger.warning("The clock was set back by %s", format_duration(round(self._latest - now)))
             await self._correct(now, self._latest - now)
         elif now <= self._noted + NOTE_INTERVAL:

@@ -95,15 +95,17 @@ class Heartbeat(Service):
         runtime, spared = self._runtime, set()
         for station, remaining, silent_for in lapsed:
             items = [record for record in running if record.station == station]
-            if not items or silent_for > MAX_STALL * (remaining + silent_for):
+            if not items:
                 continue
             profile = await PROFILES.get(runtime.store, station)
             runs = is_running(profile.value.process) if profile.revision else False
-            if runs or (runs is None and any(record.crashes for record in items)):
+            # Each of these speaks for a stall. On both, it is waited for however long it takes.
+            signs = bool(runs) + (runs is not False and any(record.crashes for record in items))
+            if signs > (silent_for > MAX_STALL * (remaining + silent_for)):
                 spared.add(station)
                 message = (
                     f"The engine {station} has been silent past its lease while running {items[0].job!r}, "
-                    f"and keeps its items for up to {MAX_STALL} leases in case it has stalled. {STALL_ADVICE}"
+                    f"and keeps its items for now in case it has stalled. {STALL_ADVICE}"
                 )
                 runtime.health.report_problem(None, station, message)
         for station in self._spared - spared:

@@ -25,8 +25,9 @@ class Activity:
         self._grace_ends = 0.0
         self.leaving = False
         self.drains = 0  # how many are waiting
-        self.drain_began = 0.0  # when the latest of them did
+        self._drain_began = (0.0, 0.0)  # by the wall clock, and by the monotonic one
         self.ended: Counter[str] = Counter()  # the outcomes that this engine recorded, by state
+        self.set_back_from = 0.0  # what its clock showed before it was last set back by a little
         self.work_done = 0  # only ever compared, to see whether anything happened in between
 
     def changed(self) -> None:
@@ -45,12 +46,19 @@ class Activity:
     @contextmanager
     def draining(self, bell: Bell) -> Iterator[None]:
         """The bell rings at each change."""
-        self.drains, self.drain_began = self.drains + 1, self._clock.time()
+        self.drains, self._drain_began = self.drains + 1, (self._clock.time(), self._clock.monotonic())
         try:
             with self._watching(bell):
                 yield
         finally:
             self.drains -= 1
+
+    @property
+    def drain_began(self) -> float:
+        """When the latest did. If the clock has been set back since, by that as it is now."""
+        began, monotonic = self._drain_began
+        moved = self._clock.time() - (self._clock.monotonic() - monotonic)
+        return moved if moved < began - 1 else began
 
     def may_be_of_later_slot(self, record: Record) -> bool:
         """Whether a schedule may have brought this item since the drain began. It does not wait for those."""

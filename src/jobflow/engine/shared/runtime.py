@@ -22,7 +22,7 @@ from jobflow.engine.shared.topics import Topics
 from jobflow.model.reports import Report
 from jobflow.model.rules import Routes
 from jobflow.model.slots import CLOCK_TOLERANCE
-from jobflow.protocols.clock import Clock
+from jobflow.protocols.clock import ROUNDING, Clock
 from jobflow.protocols.store import STORE_RETRY, Store
 from jobflow.runtime.ids import random_hex
 from jobflow.runtime.threads import AnyioThreads, Threads, start_thread
@@ -101,6 +101,11 @@ class Runtime:
     def started_at(self) -> float:
         """By the clock as it was then, unless that has been set back since."""
         return min(self._started_at, self.clock.time() - self.activity.uptime + CLOCK_TOLERANCE)
+
+    @property
+    def clock_tolerance(self) -> float:
+        """The seconds by which a stored time may be ahead and count as right, since hosts' clocks differ."""
+        return ROUNDING if self.clock.time() < self.activity.set_back_from else CLOCK_TOLERANCE
 
     def report(self) -> Report:
         return Report(

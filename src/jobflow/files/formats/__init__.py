@@ -2,7 +2,6 @@
 
 import io
 import posixpath
-import re
 from collections.abc import Callable
 from typing import BinaryIO, NamedTuple
 
@@ -10,6 +9,8 @@ from jobflow.files.formats import binary, text
 from jobflow.files.formats.content import Content, CutShortError, Ending, TooComplexError
 
 __all__ = ["Ending", "extension_for", "judge"]
+
+_NEVER = b"(?!)"
 
 
 class Format(NamedTuple):
@@ -19,7 +20,8 @@ class Format(NamedTuple):
     check: Callable[[Content], Ending]
     extensions: tuple[str, ...]
     signature: bytes  # a pattern for a start that shows the format, whatever the file's name
-    start: bytes = b"(?!)"  # one for the other starts that it may have
+    start: bytes = _NEVER  # one for other starts, which count under the name of any format here
+    own_start: bytes = _NEVER  # one for those that count only under its own
 
 
 _OFFICE = (".docx", ".docm", ".xlsx", ".xlsm", ".pptx", ".odt", ".ods", ".odp")
@@ -31,14 +33,22 @@ FORMATS = (
     Format("gzip", binary.gzip, (".gz", ".tgz"), rb"\x1f\x8b\x08"),
     Format("ZIP", binary.zip_archive, (".zip", *_OFFICE), b"(PK00|PK\7\x08)?PK\3\4|PK\5\6"),
     # An Office file that has a password is one of these, and no ZIP.
-    Format("a compound file", binary.compound_file, (), rb"(?!)", rb"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"),
-    Format("XML", text.xml, (".xml",), rb"\s*<(\?xml|\?x?m?\Z|(?!html)[\w:.-]+\s[^<>]*xmlns)", rb"\s*<"),
+    Format("a compound file", binary.compound_file, (), _NEVER, rb"\xd0\xcf\x11\xe0.{24}\xfe\xff"),
+    Format(
+        "XML",
+        text.xml,
+        (".xml",),
+        rb"\s*<(\?xml|\?x?m?\Z|(?!html)[\w:.-]+\s[^<>]*xmlns)",
+        rb"(?i)\s*<(?!(!doctype )?html)",
+        rb"\s*<",
+    ),
     Format(
         "JSON",
         text.json,
         (".json",),
         rb'\s*(\{\s*"|\[\s*([\[{"]|-?[\d.]+\s*,))',
-        rb'\s*([\[{]|/[/*]|(-?\d[\d.eE+-]*|true|false|null|"(\\.|[^"\\])*"?)\s*\Z)',
+        rb"\s*(\{|\[\s*[^\s\]]*\s*\])",
+        rb'\s*(\[|/[/*]|(-?\d[\d.eE+-]*|true|false|null|"(\\.|[^"\\])*"?)\s*\Z)',
     ),
 )
 _BY_EXTENSION = {extension: each for each in FORMATS for extension in each.extensions}
@@ -50,13 +60,10 @@ def judge(stream: BinaryIO, name: str) -> tuple[Ending, str]:
     """How a file ends, and a clause that says so if it is not plainly whole."""
     content, extension = Content(stream), posixpath.splitext(name)[1].lower()
     named = _BY_EXTENSION.get(extension)
-    found = [each for each in FORMATS if re.match(each.signature, content.head)]
-    if named:
-        found += [each for each in (named, *FORMATS) if re.match(each.start, content.head, re.DOTALL)]
+    kind = _format_of(content, named)
     unlike = Ending.CUT, f"its name says {named and named.name}, but it does not start like that"
-    if not found or (extension in _TABLES and found[0].name in ("XML", "JSON")):
+    if kind is None or (extension in _TABLES and kind.name in ("XML", "JSON")):
         return unlike if named else (Ending.WHOLE, "")
-    kind = found[0]
     try:
         ending = kind.check(content)
     except CutShortError:
@@ -65,10 +72,17 @@ def judge(stream: BinaryIO, name: str) -> tuple[Ending, str]:
         return Ending.CUT, f"it cannot be checked as {kind.name}: {error}. Use Quiet(check_content=False)"
     if ending is Ending.DAMAGED and named not in (None, kind):
         return unlike
-    return ending, f"it has bytes after its {kind.name} end mark"
+    return ending, f"it ends in bytes that may be no part of the {kind.name}"
+
+
+def _format_of(content: Content, named: Format | None) -> Format | None:
+    tries = [(each, each.signature) for each in FORMATS]
+    if named:
+        tries += [(named, named.own_start), *((each, each.start) for each in (named, *FORMATS))]
+    return next((each for each, pattern in tries if content.starts_like(pattern)), None)
 
 
 def extension_for(start: bytes) -> str:
     """The usual extension of the format that some content starts like, if any."""
-    head = Content(io.BytesIO(start)).head
-    return next((each.extensions[0] for each in FORMATS if re.match(each.signature, head)), "")
+    kind = _format_of(Content(io.BytesIO(start)), None)
+    return kind.extensions[0] if kind else ""

@@ -13,7 +13,7 @@ from jobflow.files.formats.content import CHUNK, Content, CutShortError, Ending,
 #: A gzip file may unpack to this many bytes, and 100 more for each of its own.
 MAX_UNPACKED = 4 << 30
 
-_PDF_GOES_ON = re.compile(rb"(\s|%[^\r\n]*+)*+(\d+\s+\d+\s+obj|xref|endstream)")
+_PDF_GOES_ON = re.compile(rb"(\s|%[^\r\n]*+)*+(\d+\s+\d+\s+obj|xref|endstream|(\d+ \d+( o?b?)?|xre?)\Z)")
 _LINEARIZED = re.compile(rb"<<(?=[^>]*/Linearized\b)[^>]*/L\s+(\d{1,20})")
 
 
@@ -36,7 +36,10 @@ def jpeg(content: Content) -> Ending:
         if segment[1] == 0xE0 and not segment[4:].isalpha():  # it should say JFIF, so its length is damaged
             break
         at += 1 if segment[1] == 0xFF else 2 + int.from_bytes(segment[2:4])
-    return content.ending_at(content.end_of_last(b"\xff\xd9", after=at))
+    end = content.end_of_last(b"\xff\xd9", after=at)
+    if content.peek(end, 2) == b"\xff\xd8":  # cameras add further images
+        raise CutShortError
+    return content.ending_at(end)
 
 
 def png(content: Content) -> Ending:
@@ -84,7 +87,10 @@ def zip_archive(content: Content) -> Ending:
 
 
 def compound_file(content: Content) -> Ending:
-    """It is made of whole sectors."""
+    """It is made of whole sectors, and its header says which have its directory and its first table."""
+    shift, directory, table = struct.unpack("<H16xI24xI", content.read(30, 50))
+    if not all(any(content.read((sector + 1) << min(shift, 12), 512)) for sector in (directory, table)):
+        raise CutShortError
     return content.ending_at(content.size + -content.size % 512)
 
 
@@ -123,7 +129,8 @@ def tiff(content: Content) -> Ending:
                 for side in fields[tag].values(content):
                     end = max(end, _tiff_end(content, *_tiff_directory(content, first, side)))
         (offset,) = link.values(content)
-    return content.ending_at(end)
+    # Uncompressed pixels may be zeros, so only time can tell those from a preallocated end.
+    return content.ending_at(end) if any(content.peek(max(0, content.size - 256), 256)) else Ending.DOUBTFUL
 
 
 def _tiff_directory(content: Content, pointer: _Field, offset: int) -> tuple[dict[int, _Field], _Field]:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Iterator
 from enum import Enum
 from typing import BinaryIO
@@ -33,12 +34,16 @@ class Content:
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
-        head = stream.read(_HEAD)
+        head = self.head = stream.read(_HEAD)
         self.size = len(head) if len(head) < _HEAD else stream.seek(0, io.SEEK_END)
         self.encoding = json.detect_encoding(head)  # by a byte order mark, or by the zeros of UTF-16
-        #: Its first bytes. If they are Unicode text, as UTF-8 with no byte order mark.
-        self.head = head if self.encoding == "utf-8" else head.decode(self.encoding, "ignore").encode()
+        self._head_as_text = head.decode(self.encoding, "ignore").encode()
         self._reads_left, self._bytes_left = MAX_READS, 4 * self.size + CHUNK
+
+    def starts_like(self, pattern: bytes) -> bool:
+        """As bytes, or as Unicode text with no byte order mark."""
+        heads = [self.head] if self.encoding == "utf-8" else [self.head, self._head_as_text]
+        return any(re.match(pattern, head, re.DOTALL) for head in heads)
 
     def peek(self, offset: int, count: int) -> bytes:
         """Up to `count` bytes."""

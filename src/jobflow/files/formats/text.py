@@ -22,16 +22,16 @@ _IN_TAG = re.compile(r"""["'\[]|/?>""")  # a bracket opens the declarations with
 _JSON_OUTSIDE_STRINGS = re.compile(r"[\s\0\d{}\[\],:.+\-EINaefilnrstuy]*")  # with NaN and Infinity
 
 
-def _decoded(content: Content) -> Iterator[str]:
+def _decoded(content: Content, errors: str) -> Iterator[str]:
     # Only the structure matters, and that is ASCII in every encoding that gets here.
-    return codecs.iterdecode(content.chunks(), content.encoding, "ignore")
+    return codecs.iterdecode(content.chunks(), content.encoding, errors)
 
 
 class _Scanner:
     """Searches forward through a text for patterns that match only a few hundred characters."""
 
     def __init__(self, content: Content) -> None:
-        self._chunks, self._at = _decoded(content), 0
+        self._chunks, self._at = _decoded(content, "replace"), 0  # which leaves every tag a name
         self.text = ""  # the latest chunk
 
     def find(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
@@ -75,7 +75,7 @@ def xml(content: Content) -> Ending:
 def json(content: Content) -> Ending:
     """Every bracket and string must be closed."""
     depth, in_string, escape = 0, False, ""
-    for chunk in _decoded(content):
+    for chunk in _decoded(content, "ignore"):
         text = re.sub(r"(?s)\\.", "", escape + chunk)
         escape = "\\" if text.endswith("\\") else ""
         parts = text.removesuffix("\\").split('"')

@@ -44,7 +44,8 @@ class Markers:
                 vouches = old is None or old.vouches
             else:
                 # A listing is not one instant, so it may show a marker and miss the last write before it.
-                is_recent = version is not None and marker.modified >= version[1] - TIME_SLACK
+                slack = TIME_SLACK if old is None else 0
+                is_recent = version is not None and marker.modified >= version[1] - slack
                 vouches = is_recent and (old is None or old.is_new)
             pairs[name] = _Pair(marker, old is None, vouches)
         self._pairs, self._versions = pairs, versions

@@ -17,11 +17,28 @@ _PARAMETER = re.compile(
     (?: " ((?:\\["\\]|.)*?) (?:"(?={_NEXT}|\s{{0,8}}\()|$) | (.*?) (?={_NEXT}) )""",
     re.IGNORECASE | re.VERBOSE | re.DOTALL,
 )
+# Mail has these labels too, which browsers refuse.
+_NOT_ON_THE_WEB = (
+    "utf-7",
+    "iso-2022-kr",
+    "hz-gb-2312",
+    "latin-1",
+    "cp437",
+    "cp850",
+    "cp852",
+    "cp932",
+    "cp936",
+    "cp949",
+    "cp950",
+)
 
 
 def text_of(content: bytes, charset: str | None) -> str:
     """Senders leave out charsets, and make them up. Those count as UTF-8."""
-    return str(webencodings.decode(content, webencodings.lookup(charset or "") or webencodings.UTF8)[0])
+    label = (charset or "").strip().lower()
+    if label in _NOT_ON_THE_WEB:
+        return content.decode(label, "replace")
+    return str(webencodings.decode(content, webencodings.lookup(label) or webencodings.UTF8)[0])
 
 
 def _bytes(header: str) -> bytes:
@@ -59,23 +76,30 @@ def parameters(header: str) -> dict[str, str]:
     """The values without their quotes, by name. Of two with one name, the first counts."""
     values: dict[str, str] = {}
     for name, quoted, bare in _PARAMETER.findall(header):
-        value = re.sub(r'\\(["\\])', r"\1", quoted) or re.sub(r"^'([^']*)'$", r"\1", bare.strip())
+        value = re.sub(r'\\(["\\])', r"\1", quoted) or _unwrapped(bare)
         values.setdefault(name.lower(), value)
     return values
 
 
+def _unwrapped(bare: str) -> str:
+    """Without a comment after it, or single quotes around it."""
+    return re.sub(r"^'([^']*)'$", r"\1", re.sub(r"\s\([^()]*\)$", "", bare.strip()).strip())
+
+
 def file_names(header: str) -> list[str]:
     """Each name that a header gives, the most trustworthy first."""
-    values, names = parameters(header), []
-    for name in ("filename", "name"):
-        sections = takewhile(
-            values.__contains__,
-            (f"{name}*{n}*" if f"{name}*{n}*" in values else f"{name}*{n}" for n in count()),
-        )
-        for keys in ([f"{name}*"] if f"{name}*" in values else [], list(sections)):
-            names.append(decoded(_joined([(values[key], key.endswith("*")) for key in keys])))
-        names.append(decoded(values.get(name, "")))
-    return [name for name in names if name]
+    values = parameters(header)
+    return [decoded(form) for name in ("filename", "name") for form in forms_of(name, values)]
+
+
+def forms_of(name: str, values: dict[str, str]) -> list[str]:
+    """A parameter's value in each form that is given: encoded, in sections, and plain."""
+    sections = takewhile(
+        values.__contains__, (f"{name}*{n}*" if f"{name}*{n}*" in values else f"{name}*{n}" for n in count())
+    )
+    extended = ([f"{name}*"] if f"{name}*" in values else [], list(sections))
+    forms = [_joined([(values[key], key.endswith("*")) for key in keys]) for keys in extended]
+    return list(filter(None, [*forms, values.get(name)]))
 
 
 def _joined(sections: list[tuple[str, bool]]) -> str:

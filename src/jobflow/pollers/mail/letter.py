@@ -7,9 +7,9 @@ from email.message import Message
 from typing import Any, NamedTuple
 
 from jobflow.files.patterns import Patterns
+from jobflow.files.safe_names import Namer
 from jobflow.pollers.mail.headers import decoded, plain, text_of
 from jobflow.pollers.mail.mime import Part, UnreadableError, parse_headers
-from jobflow.pollers.mail.names import Namer
 from jobflow.pollers.mail.unpacking import BODIES, Unpacker
 from jobflow.values.data import describe_error, encode_data
 

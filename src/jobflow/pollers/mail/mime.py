@@ -7,6 +7,7 @@ from email.feedparser import BytesFeedParser
 from email.message import Message
 from email.parser import BytesHeaderParser
 from email.policy import Compat32
+from functools import partial
 from typing import Any
 
 from jobflow.pollers.mail import headers
@@ -23,7 +24,7 @@ MAX_REPARSED = 4
 
 FORWARDS = ("message/rfc822", "message/global")
 #: What only encoded data looks like.
-BASE64_RUN = re.compile(rb"[A-Za-z0-9+/]{60}")
+BASE64_RUN = re.compile(rb"(?<!\S)[A-Za-z0-9+/]{60}")
 
 _CHUNK, _HEADER_BLOCK = 1 << 16, 1 << 20
 _UNENCODED = re.compile(r"|binary|[78]-?bits?")
@@ -31,6 +32,12 @@ _UUENCODED = ("x-uuencode", "uuencode", "x-uue", "uue")
 # Another character, a space between words, or a blank line that no more data follows.
 _NOT_BASE64 = re.compile(
     rb"[^A-Za-z0-9+/=\s]|\S[ \t]++\S|(?<=\n)[ \t\r]*+\n(?!\s{0,8}(?:[A-Za-z0-9+/]{60}|[A-Za-z0-9+/]++=++\Z))"
+)
+_DOUBLE_SPACED = re.compile(rb"[A-Za-z0-9+/]{60,}+(\r?\n\r?\n)(?:[A-Za-z0-9+/]{4})++={0,2}(?:\1|\Z)")
+# Lines of data, of which the last is short or padded, and after which no more data follows.
+_CLOSED = re.compile(
+    rb"(?:[A-Za-z0-9+/]{60,}+\r?\n)++(?:(?:[A-Za-z0-9+/]{4}){1,14}+|[A-Za-z0-9+/]++==?)\r?\n"
+    rb"(?!(?:[A-Za-z0-9+/=]{4}\s*+)*+\Z)"
 )
 _FOOTER = re.compile(rb"[ \t\r]*\n\s*(?![A-Za-z0-9+/=]*\Z)|[-_*#]{2}|[ \t]*\S+[ \t]+\S+[ \t]+\S")
 
@@ -83,17 +90,21 @@ class Part(Message):
         return self.parameter("boundary").rstrip() or failobj
 
     def parameter(self, name: str) -> str:
-        return headers.parameters(self.get("content-type", "")).get(name, "")
+        return next(iter(headers.forms_of(name, headers.parameters(self.get("content-type", "")))), "")
 
     @property
     def names(self) -> list[str]:
         fields = (self.get(field, "") for field in ("content-disposition", "content-type"))
-        return [name for field in fields for name in headers.file_names(field)]
+        return [name for field in fields for name in headers.file_names(field) if name]
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.names), "")
 
     @property
     def label(self) -> str:
         """What to call it in a reason."""
-        return repr(next(iter(self.names), f"a part of the type {self.kind}")[:100])
+        return repr((self.name or f"a part of the type {self.kind}")[:100])
 
     @property
     def raw(self) -> bytes:
@@ -129,7 +140,11 @@ class Part(Message):
 
 def _from_base64(text: bytes) -> bytes:
     """Without any footer that a gateway has added to a message of one part."""
-    if stray := _NOT_BASE64.search(text):
+    if spaced := _DOUBLE_SPACED.match(text):
+        text = text.replace(spaced[1], b"\n")
+    if (closed := _CLOSED.match(text)) and not BASE64_RUN.search(text, closed.end()):
+        text = closed[0]
+    elif stray := _NOT_BASE64.search(text):
         end = text.rfind(b"\n", 0, stray.start()) + 1
         if not end or not _FOOTER.match(text, end) or BASE64_RUN.search(text, end):
             raise binascii.Error
@@ -157,21 +172,30 @@ class Parser:
         self._parts = 0
         self._bytes_left = (1 + MAX_REPARSED) * size + (16 << 20)
 
-    def parse(self, raw: bytes, inside: Part | None = None) -> Part:
-        def new_part(policy: _Policy) -> Part:
-            self._parts += 1
-            if self._parts > MAX_PARTS:
-                raise LimitError(f"it has over {MAX_PARTS} parts")
-            part = Part(policy)
-            part.depth = 0 if inside is None else _deeper(inside.depth)
-            return part
+    def _new_part(self, inside: Part | None, policy: _Policy) -> Part:
+        self._parts += 1
+        if self._parts > MAX_PARTS:
+            raise LimitError(f"it has over {MAX_PARTS} parts")
+        part = Part(policy)
+        part.depth = 0 if inside is None else _deeper(inside.depth)
+        return part
 
+    def file(self, name: str, content: bytes, inside: Part, encoding: str = "binary") -> Part:
+        """A file that was found within a part, as if it were attached."""
+        part = self._new_part(inside, _Policy())
+        part.add_header("Content-Type", "application/octet-stream", name=("utf-8", "", name))
+        part["Content-Transfer-Encoding"] = encoding
+        part.set_payload(content.decode("ascii", "surrogateescape"))
+        part.cut_off = inside.cut_off
+        return part
+
+    def parse(self, raw: bytes, inside: Part | None = None) -> Part:
         self._bytes_left -= len(raw)
         if self._bytes_left < 0:
             raise LimitError(f"it is large, and forwarded within itself over {MAX_REPARSED} times")
         if max(raw.count(b"\n"), raw.count(b"\r")) > MAX_LINES + len(raw) // 50:
             raise LimitError(f"it has over {MAX_LINES:,} very short lines")
-        parser = BytesFeedParser(policy=_Policy(message_factory=new_part))  # type: ignore[arg-type]
+        parser = BytesFeedParser(policy=_Policy(message_factory=partial(self._new_part, inside)))
         for start in range(0, len(raw), _CHUNK):
             parser.feed(raw[start : start + _CHUNK])
         message = parser.close()

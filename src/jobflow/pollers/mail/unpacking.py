@@ -1,5 +1,6 @@
 """Finding a message's bodies and attachments. Damage counts only where it may hide a file that is wanted."""
 
+import io
 import mimetypes
 import posixpath
 import re
@@ -7,18 +8,22 @@ from collections.abc import Iterator
 from email import errors
 from typing import NamedTuple
 
-from jobflow.files.formats import extension_for
+from jobflow.files.formats import Ending, extension_for, judge
 from jobflow.files.patterns import Patterns
+from jobflow.files.safe_names import safe_name
 from jobflow.pollers.mail import headers, wrappers
 from jobflow.pollers.mail.mime import BASE64_RUN, FORWARDS, LimitError, Parser, Part, UnreadableError
-from jobflow.pollers.mail.names import safe_name
 
 BODIES = {"text/plain": "text", "text/html": "html"}
 
-_VAGUE_TYPES = ("application/octet-stream", "text/plain")
+_UNKNOWN = "application/octet-stream"
+_VAGUE_TYPES = (_UNKNOWN, "text/plain")
 # The file is encoded together with a Mac's own data, or is not in the message at all.
 _NOT_THE_FILE = ("application/applefile", "application/mac-binhex40", "message/external-body")
-_PART_HEADERS = re.compile(rb"^--\S[^\n]{0,80}\n((?:[^\r\n][^\n]{0,1000}\n){1,20})", re.MULTILINE)
+# Not after a line such as "--- Original message ---", which opens a quotation.
+_PART_HEADERS = re.compile(
+    rb"^--(?![^\n]{1,80}? [^\n]{0,80}--\r?$)\S[^\n]{0,80}\n((?:[^\r\n][^\n]{0,1000}\n){1,20})", re.MULTILINE
+)
 _ANY_TEXT = re.compile(rb"^[ \t]*[^-\s]", re.MULTILINE)
 _UUENCODED = re.compile(rb"^begin [0-7]{3,4} ([^\r\n]{1,255})\r?\n[!-M]", re.MULTILINE)
 
@@ -42,7 +47,10 @@ class Unpacker:
         self.attachments: list[Attachment] = []
         self.ignored: list[str] = []
         self.damage: list[str] = []  # a clause for each part that may be, or may hide, a file that matches
-        self._visit(self._parser.parse(raw), is_forwarded=False)
+        self._visit(message := self._parser.parse(raw), is_forwarded=False)
+        is_cut = message.kind == "multipart/mixed" and message.has(errors.CloseBoundaryNotFoundDefect)
+        if is_cut and not (self.attachments or self.damage):
+            self.damage.append("it has no proper end, so an attachment may be missing")
 
     def _visit(self, part: Part, is_forwarded: bool) -> None:
         try:
@@ -57,7 +65,7 @@ class Unpacker:
                 self._require_no_parts_in(part.content(), BASE64_RUN if part.depth else _ANY_TEXT)
             elif part.has(errors.MissingHeaderBodySeparatorDefect) and self._lost_headers_matter(part):
                 raise UnreadableError(f"the headers of {part.label} are broken")
-            elif part.kind in BODIES and not part.names and part.get_content_disposition() != "attachment":
+            elif _is_body(part):
                 self._visit_body(part, is_forwarded)
             else:
                 self._visit_attachment(part, is_forwarded)
@@ -80,29 +88,31 @@ class Unpacker:
         if not is_forwarded:
             self.bodies.append(part)
         text = part.content()
+        if wrappers.PGP_MESSAGE.search(text):
+            raise UnreadableError("it is encrypted")
         # Old programs put their files in the text.
         for start in _UUENCODED.finditer(text):
             end = re.compile(rb"\nend\b|\Z").search(text, start.end())
             assert end is not None
-            head = b"Content-Type: application/octet-stream; name=%s\nContent-Transfer-Encoding: uue\n\n"
-            inner = self._parser.parse(head % start[1] + text[start.start() : end.end()], part)
+            name = headers.text_of(start[1], None)
+            inner = self._parser.file(name, text[start.start() : end.end()], part, "uue")
             inner.cut_off = not end[0]
             self._visit(inner, is_forwarded)
         self._require_no_parts_in(text)
 
     def _visit_attachment(self, part: Part, is_forwarded: bool) -> None:
-        kind, names = part.kind, part.names
-        sent_as = next(iter(names), "")
-        name = self._match(kind, names) or self._match_by_content(part)
-        wrapper = wrappers.wrapper_of(kind, safe_name(sent_as))
+        kind, names, content = part.kind, list(filter(None, map(safe_name, part.names))), part.content()
+        name = next(filter(None, (self._match(each, names) for each in _kinds(kind, names, content))), None)
+        wrapper = wrappers.wrapper_of(kind, names, content)
+        del content  # it may be large, and is decoded anew with more care
         # These are how mail travels, and no file that anybody attached. So a star does not ask for them.
-        is_envelope = kind in FORWARDS or wrapper == "winmail" or (wrapper == "smime" and not _inner(sent_as))
+        is_envelope = kind in FORWARDS or wrapper == "winmail" or (wrapper == "smime" and not _inner(part))
         if is_envelope and self._patterns.matches("any name"):
             name = None
         if name is not None:
             self._take(part, name)
         elif not is_envelope:
-            self.ignored.append(safe_name(sent_as) or f"attachment{next(_extensions(kind), '')}")
+            self.ignored.append(safe_name(part.name) or f"attachment{next(_extensions(kind), '')}")
         if wrapper is not None:
             known = len(self.damage)
             try:
@@ -117,27 +127,29 @@ class Unpacker:
         content = part.exact_content()
         if content.startswith(wrappers.APPLE_DOUBLE):
             return
+        if content.startswith(wrappers.APPLE_SINGLE):
+            raise UnreadableError(
+                f"{part.label} was sent as application/applefile, and not as the file itself"
+            )
         if part.kind in _NOT_THE_FILE:
             raise UnreadableError(f"{part.label} was sent as {part.kind}, and not as the file itself")
-        self.attachments.append(Attachment(name, next(iter(part.names), ""), part.kind, content))
-        if part.cut_off:
+        self.attachments.append(Attachment(name, part.name, part.kind, content))
+        # A message of one part has no boundary to show its end.
+        is_open_ended = not part.depth and not part.raw.endswith((b"\n", b"="))
+        if part.cut_off or (is_open_ended and judge(io.BytesIO(content), name)[0] is Ending.CUT):
             raise UnreadableError(f"it has no proper end, so {name!r} may be cut short")
 
     def _open(self, part: Part, wrapper: wrappers.Wrapper, is_forwarded: bool) -> None:
         if wrapper == "message":
             self._visit(self._parser.parse(part.exact_content(), part), is_forwarded=True)
         elif wrapper != "smime":
-            wrappers.require_nothing_inside(wrapper, part.exact_content(), part.label, self._patterns)
+            wrappers.require_nothing_inside(wrapper, part, self._patterns)
         elif signed := wrappers.signed_content(part.exact_content(), part.label):
-            if name := _inner(next(iter(part.names), "")):
-                head = (
-                    b"Content-Type: application/octet-stream; name=%s\n\n" % name.replace(";", "_").encode()
-                )
-                inner = self._parser.parse(head, part)
-                inner.set_payload(signed.decode("ascii", "surrogateescape"))
+            if _inner(part) is None and wrappers.wrapper_of("", [], signed) == "message":
+                self._visit(self._parser.parse(signed, part), is_forwarded)
             else:
-                inner = self._parser.parse(signed, part)
-            self._visit(inner, is_forwarded)
+                name = posixpath.splitext(safe_name(part.name))[0]
+                self._visit(self._parser.file(name, signed, part), is_forwarded)
 
     def _match(self, kind: str, given: list[str]) -> str | None:
         """The name under which a part matches: one that it was given, or that with its type's extension."""
@@ -146,17 +158,6 @@ class Unpacker:
         typed = (next(iter(names), "attachment") + extension for extension in extensions)
         return next(filter(self._patterns.matches, (*names, *typed)), None)
 
-    def _match_by_content(self, part: Part) -> str | None:
-        """For a part whose name and type say nothing."""
-        name = next(filter(None, map(safe_name, part.names)), "attachment")
-        known = mimetypes.types_map.get(posixpath.splitext(name.lower())[1], _VAGUE_TYPES[0])
-        if known != _VAGUE_TYPES[0] or (
-            part.kind not in _VAGUE_TYPES and mimetypes.guess_extension(part.kind)
-        ):
-            return None
-        kind = mimetypes.types_map.get(extension_for(part.content()))
-        return self._match(kind, [name]) if kind else None
-
     def _is_wanted(self, block: bytes) -> bool:
         """Whether these headers, which the parser took for text, are those of a part that matters."""
         text = ";".join(block.decode("ascii", "surrogateescape").splitlines())
@@ -164,8 +165,8 @@ class Unpacker:
         kind, names = declared and headers.media_type(declared[1]), headers.file_names(text)
         if not names and (kind is None or kind in BODIES or kind.startswith("multipart/")):
             return False
-        kind = kind or _VAGUE_TYPES[0]
-        wrapper = wrappers.wrapper_of(kind, next(iter(names), ""))
+        kind = kind or _UNKNOWN
+        wrapper = wrappers.wrapper_of(kind, names)
         return bool(self._match(kind, names) or (wrapper and kind not in FORWARDS))
 
     def _lost_headers_matter(self, part: Part) -> bool:
@@ -185,6 +186,24 @@ class Unpacker:
         raise UnreadableError("the boundary between its parts is missing")
 
 
+def _is_body(part: Part) -> bool:
+    """A part with no valid type counts as plain text, whatever it holds."""
+    if part.kind not in BODIES or part.names or part.get_content_disposition() == "attachment":
+        return False
+    return extension_for(part.content()) in ("", ".xml", ".json")
+
+
+def _kinds(declared: str, names: list[str], content: bytes) -> list[str]:
+    """The types that an attachment may have. Only its content can overrule a known extension."""
+    extension = extension_for(content)
+    named = mimetypes.types_map.get(posixpath.splitext(names[0].lower())[1]) if names else None
+    if named not in (None, _UNKNOWN):
+        return [declared if extension in _extensions(declared) else _UNKNOWN]
+    if extension and (declared in _VAGUE_TYPES or not mimetypes.guess_extension(declared)):
+        return [declared, mimetypes.types_map.get(extension, _UNKNOWN)]
+    return [declared]
+
+
 def _extensions(kind: str) -> Iterator[str]:
     if kind.endswith("/xml"):  # the standard library's first choice for application/xml is .xsl
         yield ".xml"
@@ -199,7 +218,5 @@ def _as_extension(kind: str) -> str:
     return "." + kind.partition("/")[2].removeprefix("x-")
 
 
-def _inner(name: str) -> str | None:
-    """The name of the file in `a.xml.p7m`. A signed message has no such name."""
-    stem, extension = posixpath.splitext(safe_name(name))
-    return stem if extension.lower() == ".p7m" and posixpath.splitext(stem)[1] else None
+def _inner(part: Part) -> str | None:
+    return wrappers.inner_name(safe_name(part.name))
