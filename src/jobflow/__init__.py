@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from jobflow.config import Kind, Registry, load_jobs
     from jobflow.engine import Engine, Summary
     from jobflow.engine.audit import Audit
+    from jobflow.handlers.deliver import Deliver
     from jobflow.model.condition import Condition
     from jobflow.model.context import Context, JobInfo, Slot
     from jobflow.model.found import Found
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from jobflow.model.job import Job
     from jobflow.model.lane import Lane
     from jobflow.model.notes import JobState
-    from jobflow.model.outcomes import Fail, Goto, Hold, Retry, Snooze
+    from jobflow.model.outcomes import Fail, Goto, Hold, Part, Retry, Snooze, Split
     from jobflow.model.poller import Poller
     from jobflow.model.retry import Exponential, RetryPolicy
     from jobflow.model.schedule import Schedule
@@ -44,6 +45,7 @@ __all__ = [
     "Condition",
     "ConfigError",
     "Context",
+    "Deliver",
     "Engine",
     "Entry",
     "Explanation",
@@ -67,6 +69,7 @@ __all__ = [
     "Lane",
     "NotFoundError",
     "Pace",
+    "Part",
     "Poller",
     "Registry",
     "Retry",
@@ -74,6 +77,7 @@ __all__ = [
     "Schedule",
     "Slot",
     "Snooze",
+    "Split",
     "State",
     "StateError",
     "Status",
@@ -106,13 +110,14 @@ _HOMES = {
     "model.job": "Job",
     "model.lane": "Lane",
     "model.notes": "JobState",
-    "model.outcomes": "Fail Goto Hold Retry Snooze",
+    "model.outcomes": "Fail Goto Hold Part Retry Snooze Split",
     "model.poller": "Poller",
     "model.retry": "Exponential RetryPolicy",
     "model.schedule": "Schedule",
     "protocols.store": "Store",
     "engine": "Engine Summary",
     "engine.audit": "Audit",
+    "handlers.deliver": "Deliver",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

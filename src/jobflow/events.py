@@ -13,6 +13,7 @@ from jobflow.model.events import (
     ItemMoved,
     ItemRetrying,
     ItemReturned,
+    ItemSplit,
     ProblemRaised,
     ProblemResolved,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "ItemMoved",
     "ItemRetrying",
     "ItemReturned",
+    "ItemSplit",
     "ProblemRaised",
     "ProblemResolved",
 ]

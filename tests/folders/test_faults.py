@@ -183,10 +183,12 @@ async def test_a_file_that_stays_unreadable_is_given_up_on(inbox, disk, engine_f
     assert b"Permission denied" in files_in(inbox / "failed")["a.reason.txt"]
 
 
-async def test_a_retry_before_the_filing_takes_along_what_the_handler_wrote(inbox, disk, engine_for):
+async def test_a_retry_before_the_filing_finds_nothing_that_the_failed_attempt_wrote(inbox, disk, engine_for):
+    names = ["first", "second"]
+
     def convert(item):
-        if not (output := item.file.local_path().with_name("output")).exists():
-            output.write_text("text")
+        item.file.local_path().with_name(names.pop(0)).write_text("text")
+        if names:
             raise Fail("not yet")
 
     drop(inbox, "a")
@@ -198,7 +200,7 @@ async def test_a_retry_before_the_filing_takes_along_what_the_handler_wrote(inbo
         await engine.drain()
         await engine.drain()
         assert await states(engine) == ["done"]
-    assert (set(files_in(inbox / "done")), files_in(inbox / "failed")) == ({"a", "output"}, {})
+    assert (set(files_in(inbox / "done")), files_in(inbox / "failed")) == ({"a", "second"}, {})
 
 
 async def test_a_retry_cannot_complete_a_file_that_changed_before_it_was_filed(inbox, engine_for):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support.documents import PDF
 from support.flows import drop, eventually, files_in, forever, nothing, problems, queued, states
 
-from jobflow import Client, ConfigError, Engine, Fail, Job, JobflowError, RetryPolicy, check
+from jobflow import Client, ConfigError, Engine, Fail, Job, RetryPolicy, check
 from jobflow.files.systems import LocalFileSystem
 from jobflow.pollers import Folder, Immediately
 
@@ -51,9 +51,7 @@ async def test_a_file_goes_through_the_handler_into_done(store, inbox, clock):
 
     async with Client(store) as client:
         [item] = await client.items()
-    assert item.file.name == "a.xml"
-    with pytest.raises(JobflowError, match="through an Engine"):
-        item.file.read_bytes()
+    assert (item.file.name, item.file.read_bytes()) == ("a.xml", b"<a/>")
 
 
 async def test_an_injected_fsspec_filesystem_works_the_same(tmp_path, clock):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import anyio
 
-from jobflow import Fail, Goto, Hold, Retry, Snooze
+from jobflow import Fail, Goto, Hold, Part, Retry, Snooze, Split
 
 
 class Jammed(OSError):
@@ -125,3 +125,22 @@ def wait_for_file(item):
     deadline = time.monotonic() + 60
     while not os.path.exists(item.data) and time.monotonic() < deadline:
         time.sleep(0.01)
+
+
+def convert(item):
+    item.output("a.txt").write_bytes(item.file.read_bytes().upper())
+    item.output("pages/1", keep=False).write_text("page")
+
+
+def read_outputs(item):
+    found = {name: file.local_path().read_text() for name, file in item.outputs.items()}
+    return {"inputs": [file.name for file in item.files], **found}
+
+
+def split_lines(item):
+    lines = item.file.read_bytes().splitlines()
+    return Split((Part(n, files={"a": line}) for n, line in enumerate(lines)), to="convert")
+
+
+def read_parts(item):
+    return [[part.state, part.data, part.outputs["a.txt"].read_bytes().decode()] for part in item.parts]

@@ -18,6 +18,7 @@ from jobflow.engine.shared import hooks
 from jobflow.model.events import Event
 from jobflow.model.item import Item
 from jobflow.model.job import Job
+from jobflow.model.sources import Sources, named_sources
 from jobflow.protocols.store import Record
 from jobflow.values.checks import job_name
 from jobflow.values.errors import ConfigError, StateError
@@ -116,9 +117,23 @@ class Client:
     # Records are made on the caller's thread, which has the tracing context and owns any cursor or queryset.
 
     @_blocking_form_of(AsyncClient.submit)
-    def submit(self, job: Job | str, data: Any = None, *, connection: object = None, **options: Any) -> Item:
-        record = self.asynchronous._submitter.record(job_name(job), data, **options)
-        return self._add(record.job, [record], connection)[0]
+    def submit(
+        self,
+        job: Job | str,
+        data: Any = None,
+        *,
+        files: Sources | None = None,
+        connection: object = None,
+        **options: Any,
+    ) -> Item:
+        submitter = self.asynchronous._submitter
+        record = submitter.record(job_name(job), data, **options)
+        if not (named := named_sources(files)):
+            return self._add(record.job, [record], connection)[0]
+        received = self._loop.run(partial(submitter.receive, record, named))
+        [item] = self._add(record.job, received.records, connection)
+        self._loop.run(partial(received.keep_only, [item.id]))
+        return item
 
     @_blocking_form_of(AsyncClient.submit_many)
     def submit_many(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
+from jobflow.files.census import places_of
 from jobflow.files.patterns import TEMPORARY
 from jobflow.files.view import view_of
 from jobflow.model.job import Job
@@ -70,6 +71,7 @@ def entry_for(
         definition=definition,
         schedule_identity=identity,
         ran_out=earlier.ran_out if earlier and state == "finished" else None,
+        folders=tuple(place.address for place in places_of(job)),
         ignore=view.ignore.globs if view and view.ignore.globs != TEMPORARY else None,
     )
 

@@ -18,10 +18,14 @@ from jobflow.client.status import gather_status
 from jobflow.client.status_values import Status
 from jobflow.client.submitter import Submitter
 from jobflow.config import Kinds, Registry, as_registry, resolve_store
+from jobflow.files.destination import Destination, Location
+from jobflow.files.homes import shared_place
 from jobflow.model import rules
 from jobflow.model.item import Item, State
 from jobflow.model.job import Job
+from jobflow.model.lane import Lane, flatten
 from jobflow.model.notes import JobState, Signal
+from jobflow.model.sources import Sources, named_sources
 from jobflow.protocols.clock import Clock, SystemClock
 from jobflow.protocols.store import Record, Store, Where
 from jobflow.values import checks
@@ -45,6 +49,10 @@ class Client:
     Settings:
         store: Where items are kept: a SQLite path, ":memory:", a URL such as "postgresql://host/db", or a
             `Store`. Required.
+        files: The folder, URL or `Destination` for files that belong to no job's folder, such as submitted
+            ones. Default: the one that the store knows, or else beside a SQLite file.
+        jobs: Jobs whose files are to be read, if this host has another path to them or needs credentials.
+            Default: none, which uses the addresses that the store knows.
         kinds: The handlers and other classes that stored jobs may name: a dict of handlers or `Kind`s by
             name, or a `Registry`. Default: only the built-in ones and those of installed plugins.
         clock: Where time comes from, such as a `VirtualClock` in tests. Default: the system's.
@@ -56,6 +64,8 @@ class Client:
         self,
         store: StoreLocation,
         *,
+        files: Location | Destination | None = None,
+        jobs: Iterable[Job | Lane] = (),
         kinds: Kinds | None = None,
         clock: Clock | None = None,
         patience: Duration = "30s",
@@ -66,6 +76,9 @@ class Client:
         seconds = duration(patience, "patience").total_seconds()
         self._session = self._make_session(resolved, clock or SystemClock(), registry, seconds)
         self._submitter = Submitter(self._session, self._admit)
+        locations = (files, getattr(resolved, "default_files", None))
+        self._session.homes.settle(*(None if each is None else shared_place(each) for each in locations))
+        self._session.homes.jobs = {job.name: job for job in flatten(jobs)[0]}
 
     def trace_with(self, context: Callable[[], str | None]) -> None:
         """Call `context` at each submit and store the text that it gives, which becomes `item.trace`."""
@@ -88,6 +101,7 @@ class Client:
     async def aclose(self) -> None:
         """Close the store's connections. A `Store` object that was passed in is left open for its owner."""
         self._session.threads.retire()
+        self._session.homes.retire()
         if self._owns_store:
             with anyio.move_on_after(5, shield=True):
                 await self._session.store.close()
@@ -97,6 +111,7 @@ class Client:
         job: Job | str,
         data: Any = None,
         *,
+        files: Sources | None = None,
         key: object = None,
         priority: int = 0,
         at: datetime | None = None,
@@ -106,6 +121,8 @@ class Client:
         """Add an item to `job`, and return it. It is on disk when this returns.
 
         data: Any JSON value of up to 1 MiB, which the handler reads as `item.data`. Default: None.
+        files: A list of paths, or a dict of paths, bytes or binary streams by name. They are copied, and
+            become `item.files`. Default: none.
         key: Prevents duplicates: while the job has an item with this key, that item is returned and none
             is added. Default: none.
         priority: Items with a higher one run first. Default: 0.
@@ -115,8 +132,11 @@ class Client:
             exists only once you commit. Default: none.
         """
         record = self._submitter.record(job_name(job), data, key=key, priority=priority, at=at, tags=tags)
-        [stored] = await self._submitter.add(record.job, [record], connection)
-        return self._session.item(stored)
+        received = await self._submitter.receive(record, named) if (named := named_sources(files)) else None
+        stored = await self._submitter.add(record.job, received.records if received else [record], connection)
+        if received:
+            await received.keep_only([stored[0].id])
+        return self._session.item(stored[0])
 
     async def submit_many(
         self,
@@ -147,7 +167,11 @@ class Client:
 
     async def item(self, item_id: str | Item) -> Item:
         """Read an item as it is now. Raises `NotFoundError` if there is none."""
-        return self._session.item(await self._session.do(partial(self._session.record, item_id)))
+
+        async def read() -> Items:
+            return await self._session.items([await self._session.record(item_id)])
+
+        return (await self._session.do(read))[0]
 
     async def items(
         self, job: Job | str | None = None, state: str | None = None, limit: int | None = None
@@ -160,10 +184,11 @@ class Client:
         if limit is not None:
             checks.count(limit, "limit", least=0)
 
-        async def read() -> list[Record]:
-            return [record async for page in pages(self._session.store, where, limit) for record in page]
+        async def read() -> Items:
+            found = [record async for page in pages(self._session.store, where, limit) for record in page]
+            return await self._session.items(found)
 
-        return Items(await self._session.do(read), self._session.item)
+        return await self._session.do(read)
 
     async def release(
         self,
@@ -195,17 +220,17 @@ class Client:
     async def retry(self, item_id: str | Item, *, by: str | None = None) -> Item:
         """Run a failed, cancelled or held item's step again, or end a waiting item's delay.
 
-        `by` names the person in the item's history.
+        An item that has not got past its split is not split again: its failed and cancelled parts are retried
+        with it. `by` names the person in the item's history.
         """
-        routes, person = self._session.routes, _person(by)
-        return await self._change(item_id, lambda record, now: rules.retried(record, routes, now, person))
+        return await self._session.do(partial(operating.retry, self._session, item_id, _person(by)))
 
     async def cancel(self, item_id: str | Item, *, by: str | None = None) -> Item:
-        """End an unfinished item. A running attempt is told to stop, and its files go to `failed`.
+        """End an unfinished item and its parts. A running attempt is told to stop. Files go to `failed`.
 
         `by` names the person in the item's history.
         """
-        return await self._change(item_id, partial(rules.cancelled, by=_person(by)))
+        return await self._session.do(partial(operating.cancel, self._session, item_id, _person(by)))
 
     def _change(self, item: str | Item, rule: Callable[[Record, float], Record]) -> Awaitable[Item]:
         return self._session.do(partial(self._session.change, item, rule))

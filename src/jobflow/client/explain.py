@@ -9,6 +9,7 @@ from typing import Literal
 import attrs
 
 from jobflow.client.catalog import SYSTEM_JOBS
+from jobflow.client.family import parts_of
 from jobflow.client.monitored_store import pages
 from jobflow.client.overview import Overview, read_overview
 from jobflow.client.session import Session
@@ -18,9 +19,11 @@ from jobflow.display.printable import Printable
 from jobflow.files.names import composed, leaf, spellings
 from jobflow.files.patterns import TEMPORARY, Patterns
 from jobflow.model.eligibility import allowance, inactive
-from jobflow.model.fileset import SPOOLED, TAKEN, FileSet
+from jobflow.model.fileset import SPOOLED, TAKEN, FileSet, home_of
 from jobflow.model.item import NOT_DUE, UNFINISHED, Item
 from jobflow.model.job import Job
+from jobflow.model.parts import is_open, listed
+from jobflow.model.progress import has_split
 from jobflow.model.reports import Wait
 from jobflow.protocols.store import Record, Where
 from jobflow.values.data import storable, to_json
@@ -58,13 +61,13 @@ async def explain(session: Session, subject: Job | Item | str | os.PathLike[str]
         )
     overview = await read_overview(session)
     if isinstance(subject, Item):
-        return explain_item(overview, await session.record(subject))
+        return await explain_item(session, overview, await session.record(subject))
     text = subject.name if isinstance(subject, Job) else os.fspath(subject)
     is_job = text in overview.entries or text in overview.tallies or text in SYSTEM_JOBS
     if isinstance(subject, Job) or (isinstance(subject, str) and is_job):
         return explain_job(overview, text)
     try:
-        return explain_item(overview, await session.record(text))
+        return await explain_item(session, overview, await session.record(text))
     except NotFoundError:
         return await _explain_file(session, overview, text.replace(os.sep, "/"))
 
@@ -95,8 +98,17 @@ def explain_job(overview: Overview, job: str) -> Explanation:
     return _explanation("job", job, job_wait(overview, job), job)
 
 
-def explain_item(overview: Overview, record: Record) -> Explanation:
-    return _explanation("item", record.id, _item_wait(overview, record), record.job, record.id)
+async def explain_item(session: Session, overview: Overview, record: Record) -> Explanation:
+    return _explanation("item", record.id, await _wait_of(session, overview, record), record.job, record.id)
+
+
+async def _wait_of(session: Session, overview: Overview, record: Record) -> Wait:
+    if record.state == "waiting" and has_split(record):
+        parts = await parts_of(session.store, record)
+        if awaited := list(filter(is_open, parts)):
+            detail = f"waits for {len(awaited):,} of its {len(parts):,} parts: {listed(awaited)}"
+            return Wait("parts", detail, blocker=awaited[0].id)
+    return _item_wait(overview, record)
 
 
 def explain_left_files(overview: Overview) -> Iterator[Explanation]:
@@ -124,6 +136,8 @@ def job_wait(overview: Overview, job: str) -> Wait:
         return Wait("last_slot", detail, blocker=position.last_item)
     if problem := _problem(overview, job):
         return Wait("problem", f"has a problem: {problem}")
+    if overview.oldest_due(job) == NOT_DUE:
+        return Wait("parts", f"has {overview.count(job, 'waiting')} item(s) waiting for parts or other items")
     if overview.count(job, "waiting"):
         detail = f"has {overview.count(job, 'waiting')} item(s) delayed or between retries"
         return Wait("delayed", detail, overview.oldest_due(job))
@@ -168,8 +182,10 @@ def _item_wait(overview: Overview, record: Record) -> Wait:
             )
         case "held":
             return Wait("held", f"is held until a person releases it: {record.reason}")
-        case "waiting" if record.file_state in TAKEN and record.origin in overview.deserted:
-            return Wait("no_engine", f"waits because no engine has {record.origin!r}, which keeps its files")
+        case "waiting" if record.file_state in TAKEN and home_of(record) in overview.deserted:
+            return Wait(
+                "no_engine", f"waits because no engine has {home_of(record)!r}, which keeps its files"
+            )
         case "waiting" if record.due > overview.now:
             if record.due == NOT_DUE:
                 return Wait("delayed", f"waits because {record.reason}")
@@ -204,10 +220,10 @@ async def _explain_file(session: Session, overview: Overview, path: str) -> Expl
         latest = None
         async for page in pages(session.store, Where(states=states, files_contain=to_json(spelled)[1:])):
             for record in page:
-                if any(is_meant(ref.name) for ref in FileSet.of(record).inputs):
+                if any(is_meant(ref.name) for ref in (*FileSet.of(record).left, *FileSet.of(record).inputs)):
                     latest = record
         if latest is not None:
-            wait = _item_wait(overview, latest)
+            wait = await _wait_of(session, overview, latest)
             wait = wait._replace(detail=f"is item {latest.id} of {latest.job!r}, which {wait.detail}")
             return _explanation("file", path, wait, latest.job, latest.id)
     return _explain_unseen(overview, path)

@@ -6,6 +6,7 @@ from typing import Any
 
 from jobflow.client.catalog import entry_for
 from jobflow.client.check import check
+from jobflow.client.family import families_of
 from jobflow.client.monitored_store import PAGE
 from jobflow.client.overview import read_overview
 from jobflow.client.session import Session
@@ -15,6 +16,7 @@ from jobflow.model.fileset import TAKEN
 from jobflow.model.history import with_entry
 from jobflow.model.item import UNFINISHED, Item
 from jobflow.model.notes import FINAL_STATES, SYSTEM_PREFIX, JobEntry, JobState, Position, Signal
+from jobflow.model.progress import has_split
 from jobflow.protocols.store import Record, Where
 from jobflow.runtime.ids import new_ids
 from jobflow.state.scopes import LOCKS, PROFILES, Holder
@@ -176,6 +178,39 @@ async def remove(session: Session, name: str, items: str, *, retired: bool) -> N
 
     _changeable(name)
     await session.do(delete, name)
+
+
+async def cancel(session: Session, item: str | Item, by: str | None) -> Item:
+    """The parts go in the same write as their parent, and again if one of them changed meanwhile."""
+    store, is_cancelled = session.store, False
+    while True:
+        record, now = await session.record(item), session.clock.time()
+        changed = [] if is_cancelled else [rules.cancelled(record, now, by)]
+        for parts in (await families_of(store, [record])).values():
+            changed += [rules.cancelled(part, now, by) for part in parts if part.ended is None]
+        stale = await store.update(changed, now) if changed else ()
+        is_cancelled |= record.id not in stale
+        session.operated()
+        if is_cancelled and record.progress is None:
+            return session.item(changed[0].as_updated())
+        if not changed:
+            return (await session.items([record]))[0]
+
+
+async def retry(session: Session, item: str | Item, by: str | None) -> Item:
+    def retried(record: Record, now: float) -> Record:
+        return rules.retried(record, session.routes, now, by)
+
+    def is_stuck_at_split(record: Record) -> bool:
+        return record.state in ("failed", "cancelled") and has_split(record)
+
+    # The parts first, or their parent would find them as they were, and fail again.
+    if is_stuck_at_split(record := await session.record(item)):
+        retried(record, now := session.clock.time())
+        for parts in reversed((await families_of(session.store, [record], is_stuck_at_split)).values()):
+            stopped = [part for part in parts if part.state in ("failed", "cancelled")]
+            await session.store.update([retried(part, now) for part in stopped], now)
+    return await session.change(item, retried)
 
 
 async def unlock(session: Session, name: str, item: str | Item | None) -> int:

@@ -134,7 +134,7 @@ async def _deserted(session: Session, served: Collection[str], *, has_engines: b
     for job, entry in (catalog.entries | catalog.removed).items():
         # Any engine can build a removed job from its definition, to file what it took.
         is_served = job in served or (has_engines and entry.source == "removed" and entry.definition)
-        if entry.poller and not is_served:
+        if entry.folders[1:] and not is_served:
             waiting = Where(origin=job, states=UNFINISHED, file_states=TAKEN)
             moving = Where(
                 origin=job, finalize_by=session.clock.time(), file_states=TAKEN - {FileState.FILED}

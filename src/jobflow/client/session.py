@@ -1,12 +1,16 @@
 """What all of a client's operations share."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import TypeVar
 
 from jobflow.client.catalog import Catalog
+from jobflow.client.family import Families, families_of
+from jobflow.client.homes import Homes
+from jobflow.client.items import Items
 from jobflow.client.monitored_store import MonitoredStore, retry_while_unavailable
 from jobflow.config import Registry
-from jobflow.model.item import File, Item
+from jobflow.model.item import Handles, Item
 from jobflow.model.notes import Signal
 from jobflow.model.reports import Report
 from jobflow.model.rules import Routes
@@ -31,6 +35,7 @@ class Session:
         self.threads = Threads(1, clock)
         self.catalog = Catalog(self.store, clock, self.threads)
         self.routes = Routes(self.catalog.entries.get)
+        self.homes = Homes(self.store, clock, self.catalog, self.threads)
         self._patience = patience
         self._introduced = False
 
@@ -74,15 +79,29 @@ class Session:
     def operated(self) -> None:
         """Called after an operator changed an item."""
 
-    def files_of(self, record: Record) -> Sequence[File] | None:
-        return None
+    def files_of(self, record: Record) -> Handles | None:
+        return self.homes.handles(record)
 
     def own_reports(self) -> Mapping[str, Report]:
         """Reports that are fresher than the store's, by station."""
         return {}
 
-    def item(self, record: Record) -> Item:
-        return Item(record, self.files_of(record) if record.files else None)
+    def item(self, record: Record, families: Families | None = None) -> Item:
+        return Item(
+            record, self.files_of(record) if record.files else None, None, self.parts(record, families)
+        )
+
+    def parts(self, record: Record, families: Families | None) -> Sequence[Item]:
+        parts = families.get(record.id) if families else None
+        # Each is made once, since a temporary copy of its file lasts only as long as the item.
+        return Items(parts, cache(partial(self.item, families=families))) if parts else ()
+
+    async def items(self, records: Sequence[Record]) -> Items:
+        """With all that reading their parts and files needs to know."""
+        families = await families_of(self.store, records)
+        if families or any(record.files for record in records):
+            await self.homes.find()
+        return Items(records, partial(self.item, families=families))
 
     async def record(self, item: str | Item) -> Record:
         item_id = item.id if isinstance(item, Item) else item
@@ -98,7 +117,7 @@ class Session:
             changed = rule(await self.record(item), now)
             if not await self.store.update([changed], now):
                 self.operated()
-                return self.item(changed.as_updated())
+                return (await self.items([changed.as_updated()]))[0]
 
     def signal_sender(self, signal: Signal) -> Callable[[], Awaitable[int]]:
         """A call that stores the signal once, however often it is repeated, and gives its revision."""

@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from jobflow.client.homes import Received
 from jobflow.client.session import Session
 from jobflow.model import rules
+from jobflow.model.sources import Source
 from jobflow.protocols.store import Record
 from jobflow.runtime.ids import new_ids
 from jobflow.values import checks
@@ -56,6 +58,11 @@ class Submitter:
                 yield rules.like(template, next_id(), data, None if key is None else key(data))
             except ConfigError as error:
                 raise ConfigError(f"many_data[{index}]: {error} Nothing was submitted.") from None
+
+    async def receive(self, record: Record, files: Mapping[str, Source]) -> Received:
+        """Copy a new record's files, if its job takes items."""
+        await self.prepare(record.job, [record])
+        return await self._session.do(partial(self._session.homes.receive, [(record, files)]))
 
     async def add(self, job: str, records: Sequence[Record], connection: object = None) -> Sequence[Record]:
         """Store the records, in the transaction of the host's `connection` if there is one."""

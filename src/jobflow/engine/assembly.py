@@ -14,6 +14,7 @@ from jobflow.engine.maintenance.pruner import Pruner
 from jobflow.engine.maintenance.reporter import Reporter
 from jobflow.engine.maintenance.retention import Retention
 from jobflow.engine.maintenance.subscribers import Subscribers
+from jobflow.engine.maintenance.sweeper import Sweeper
 from jobflow.engine.maintenance.ticker import Ticker
 from jobflow.engine.shared.loader import JobLoader
 from jobflow.engine.shared.mounts import Mounts
@@ -29,7 +30,7 @@ def assemble(runtime: Runtime, loader: JobLoader) -> list[Service]:
     locks = Locks(runtime, heartbeat)
     idle_scanner = IdleScanner(runtime)
     lanes = Lanes(runtime, loader)
-    runner = Runner(runtime, mounts)
+    runner = Runner(runtime, loader, mounts)
     return [
         loader,
         ClockWatch(runtime),
@@ -46,6 +47,7 @@ def assemble(runtime: Runtime, loader: JobLoader) -> list[Service]:
         runner,
         # and are cleared away.
         Finalizer(runtime, loader, mounts, heartbeat, retention),
+        Sweeper(runtime),
         lanes,  # after filing, since a turn may hold the mount
         Pruner(runtime, heartbeat, retention),
         Reporter(runtime),

@@ -14,11 +14,12 @@ from jobflow.config import build_job
 from jobflow.display.blocks import Block, Marked, Table, counted
 from jobflow.display.printable import Printable
 from jobflow.files.census import Census, Discrepancy, Site, site_of
+from jobflow.files.homes import shared_places
 from jobflow.files.spool import owner_of
 from jobflow.files.view import view_of
-from jobflow.model.fileset import TAKEN
+from jobflow.model.fileset import SHARED_HOME, TAKEN
 from jobflow.model.job import Job
-from jobflow.protocols.store import Where
+from jobflow.protocols.store import Record, Where
 from jobflow.runtime.threads import Threads
 from jobflow.state.scopes import FOLDERS
 from jobflow.values.errors import ConfigError
@@ -111,6 +112,9 @@ class Auditor:
         await session.catalog.refresh()
         jobs = self._with_stored(in_code)
         sites = [site for job in jobs if (site := site_of(job))]
+        if (await FOLDERS.get(session.store, SHARED_HOME)).value.id and (root := await session.homes.find()):
+            _, done, failed = shared_places(root)
+            sites.append(Site(SHARED_HOME, root, {"done": done, "failed": failed}, None, None))
 
         in_motion = await self._engines_run()
         counts, lines = await self._look(sites, owner)
@@ -143,18 +147,19 @@ class Auditor:
     async def _look(
         self, sites: Sequence[Site], owner: str
     ) -> tuple[dict[str, dict[str, int]], list[Discrepancy]]:
-        store, census = self._session.store, Census(sites, owner, self._hashes)
+        store, census = self._session.store, Census(sites, owner, self._hashes, self._session.clock.time())
         folders = {note.name: note.value for note in await FOLDERS.read(store)}
         await self._threads.run(census.list_folders, folders, list(self._session.catalog.entries))
+        makers = await store.get(census.makers) if census.makers else {}
         if sites:
             async for page in pages(store, Where(file_states=TAKEN)):
                 await self._threads.run(census.match, page)
-        return await self._threads.run(self._sum_up, census, sites)
+        return await self._threads.run(self._sum_up, census, sites, makers)
 
     def _sum_up(
-        self, census: Census, sites: Sequence[Site]
+        self, census: Census, sites: Sequence[Site], makers: Mapping[str, Record]
     ) -> tuple[dict[str, dict[str, int]], list[Discrepancy]]:
-        lines = list(census.discrepancies())
+        lines = list(census.discrepancies(makers))
         counts = {site.job: dict.fromkeys(STATES, 0) for site in sites}
         for spot in census.spots.values():
             if spot.state is not None:

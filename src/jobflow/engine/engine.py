@@ -18,6 +18,7 @@ from jobflow.engine.progress import require_tqdm
 from jobflow.engine.session import EngineSession
 from jobflow.engine.shared.hooks import BUFFER, EventStream, Hooks, Middleware, Subscriber
 from jobflow.engine.shared.settings import Selection, Settings, host_name, selection
+from jobflow.files.destination import Destination, Location
 from jobflow.model.job import ContextFactory, Job
 from jobflow.model.lane import Lane, flatten
 from jobflow.protocols.clock import Clock
@@ -45,6 +46,9 @@ class Engine(Client):
             that `define` has stored.
         store: Where items are kept: a SQLite path, ":memory:", a URL such as "postgresql://host/db", or a
             `Store`. Required.
+        files: The folder, URL or `Destination` for files that belong to no job's folder, such as submitted
+            ones. It has its own `done` and `failed`. Default: beside a SQLite file, or a temporary one for
+            ":memory:". On PostgreSQL, give one that all hosts share.
         run: The jobs, or their names, whose items this engine works on. Default: all.
         poll: The jobs whose pollers and schedules this engine runs. Default: all.
         slots: The most items that this engine runs at once. Default: 64.
@@ -86,6 +90,7 @@ class Engine(Client):
         jobs_and_lanes: Iterable[Job | Lane] = (),
         *,
         store: StoreLocation,
+        files: Location | Destination | None = None,
         run: Selection = None,
         poll: Selection = None,
         slots: int = 64,
@@ -106,8 +111,9 @@ class Engine(Client):
         seed: int | None = None,
         patience: Duration = "30s",
     ) -> None:
-        super().__init__(store, kinds=kinds, clock=clock, patience=patience)
+        super().__init__(store, files=files, kinds=kinds, clock=clock, patience=patience)
         jobs, lanes = flatten(jobs_and_lanes)
+        self._session.homes.jobs = {job.name: job for job in jobs}
         keep = retention(keep_records, "keep_records")
         self._session.settings = Settings(
             jobs=jobs,

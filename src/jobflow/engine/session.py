@@ -1,7 +1,8 @@
 """What an engine adds to a client's session: its jobs and, while it runs, its supervisor."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 
 from anyio.abc import TaskGroup
@@ -17,10 +18,11 @@ from jobflow.engine.shared.loader import JobLoader
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.settings import Settings
 from jobflow.engine.supervisor import Supervisor
-from jobflow.model.item import File
+from jobflow.files.homes import files_of
+from jobflow.model.item import Handles
 from jobflow.model.reports import Report
 from jobflow.protocols.store import Record
-from jobflow.values.errors import ConfigError
+from jobflow.values.errors import ConfigError, FolderUnavailableError
 
 logger = logging.getLogger("jobflow.engine")
 
@@ -62,9 +64,12 @@ class EngineSession(Session):
         if self.supervisor and self.running:
             self.supervisor.runtime.topics.item_changed.publish()
 
-    def files_of(self, record: Record) -> Sequence[File] | None:
-        context = self.loader and self.loader.files_context(record.origin)
-        return context.files.handles(record) if context and context.files else None
+    def files_of(self, record: Record) -> Handles | None:
+        """A stored job's credentials are known only where it was built."""
+        if self.loader is not None:
+            with suppress(FolderUnavailableError):
+                return files_of(record, self.loader.files_in).handles(record)
+        return super().files_of(record)
 
     def own_reports(self) -> Mapping[str, Report]:
         runtime = self.supervisor.runtime if self.supervisor and self.running else None

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple, TypeVar
 
+from jobflow.files.destination import dated_folder
 from jobflow.files.listing import make_folder_and_parents, walk
 from jobflow.files.names import OURS, digest, join
 from jobflow.files.sentinel import MountSentinel, id_of
@@ -67,7 +68,10 @@ def private_files(record: Record | None) -> set[tuple[str, str]]:
 class Archive:
     """One job's `done` or `failed`. Apart from the async ones, its methods block."""
 
-    def __init__(self, name: ArchiveName, place: Place, spool: Spool, context: FileContext) -> None:
+    def __init__(
+        self, name: ArchiveName, place: Place, spool: Spool, context: FileContext, dated: str
+    ) -> None:
+        self._dated = dated
         self.name = name
         self.place = place
         self.filesystem = place.filesystem
@@ -91,6 +95,10 @@ class Archive:
         if self._below is not None:
             return id_of(self._spool.sentinel.folder_id, self._below)
         return f"{self.name} {self._context.job.name}"  # on a server, where it has no marker
+
+    def folder_for(self, record: Record) -> str:
+        """The subfolder that an item is filed in."""
+        return self._dated and dated_folder(self._dated, record.created)
 
     def path_of(self, name: str) -> str:
         return join(self.place.path, name)

@@ -14,11 +14,12 @@ from jobflow.files.reasons import is_reason
 from jobflow.files.sentinel import MARKER
 from jobflow.files.settings import FileSettings
 from jobflow.files.spool import Unique, is_same_store
+from jobflow.files.staging import Pending
 from jobflow.files.systems import Place
 from jobflow.files.systems.streams import content_hash
 from jobflow.files.transfer import PARTIAL
 from jobflow.files.view import FolderView, view_of
-from jobflow.model.fileset import SPOOLED, ArchiveName, FileRef, FileSet, FileState
+from jobflow.model.fileset import SHARED_HOME, SPOOLED, ArchiveName, FileRef, FileSet, FileState, home_of
 from jobflow.model.job import Job
 from jobflow.protocols.filesystem import Entry
 from jobflow.protocols.store import Record
@@ -72,6 +73,13 @@ def site_of(job: Job) -> Site | None:
     return None
 
 
+def places_of(job: Job) -> list[Place]:
+    """A job's folder, and its `done` and `failed` if it has them."""
+    if job.poller is not None and (site := site_of(job)):
+        return [site.root, *site.archives.values()]
+    return [view.root] if (view := view_of(job)) else []
+
+
 @attrs.define
 class Spot:
     """A file that was seen."""
@@ -89,8 +97,12 @@ class Spot:
 class Census:
     """Call `list_folders`, and then `match` with all the records. Both block."""
 
-    def __init__(self, sites: Sequence[Site], owner: str, hashes: dict[tuple[str, str], str] | None) -> None:
+    def __init__(
+        self, sites: Sequence[Site], owner: str, hashes: dict[tuple[str, str], str] | None, now: float
+    ) -> None:
         """With `hashes`, files are read. It keeps their digests for the next census."""
+        self._now = now
+        self._pending: dict[str, Pending] = {}  # by address, for files that are written ahead of a commit
         self._sites = {site.job: site for site in sites}
         self._owner = owner
         self._hashes = hashes
@@ -108,7 +120,7 @@ class Census:
         views = [site.view for site in sites if site.view]
         for site in sites:
             if site.view:
-                self._list_inbox(site, site.view, views)
+                self._list_inbox(site, site.view, views, [s.root for s in sites if s.job == SHARED_HOME])
         others = {job_folder(job) for job in store_jobs if job not in self._sites}
         for root in dict.fromkeys(site.root for site in sites):
             self._list_spools(root, [site for site in sites if site.root == root], others)
@@ -118,9 +130,11 @@ class Census:
             self._list_archive(site, name, place, apart)
         self._versions = dict.fromkeys(spot.item_id for spot in self.spots.values())
 
-    def _list_inbox(self, site: Site, view: FolderView, views: Iterable[FolderView]) -> None:
+    def _list_inbox(
+        self, site: Site, view: FolderView, views: Iterable[FolderView], ours: Iterable[Place]
+    ) -> None:
         with _reaching(site.root):
-            for entry in view.entries(view.excluded(views)):
+            for entry in view.entries(view.excluded(views, ours)):
                 name = leaf(entry.name)
                 if view.patterns.matches(name) and not view.ignores(name) and not site.is_marker(name):
                     self._see(site.job, "inbox", site.root, entry)
@@ -142,6 +156,8 @@ class Census:
                     self._spooled[join(root.real_address, entry.name)] = f"{job}/{folder}"
                     is_ours = is_same_store((unique := Unique.parse(folder)).owner, self._owner)
                     spot.item_id = unique.item if is_ours else None
+                    if is_ours and (pending := Pending.of(unique)):
+                        self._pending[join(root.real_address, entry.name)] = pending
                     spot.why_stranded = "no record accounts for it" if is_ours else "another store took it"
                     if job not in jobs:
                         spot.why_stranded = "this store knows no such job"
@@ -185,7 +201,7 @@ class Census:
 
     def match(self, records: Iterable[Record]) -> None:
         for record in records:
-            if site := self._sites.get(record.origin):
+            if site := self._sites.get(home_of(record)):
                 files = FileSet.of(record)
                 if record.id in self._versions:
                     self._versions[record.id] = record.version
@@ -212,6 +228,8 @@ class Census:
         ours = [spot for spot, is_shared in seen if not is_shared or _holds(spot, ref)]
         for spot in ours:
             spot.is_accounted_for = True
+            if record.parent is not None:  # it was made here, and did not arrive
+                spot.digest = None
             if spot.state != "inbox":  # one job's `done` may be the next one's inbox
                 counts = ref.role == "input" and spot is ours[0]
                 spot.job, spot.state = (
@@ -237,11 +255,18 @@ class Census:
         elif seen:  # a consumer may empty `done`, but what is still there must be what was filed
             self._changed.append(line("missing", "it was changed after it was filed in done"))
 
-    def discrepancies(self) -> Iterator[Discrepancy]:
+    @property
+    def makers(self) -> set[str]:
+        """The items whose attempts may be writing files."""
+        return {pending.maker for pending in self._pending.values() if pending.maker}
+
+    def discrepancies(self, makers: Mapping[str, Record]) -> Iterator[Discrepancy]:
         for address, spot in self.spots.items():
             if spot.state != "stranded":
                 continue
-            if self._spooled.get(address) in self._open:  # a handler wrote it beside its input
+            pending = self._pending.get(address)
+            is_on_its_way = pending and pending.may_commit(makers.get(pending.maker or ""), self._now)
+            if is_on_its_way or self._spooled.get(address) in self._open:  # or it lies beside an input
                 spot.state = None
             else:
                 version = self._versions.get(spot.item_id)

@@ -10,8 +10,11 @@ import attrs
 from jobflow.files.names import OURS
 from jobflow.files.systems import Place, locate
 from jobflow.values.errors import ConfigError
+from jobflow.values.times import from_timestamp
 
 Location: TypeAlias = str | os.PathLike[str]
+
+_DATED = re.compile(r"[^/]*\{(created\b|\w+:%|(id|name|stem|suffix)\}|(data|tags)\[).*")
 
 
 @attrs.frozen(repr=False)
@@ -35,11 +38,37 @@ class Destination:
         return f"Destination({self.place().address!r})"
 
 
+def dated_part(target: object, name: str) -> str:
+    """The end of a `done` or `failed`, from the first folder that has a date field."""
+    location = target.location if isinstance(target, Destination) else target
+    text = os.fspath(location).replace(os.sep, "/") if isinstance(location, str | os.PathLike) else ""
+    if (match := _DATED.search(text)) is None:
+        return ""
+    try:
+        if match.start() and ".." not in dated_folder(match[0], 0).split("/"):
+            return match[0]
+    except (KeyError, IndexError, ValueError, AttributeError):
+        pass
+    raise ConfigError(
+        f"{name}= cannot end in {match[0]!r}. Put the field created below a folder with a plain name, "
+        f"as in '{name}/{{created:%Y/%m}}'.",
+        setting=name,
+    )
+
+
+def dated_folder(template: str, created: float) -> str:
+    return "/".join(filter(None, template.format(created=from_timestamp(created)).split("/")))
+
+
 def resolve(target: Location | Destination, name: str, source: Destination, root: Place) -> Place:
     """A relative path is below `root`. An absolute one is on the injected filesystem, or else on disk."""
     if not isinstance(target, str | os.PathLike | Destination):
         # Not the value: a list of URLs, or a dict of options, may hold a password.
         raise ConfigError(f"{name}= cannot be a {type(target).__name__}. Use a path, a URL or a Destination.")
+    if dated := len(dated_part(target, name)):
+        given = target.location if isinstance(target, Destination) else target
+        base = type(given)(os.fspath(given)[:-dated])  # type: ignore[call-arg]
+        target = attrs.evolve(target, location=base) if isinstance(target, Destination) else base
     place = target.place() if isinstance(target, Destination) else _place(target, source, root)
     if (path := root.path_to(place)) is not None and path.partition("/")[0] in ("", OURS):
         raise ConfigError(

@@ -11,17 +11,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from jobflow.files import transfer
+from jobflow.files import beside, transfer
 from jobflow.files.archive import Archive
 from jobflow.files.claims import Claims
-from jobflow.files.names import OURS, confined, digest, fitted, folders_of, leaf, parent, spellings, tagged
+from jobflow.files.names import OURS, digest, fitted, folders_of, leaf, parent, spellings
 from jobflow.files.reasons import reason_names, reason_text
 from jobflow.files.spool import Spool, Unique, ref_of
 from jobflow.files.steps import Step, for_each
 from jobflow.files.systems.streams import content_hash
-from jobflow.files.verify import Verifier
+from jobflow.files.targets import targets
+from jobflow.files.verify import Verifier, is_written
 from jobflow.model import rules
-from jobflow.model.fileset import FileRef, FileSet, FileState
+from jobflow.model.fileset import OUTPUT, FileRef, FileSet, FileState
 from jobflow.model.filestore import FileContext, LifetimesOf
 from jobflow.protocols.filesystem import Entry
 from jobflow.protocols.store import Note, Record, Transition
@@ -30,7 +31,7 @@ from jobflow.runtime.ids import random_hex
 logger = logging.getLogger(__name__)
 
 #: Markers follow their files, as their writer sent them.
-_ORDER = {"input": 0, "output": 1, "marker": 2, "reason": 3}
+_ORDER = {"input": 0, "output": 1, "marker": 2, "reason": 3, "scrap": 4}
 
 
 class Filing:
@@ -53,7 +54,7 @@ class Filing:
     async def plan(self, records: Sequence[Record]) -> list[Step]:
         run_sync = self._context.run_sync
         listed = await run_sync(for_each, records, self._list)
-        names = (confined(ref.name) for each in listed if isinstance(each, FileSet) for ref in each.refs)
+        names = (name for each in listed if isinstance(each, FileSet) for name in targets(each).values())
         claims = await Claims.read(self._context, self._archive, names, records)
 
         def plan(pair: tuple[Record, FileSet | Record | Exception]) -> Step:
@@ -75,27 +76,40 @@ class Filing:
             is_untouched = record.file_state == FileState.FILING and all(
                 r.name in present for r in files.inputs
             )
-            if record.state == "done" and is_untouched:
+            if record.state == "done" and is_untouched and not is_written(files):
                 return rules.started_over(record, change, self._now)
             files = change.files  # unsettled, so that a retry cannot complete it as it is
-        known = {ref.name for ref in files.refs}
-        outputs = [ref_of(entry, "output") for name, entry in present.items() if name not in known]
-        refs = sorted([*files.refs, *outputs], key=lambda ref: _ORDER[ref.role])
+        refs = [r._replace(role="scrap") if record.state == "done" and not r.keep else r for r in files.refs]
+        for name, entry in beside.unlisted(files, present).items():
+            is_superseded = OUTPUT.match(name) or (
+                entry.kind == "file" and files.name_of(name) in files.outputs
+            )
+            refs.append(
+                ref_of(entry, "scrap" if is_superseded or beside.is_debris(record, present) else "output")
+            )
+        refs.sort(key=lambda ref: _ORDER[ref.role])
         # Those with a time are there to be filed. A handler may have moved the others away.
-        return files._replace(refs=tuple(_as_seen(ref, present.get(ref.name)) for ref in refs))
+        seen = tuple(ref if ref.role == "scrap" else _as_seen(ref, present.get(ref.name)) for ref in refs)
+        return files._replace(refs=seen, dated=self._archive.folder_for(record))
 
     def _plan(self, record: Record, files: FileSet, claims: Claims) -> Transition:
         archive, tag = self._archive, Unique.parse(files.unique).tag
         names = [ref.name for ref in files.refs if ref.modified is not None and ref.filed_as is None]
-        chosen = {name: confined(name) for name in names}
+        plain = targets(files)
+        chosen = {name: plain[name] for name in names}
         if any(claims.is_moving(name, record) or self._is_taken(name) for name in chosen.values()):
-            chosen, notes = tagged(names, tag), []
+            spare = targets(files, tag)
+            chosen, notes = {name: spare[name] for name in names}, []
         else:
             notes = [claims.taken(name, record) for name in chosen.values()]
         self._chosen.update(chosen.values())
         refs = [ref._replace(filed_as=chosen.get(ref.name, ref.filed_as)) for ref in files.refs]
         if archive.name == "failed" and record.ended is not None:
-            refs += [self._write_reason(record, files, ref) for ref in refs if ref.role == "input"]
+            refs += [
+                self._write_reason(record, files, ref, ref.filed_as or plain[ref.name])
+                for ref in refs
+                if ref.role == "input"
+            ]
         files = files._replace(refs=tuple(refs), archive=archive.name, previous=None)
         files = self._made_ready(record, files)
         return Transition(rules.advanced(record, "planned", self._now, files), notes=notes)
@@ -104,13 +118,14 @@ class Filing:
         archive = self._archive
         return any(n in self._chosen or archive.filesystem.stat(archive.path_of(n)) for n in spellings(name))
 
-    def _write_reason(self, record: Record, files: FileSet, beside: FileRef) -> FileRef:
+    def _write_reason(self, record: Record, files: FileSet, ref: FileRef, filed_as: str) -> FileRef:
         """It is written in the spool, and travels as the other files do."""
         spool, name = self._spool, f"{OURS}-reason-{random_hex(8)}"
         spool.make(files.unique)
-        spool.write(files.unique, name, io.BytesIO(reason_text(record, beside.name).encode()))
-        filed_as = reason_names(beside.filed_as or confined(beside.name), "")[0]
-        return _as_seen(FileRef(name, 0, "", "reason", filed_as), spool.stat(files.unique, name))
+        spool.write(files.unique, name, io.BytesIO(reason_text(record, ref.name).encode()))
+        return _as_seen(
+            FileRef(name, 0, "", "reason", reason_names(filed_as, "")[0]), spool.stat(files.unique, name)
+        )
 
     def _made_ready(self, record: Record, files: FileSet) -> FileSet:
         """With a draft of each file that cannot be renamed, and a digest of each that may be withdrawn.
@@ -196,18 +211,18 @@ class Filing:
 
     def _move_all(self, files: FileSet) -> FileSet:
         spool, tag = self._spool, Unique.parse(files.unique).tag
-        if copied := [ref.name for ref in files.refs if ref.draft]:
-            for name in copied:
+        if spent := [ref.name for ref in files.refs if ref.draft or ref.role == "scrap"]:
+            for name in spent:
                 spool.remove(files.unique, name)
-            spool.sync({files.unique: copied})
+            spool.sync({files.unique: spent})
 
-        others = tagged([ref.name for ref in files.refs if ref.filed_as and ref.role != "reason"], tag)
+        others = targets(files, tag)
         refs, is_tagged = list[FileRef](), False
         inputs = (ref for ref in refs if ref.role == "input")
         for ref in files.refs:
             if ref.role == "reason":
-                beside = next(inputs)
-                names = reason_names(beside.filed_as or confined(beside.name), tag)
+                explained = next(inputs)
+                names = reason_names(explained.filed_as or targets(files)[explained.name], tag)
             elif ref.filed_as is not None:
                 names = [ref.filed_as, others[ref.name]]
             else:
@@ -268,7 +283,8 @@ class Filing:
         return ref._replace(filed_as=name, draft=None)
 
     def _published(self, record: Record, files: FileSet, claims: Claims) -> Transition:
-        filed = rules.filed(record, files, self._lifetimes(record), self._now)
+        kept = files._replace(refs=tuple(ref for ref in files.refs if ref.role != "scrap"))
+        filed = rules.filed(record, kept, self._lifetimes(record), self._now)
         keeps_claims = rules.may_be_withdrawn(filed, self._lifetimes(record))
         notes, deleted = list[Note](), list[Note]()
         for planned, ref in zip(FileSet.of(record).refs, files.refs, strict=True):

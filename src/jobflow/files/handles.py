@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import BinaryIO, Self
@@ -102,14 +102,20 @@ class StoredFile:
 
 
 class MovedFile(StoredFile):
-    """A file that has left the spool, or is on its way. It is looked for each time that it is opened."""
+    """A file that no attempt holds in place. It is looked for each time that it is opened."""
 
     def __init__(self, stored: StoredFile, locate: Callable[[], tuple[FileSystem, str]]) -> None:
-        super().__init__(*stored._where, stored.relative_path, stored.size)
+        super().__init__(*stored._where, stored.relative_path, stored.size, stored._attempt)
         self._find = locate
 
     def _locate(self) -> tuple[FileSystem, str]:
         return self._find()
+
+    def open(self) -> BinaryIO:
+        for _ in range(2):
+            with suppress(FileNotFoundError):  # it may move on between the look and the opening
+                return super().open()
+        return super().open()
 
 
 class Candidate(StoredFile):

@@ -9,8 +9,8 @@ from jobflow.files.names import join
 from jobflow.files.steps import Step, commit_steps
 from jobflow.files.systems import Place
 from jobflow.model.fileset import FileRef, FileSet, FileState
-from jobflow.model.filestore import FileCheck, FileContext, LifetimesOf
-from jobflow.model.item import File
+from jobflow.model.filestore import FileCheck, FileContext, ItemFiles, LifetimesOf
+from jobflow.model.item import Handles
 from jobflow.protocols.filesystem import Entry
 from jobflow.protocols.store import Record, Transition
 from jobflow.values.errors import FolderUnavailableError, JobflowError
@@ -52,11 +52,11 @@ class InPlaceFiles:
     def _path_of(self, files: FileSet, ref: FileRef) -> str:
         return join(self._root.path, ref.name)
 
-    def handles(self, record: Record, attempt: ExitStack | None = None) -> Sequence[StoredFile]:
+    def handles(self, record: Record, attempt: ExitStack | None = None) -> Handles:
         files, filesystem = FileSet.of(record), self._root.filesystem
-        return [
-            StoredFile(filesystem, self._path_of(files, r), r.name, r.size, attempt) for r in files.inputs
-        ]
+        return Handles(
+            [StoredFile(filesystem, self._path_of(files, r), r.name, r.size, attempt) for r in files.inputs]
+        )
 
     def before_step(self, record: Record, now: float) -> FileCheck:
         files = FileSet.of(record)
@@ -78,7 +78,7 @@ class InPlaceFiles:
             return FileCheck("unusable", files, f"The file {gone[0].name!r} is no longer in its folder.")
         return FileCheck("intact", files)
 
-    def before_commit(self, record: Record, handles: Sequence[File], now: float) -> FileCheck:
+    def before_commit(self, record: Record, now: float) -> FileCheck:
         files = FileSet.of(record)
         gone, replaced = self._compare(files)
         if gone:  # a handler may move its file on, but an outage must not pass for that
@@ -121,6 +121,35 @@ class InPlaceFiles:
             else:
                 steps.append(JobflowError(f"Item {record.id}: {_TAKEN_EARLIER}."))
         return await commit_steps(self._context, steps)
+
+
+class WithInputsLeft:
+    """The files of an item whose inputs are left in place, and whose outputs are in the shared home."""
+
+    def __init__(self, inputs: ItemFiles, outputs: ItemFiles) -> None:
+        self._inputs = inputs
+        self._outputs = outputs
+
+    def handles(self, record: Record, attempt: ExitStack | None = None) -> Handles:
+        inputs = self._inputs.handles(_inputs_alone(record), attempt).inputs
+        return Handles(inputs, self._outputs.handles(record, attempt).outputs)
+
+    def before_step(self, record: Record, now: float) -> FileCheck:
+        check = _with_outputs(record, self._inputs.before_step(_inputs_alone(record), now))
+        return self._outputs.before_step(record, now) if check.result == "intact" else check
+
+    def before_commit(self, record: Record, now: float) -> FileCheck:
+        return _with_outputs(record, self._inputs.before_commit(_inputs_alone(record), now))
+
+
+def _inputs_alone(record: Record) -> Record:
+    files = FileSet.of(record)
+    return record._replace(files=FileSet("", files.left, unsettled_since=files.unsettled_since).encode())
+
+
+def _with_outputs(record: Record, check: FileCheck) -> FileCheck:
+    files = FileSet.of(record)._replace(left=check.files.refs, unsettled_since=check.files.unsettled_since)
+    return check._replace(files=files)
 
 
 def missing_folder(root: Place) -> FolderUnavailableError:

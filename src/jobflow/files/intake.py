@@ -32,7 +32,7 @@ from jobflow.values.errors import JobflowError
 
 logger = logging.getLogger(__name__)
 
-_LEFT_OVER = "its files were left beside an input that is gone, by an attempt that no longer counted"
+_LEFT_OVER = "its files were found without a record, and no job can tell what is to be done with them"
 
 
 class OvertakenError(JobflowError):
@@ -195,7 +195,7 @@ class Intake:
         context, ours = self._context, Holder(self._context.station)
         self._token = await INTAKE.put(context.store, context.job.name, ours, context.clock.time())
         # After the write: whoever gets the poll lock later will sweep, and so seize the token in turn.
-        if (await LOCKS.get(context.store, context.job.name)).value != ours:
+        if context.job.poller and (await LOCKS.get(context.store, context.job.name)).value != ours:
             raise OvertakenError
 
     async def _check_token(self, prepared: Sequence[str]) -> None:
@@ -259,7 +259,7 @@ class Intake:
         if not files.refs:
             return context.record_of(found, failure=failure)
         record = context.record_of(found, Unique.parse(files.unique).item, files, failure)
-        if files.inputs:
+        if files.inputs and context.job.poller:  # the shared home has no job to run them
             return record
         logger.info("Filing %r in failed: no item has them", [ref.name for ref in files.refs])
         return rules.ended(record, "cancelled", context.clock.time(), reason=_LEFT_OVER)

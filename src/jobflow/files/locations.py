@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jobflow.files.archive import PRIVATE
-from jobflow.files.names import tagged
 from jobflow.files.spool import Unique
+from jobflow.files.targets import targets
 from jobflow.files.transfer import spare_name
 from jobflow.model.fileset import SPOOLED, FileRef, FileSet, FileState
 
@@ -33,7 +33,6 @@ def locations(state: str | None, files: FileSet, ref: FileRef) -> Iterator[Locat
     elif ref.draft:
         yield Location(True, f"{PRIVATE}/{ref.draft}/{ref.filed_as}")
     if state == FileState.PUBLISHING and ref.role != "reason":
-        names = [each.name for each in files.refs if each.filed_as and each.role != "reason"]
-        yield Location(True, tagged(names, Unique.parse(files.unique).tag)[ref.name], True)
+        yield Location(True, targets(files, Unique.parse(files.unique).tag)[ref.name], True)
     yield Location(True, ref.filed_as, True)
     yield Location(True, spare_name(ref.filed_as, ref.fingerprint), True)

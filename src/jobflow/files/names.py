@@ -53,10 +53,9 @@ def spellings(name: str) -> Collection[str]:
 
 
 def tagged(names: Collection[str], tag: str) -> dict[str, str]:
-    """Each path `confined`, with `tag` after its stem. `a.pdf`, `a.xml` and `a.pdf.done` still share one."""
-    given = {confined(name): name for name in names}
-    stems, families = set(map(_stem, given)), defaultdict(list)
-    for name in given:
+    """Each path with `tag` after its stem. `a.pdf`, `a.xml` and `a.pdf.done` still share theirs."""
+    stems, families = set(map(_stem, names)), defaultdict(list)
+    for name in names:
         ends = range(max(0, len(name) - _MAX_EXTENSIONS), len(name))
         shared = (name[:end] for end in ends if name[end] == "." and "/" not in name[end:])
         families[next(filter(stems.__contains__, shared), _stem(name))].append(name)
@@ -64,7 +63,7 @@ def tagged(names: Collection[str], tag: str) -> dict[str, str]:
     for stem, family in families.items():
         longest = max(_size(name[len(stem) :]) for name in family)
         short = _shortened(stem, stem, _size(f".{tag}") + longest)
-        result |= {given[name]: f"{short}.{tag}{name[len(stem) :]}" for name in family}
+        result |= {name: f"{short}.{tag}{name[len(stem) :]}" for name in family}
     return result
 
 

@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from jobflow.files.names import digest
+from jobflow.files.listing import remove_tree
+from jobflow.files.names import digest, leaf
 from jobflow.files.spool import (
     COPIED,
     ONE_FILE,
@@ -23,8 +24,9 @@ from jobflow.files.spool import (
     is_same_store,
     ref_of,
 )
+from jobflow.files.staging import Pending
 from jobflow.files.transfer import spare_name
-from jobflow.model.fileset import SPOOLED, FileRef, FileSet
+from jobflow.model.fileset import OUTPUT, SPOOLED, FileRef, FileSet
 from jobflow.model.filestore import FileContext
 from jobflow.protocols.filesystem import Entry, FileChangedError
 from jobflow.protocols.store import Record
@@ -59,17 +61,25 @@ def accounts_for(record: Record | None, unique: str) -> bool:
 
 
 async def find_orphans(spool: Spool, context: FileContext, *, take_all: bool) -> tuple[list[Orphan], int]:
-    """The folders to adopt, and how many files of other stores are stranded."""
+    """The folders to adopt, and how many files of other stores are stranded. It deletes abandoned writes."""
     names, orphans, stranded = await context.run_sync(spool.uniques), [], 0
     for start in range(0, len(names), _PAGE):
         page = {name: Unique.parse(name) for name in names[start : start + _PAGE]}
         ours = {
             name: unique.item for name, unique in page.items() if is_same_store(unique.owner, spool.owner)
         }
+        pending = {name: each for name in ours if (each := Pending.of(page[name]))}
+        wanted = [each.maker for each in pending.values() if each.maker]
+        makers = await context.store.get(wanted) if wanted else {}
         records = await context.store.get(list(ours.values()))
         for name, unique in page.items():
             record = records.get(ours.get(name, ""))
             if accounts_for(record, name):
+                continue
+            if name in pending and not _has_had(record, unique):
+                if not pending[name].may_commit(makers.get(pending[name].maker or ""), context.clock.time()):
+                    logger.info("Dropping the files in %s, which were never committed", name)
+                    await context.run_sync(remove_tree, spool.filesystem, spool.path_of(name))
                 continue
             if name in ours or take_all or is_gone(unique.owner, spool.owner):
                 is_unrecorded = name in ours and record is None and not unique.generation
@@ -77,6 +87,10 @@ async def find_orphans(spool: Spool, context: FileContext, *, take_all: bool) ->
             else:
                 stranded += len(await context.run_sync(spool.contents, name))
     return orphans, stranded
+
+
+def _has_had(record: Record | None, unique: Unique) -> bool:
+    return bool(record and record.files and Unique.parse(FileSet.of(record).unique).label == unique.label)
 
 
 def takes_of(spool: Spool, orphans: Iterable[Orphan]) -> list[list[tuple[Orphan, Manifest | None]]]:
@@ -95,6 +109,7 @@ def plan(spool: Spool, tries: Sequence[tuple[Orphan, Manifest | None]]) -> Adopt
     """Decide what becomes of one take's orphans, and prepare a folder. It blocks."""
     if not tries[-1][0].is_closed:
         spool.keep_drafts(tries[-1][0].name)
+    _drop_spare_outputs(spool, tries[-1][0])
     (orphan, written), folders = tries[-1], [each.name for each, _ in tries]
     label, expected = (
         Unique.parse(orphan.name).label,
@@ -122,6 +137,15 @@ def plan(spool: Spool, tries: Sequence[tuple[Orphan, Manifest | None]]) -> Adopt
     earlier = () if orphan.is_closed else manifest.earlier
     manifest = manifest._replace(earlier=list(dict.fromkeys([*earlier, *folders])))
     return Adoption(spool.prepare(manifest, label if label[:1] == COPIED else ""), manifest, folders)
+
+
+def _drop_spare_outputs(spool: Spool, orphan: Orphan) -> None:
+    """Those written after their item was filed, and the copies of those that still lie beside the inputs."""
+    present = spool.contents(orphan.name)
+    beside = {(leaf(name), entry.size) for name, entry in present.items() if not OUTPUT.match(name)}
+    for name in filter(OUTPUT.match, present):
+        if orphan.is_closed or (leaf(name), present[name].size) in beside:
+            spool.remove(orphan.name, name)
 
 
 def _is_first_try(orphan: Orphan, manifest: Manifest | None) -> bool:

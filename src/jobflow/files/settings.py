@@ -35,5 +35,8 @@ class FileSettings:
     priority: int
     tags: Mapping[str, Tag] | None
     deduplicate: bool = False
-    #: For a poller that hands over content: the receipt for an item's data. Its `root` is made if it is new.
+    #: For `done` and `failed`, the template of the subfolder that an item is filed in.
+    dated: Mapping[str, str] = attrs.field(factory=dict)
+    is_made: bool = False  # whether `root` is made if it is new, and not a folder that users fill
+    #: For a poller that hands over content: the receipt for an item's data.
     receipt_for: Callable[[Any], Receipt] | None = None

@@ -2,30 +2,32 @@
 
 import errno
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
 
-from jobflow.files import upgrade
+from jobflow.files import beside, upgrade
 from jobflow.files.archive import Archive
 from jobflow.files.claims import Claims
 from jobflow.files.duplicates import Duplicates
 from jobflow.files.filing import Filing
 from jobflow.files.handles import MovedFile, StoredFile
 from jobflow.files.intake import Intake
-from jobflow.files.locations import locations
-from jobflow.files.names import confined, join, parent
+from jobflow.files.locations import Location, locations
+from jobflow.files.names import join
 from jobflow.files.sentinel import RootSentinel
 from jobflow.files.settings import FileSettings
 from jobflow.files.spool import Spool, owner_of
+from jobflow.files.staging import Pending, Staging
 from jobflow.files.steps import Step, commit_steps, for_each
+from jobflow.files.targets import targets
 from jobflow.files.verify import Verifier
 from jobflow.files.withdrawal import Withdrawal
 from jobflow.model import rules
 from jobflow.model.fileset import RUNNABLE, ArchiveName, FileRef, FileSet, FileState
 from jobflow.model.filestore import FileCheck, FileContext, LifetimesOf
-from jobflow.model.item import File
+from jobflow.model.item import Handles
 from jobflow.protocols.filesystem import FileSystem
 from jobflow.protocols.store import Record, Transition
 from jobflow.values.errors import ConfigError, StoreUnavailableError
@@ -40,13 +42,13 @@ class FileStore:
     def __init__(self, file_settings: FileSettings, context: FileContext) -> None:
         self._file_settings = file_settings
         self._context = context
-        self.sentinel = RootSentinel(
-            file_settings.root, context, makes_root=file_settings.receipt_for is not None
-        )
+        self.sentinel = RootSentinel(file_settings.root, context, makes_root=file_settings.is_made)
         spool = self.spool = Spool(self.sentinel, context.job.name)
         self._archives: dict[ArchiveName, Archive] = {
-            "done": Archive("done", file_settings.done, spool, context),
-            "failed": Archive("failed", file_settings.failed, spool, context),
+            "done": Archive("done", file_settings.done, spool, context, file_settings.dated.get("done", "")),
+            "failed": Archive(
+                "failed", file_settings.failed, spool, context, file_settings.dated.get("failed", "")
+            ),
         }
         self._verifier = Verifier(spool, file_settings)
         self._duplicates = Duplicates(
@@ -98,27 +100,21 @@ class FileStore:
 
     # For attempts.
 
-    def handles(self, record: Record, attempt: ExitStack | None = None) -> Sequence[StoredFile]:
-        spool, files, handles = self.spool, FileSet.of(record), []
-        for ref in files.inputs:
-            handle = StoredFile(
-                spool.filesystem, spool.path_of(files.unique, ref.name), ref.name, ref.size, attempt
+    def handles(self, record: Record, attempt: ExitStack | None = None) -> Handles:
+        spool, files = self.spool, FileSet.of(record)
+
+        def handle(name: str, ref: FileRef) -> StoredFile:
+            stored = StoredFile(
+                spool.filesystem, spool.path_of(files.unique, ref.name), name, ref.size, attempt
             )
-            is_spooled = record.file_state in RUNNABLE
-            handles.append(handle if is_spooled else MovedFile(handle, partial(self._locate, record, ref)))
-        return handles
+            is_held = attempt is not None and record.state == "running" and record.file_state in RUNNABLE
+            return stored if is_held else MovedFile(stored, partial(self._locate, record, ref))
+
+        outputs = {name: handle(name, ref) for name, ref in files.outputs.items()}
+        return Handles([handle(ref.name, ref) for ref in files.inputs], outputs)
 
     def _locate(self, record: Record, ref: FileRef) -> tuple[FileSystem, str]:
-        files = FileSet.of(record)
-        if record.file_state == FileState.FILING:  # it may have been filed since this record was read
-            archive = self._archives[self._archive_for(record)]
-            places = locations(FileState.PUBLISHING, *_as_if_planned(files, ref))
-        else:
-            archive, places = (
-                self._archives[files.archive or "failed"],
-                locations(record.file_state, files, ref),
-            )
-        for in_archive, relative, is_shared in places:
+        for archive, (in_archive, relative, is_shared) in self._places(record, ref):
             filesystem = archive.filesystem if in_archive else self.spool.filesystem
             entry = filesystem.stat(
                 path := join(archive.place.path if in_archive else self.spool.path, relative)
@@ -129,34 +125,30 @@ class FileStore:
             errno.ENOENT, "It is no longer where it was filed, or was changed there", ref.name
         )
 
-    def before_step(self, record: Record, now: float) -> FileCheck:
-        return self._verifier.before_step(record, now)
+    def _places(self, record: Record, ref: FileRef) -> Iterator[tuple[Archive, Location]]:
+        files = FileSet.of(record)
+        if files.archive is not None or files.previous:
+            archive = self._archives[files.archive or "failed"]
+            yield from ((archive, each) for each in locations(record.file_state, files, ref))
+            return
+        for archive in self._archives.values():  # it may have been filed since this record was read
+            planned = files._replace(dated=archive.folder_for(record))
+            filed = ref._replace(filed_as=targets(planned)[ref.name])
+            yield from ((archive, each) for each in locations(FileState.PUBLISHING, planned, filed))
 
-    def before_commit(self, record: Record, handles: Sequence[File], now: float) -> FileCheck:
-        lent = [each for each in handles if isinstance(each, StoredFile) and each.is_lent]
-        if lent and (refusal := self._keep_outputs(FileSet.of(record), lent)):
-            return FileCheck("unusable", FileSet.of(record), refusal)
+    def before_step(self, record: Record, now: float) -> FileCheck:
+        check = self._verifier.before_step(record, now)
+        if check.result == "intact" and record.history:
+            return check._replace(beside=beside.tidy(self.spool, record))
+        return check
+
+    def before_commit(self, record: Record, now: float) -> FileCheck:
         return self._verifier.before_commit(record, now)
 
-    def _keep_outputs(self, files: FileSet, lent: Sequence[StoredFile]) -> str | None:
-        """Bring in what was written beside temporary copies, and sync all outputs. Gives any objection."""
-        spool, taken = self.spool, {ref.name for ref in files.refs if ref.role != "output"}
-        for handle in lent:
-            for relative, path in handle.written_beside_copy():
-                if (name := join(parent(handle.relative_path), relative)) in taken:
-                    return (
-                        f"The handler wrote {name!r}, which is one of its inputs. It must not write to those."
-                    )
-                try:
-                    with path.open("rb") as content:
-                        spool.write(files.unique, name, content)
-                except (
-                    FileNotFoundError
-                ):  # the item was cancelled and filed meanwhile, unless it is the mount
-                    spool.sentinel.require()
-        if outputs := spool.contents(files.unique).keys() - taken:
-            spool.sync({files.unique: sorted(outputs)})
-        return None
+    async def staging(self, pending: Pending) -> Staging:
+        """For files that are written here, and not taken. The shared home is made when it is first needed."""
+        await self.connect(create=self._file_settings.is_made)
+        return Staging(self.spool, self._context.job.name, pending)
 
     # For the finalizer.
 
@@ -226,8 +218,3 @@ class FileStore:
             is_needed = rules.may_be_withdrawn(filed, lifetimes(record))
             return Transition(filed, notes=[claims.taken(name, record) for name in unclaimed if is_needed])
         return (await filing.plan([record._replace(files=files.encode())]))[0]
-
-
-def _as_if_planned(files: FileSet, ref: FileRef) -> tuple[FileSet, FileRef]:
-    refs = tuple(each._replace(filed_as=confined(each.name)) for each in files.refs)
-    return files._replace(refs=refs), ref._replace(filed_as=confined(ref.name))

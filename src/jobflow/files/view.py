@@ -31,9 +31,9 @@ class FolderView:
     def ignores(self, name: str) -> bool:
         return name.startswith(OURS) or self.ignore.matches(name)
 
-    def excluded(self, views: Iterable["FolderView"]) -> frozenset[str]:
-        """The subfolders that these views, and this one, file into."""
-        paths = (self.root.path_to(output) for view in (self, *views) for output in view.outputs)
+    def excluded(self, views: Iterable["FolderView"], ours: Iterable[Place] = ()) -> frozenset[str]:
+        """The subfolders that these views, and this one, file into, and any other places that are ours."""
+        paths = map(self.root.path_to, (*ours, *(place for view in (self, *views) for place in view.outputs)))
         return frozenset(filter(None, paths))
 
     def reaches(self, place: Place, excluded: frozenset[str], below: str = "") -> bool:

@@ -60,6 +60,11 @@ class ItemMoved(AttemptEnded):
 
 
 @attrs.frozen
+class ItemSplit(AttemptEnded):
+    """Its step has made parts, and it waits for them."""
+
+
+@attrs.frozen
 class ItemRetrying(AttemptEnded):
     """The attempt failed or crashed, and another is due at `item.due_at`."""
 

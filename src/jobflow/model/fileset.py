@@ -4,6 +4,8 @@
 """
 
 import json
+import posixpath
+import re
 from collections.abc import Mapping
 from enum import StrEnum
 from functools import lru_cache
@@ -13,8 +15,13 @@ from jobflow.protocols.store import Record
 from jobflow.values.data import fields_that_differ, to_json
 
 ArchiveName: TypeAlias = Literal["done", "failed"]
-#: Only inputs are shown to handlers. An output is a file that a handler wrote beside its input.
-Role: TypeAlias = Literal["input", "output", "marker", "reason"]
+#: Scrap is what a failed attempt left, or an output that is not kept. It is deleted when the rest is filed.
+Role: TypeAlias = Literal["input", "output", "marker", "reason", "scrap"]
+
+#: The home of the files that belong to no job's own folder: the `files=` of an engine or a client.
+SHARED_HOME = "jobflow.files"
+#: Each attempt commits its outputs in a subfolder of its own, where no other attempt can change them.
+OUTPUT = re.compile(r"\.output-[0-9a-f]{8}/")
 
 
 class FileState(StrEnum):
@@ -95,10 +102,11 @@ class FileRef(NamedTuple):
     digest: str | None = None  # its SHA-256, if it was copied or may have to be recognised in the archive
     draft: str | None = None  # the private folder that has a whole copy, while it crosses filesystems
     withdrawn: str | None = None  # the private folder that it was withdrawn into
+    keep: bool = True  # if not, it is an output that is dropped when its item ends done
 
     def bare(self) -> "FileRef":
         """Without what is known of its filing."""
-        return FileRef(self.name, self.size, self.fingerprint, self.role)
+        return FileRef(self.name, self.size, self.fingerprint, self.role, keep=self.keep)
 
 
 class FileSet(NamedTuple):
@@ -112,10 +120,28 @@ class FileSet(NamedTuple):
     restarts: int = 0  # how often it changed under a handler
     content: str | None = None  # the hash that it arrived with, where duplicates are looked for
     previous: str | None = None  # in format 1, the folder that a retry was fetching it from
+    home: str | None = None  # the job whose folders it is in, unless that is the item's origin
+    left: tuple[FileRef, ...] = ()  # the inputs that stay in the origin's folder, while outputs are in `home`
+    dated: str = ""  # the subfolder of the archive, from when its filing is planned
 
     @property
     def inputs(self) -> tuple[FileRef, ...]:
         return tuple([ref for ref in self.refs if ref.role == "input"])
+
+    @property
+    def folder(self) -> str:
+        """The subfolder that holds all the inputs. Outputs are named from there, and filed there."""
+        folders = [posixpath.dirname(ref.name).split("/") for ref in self.inputs]
+        return "/".join(posixpath.commonprefix(folders))
+
+    @property
+    def outputs(self) -> dict[str, FileRef]:
+        """By the names that handlers know them by."""
+        return {self.name_of(ref.name): ref for ref in self.refs if ref.role == "output"}
+
+    def name_of(self, path: str) -> str:
+        """The name of the output that is at a path in the item's folder."""
+        return path[match.end() :] if (match := OUTPUT.match(path)) else path.removeprefix(f"{self.folder}/")
 
     def encode(self) -> str:
         return to_json(fields_that_differ(self))
@@ -126,8 +152,13 @@ class FileSet(NamedTuple):
         return _decode(record.files)
 
 
+def home_of(record: Record) -> str:
+    """The job whose folders an item's files are in, or `SHARED_HOME`."""
+    return FileSet.of(record).home or record.origin
+
+
 @lru_cache(maxsize=1024)  # each step reads its item's files several times
 def _decode(text: str) -> FileSet:
     fields = json.loads(text)
-    refs = tuple([FileRef(*ref) for ref in fields["refs"]])
-    return FileSet(**fields | {"refs": refs, "lacks": tuple(fields.get("lacks", ()))})
+    refs = {name: tuple([FileRef(*ref) for ref in fields.get(name, ())]) for name in ("refs", "left")}
+    return FileSet(**fields | refs | {"lacks": tuple(fields.get("lacks", ()))})

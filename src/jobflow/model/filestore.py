@@ -1,14 +1,14 @@
 """The engine's view of the life of a file."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from jobflow.model.context import Context
 from jobflow.model.fileset import FileSet
 from jobflow.model.found import Found
-from jobflow.model.item import File
+from jobflow.model.item import Handles
 from jobflow.model.poller import Poller
 from jobflow.model.reports import PollReport
 from jobflow.protocols.store import Record
@@ -27,6 +27,7 @@ class FileCheck(NamedTuple):
     files: FileSet
     reason: str = ""
     wait: float = 0
+    beside: Mapping[str, str] = {}  # the fingerprints of what lay beside the inputs before the step
 
 
 class Lifetimes(NamedTuple):
@@ -40,7 +41,7 @@ LifetimesOf: TypeAlias = Callable[[Record], Lifetimes]
 
 
 class ItemFiles(Protocol):
-    """The files of the items that arrived in one job. `before_step` and `before_commit` block."""
+    """The files of the items that have one home. `before_step` and `before_commit` block."""
 
     @property
     def keep(self) -> float | None:
@@ -49,14 +50,14 @@ class ItemFiles(Protocol):
     async def connect(self, *, create: bool) -> None:
         """Make sure that this is the job's real folder, or raise `FolderUnavailableError`."""
 
-    def handles(self, record: Record, attempt: ExitStack | None = None) -> Sequence[File]:
-        """Handles on an item's inputs. Their temporary copies are removed when `attempt` ends."""
+    def handles(self, record: Record, attempt: ExitStack | None = None) -> Handles:
+        """Handles on an item's files. Their temporary copies are removed when `attempt` ends."""
 
     def before_step(self, record: Record, now: float) -> FileCheck:
         """Compare the files with what passed readiness."""
 
-    def before_commit(self, record: Record, handles: Sequence[File], now: float) -> FileCheck:
-        """Compare them again, and keep what the handler wrote beside the files that it was given."""
+    def before_commit(self, record: Record, now: float) -> FileCheck:
+        """Compare them again."""
 
     async def finalize(
         self, records: Sequence[Record], lifetimes: LifetimesOf
@@ -74,6 +75,10 @@ class FileContext(Context, Protocol):
     @property
     def files(self) -> ItemFiles | None:
         """What the poller's `item_files` returned."""
+
+    @property
+    def shared_places(self) -> Sequence[Any]:
+        """The `Place` of the shared home, if there is one. It may lie in a folder that is polled."""
 
     def record_of(
         self,

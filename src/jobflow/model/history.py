@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from itertools import takewhile
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
@@ -16,6 +17,8 @@ from jobflow.values.times import from_timestamp
 
 #: A record is rewritten at each change, so its history is bounded: tracebacks go first, then the middle.
 MAX_HISTORY_BYTES = 256 * 1024
+
+_CUT_SHORT = frozenset({"error", "failed", "crashed", "interrupted", "cancelled", "unlocked"})
 
 
 @attrs.frozen(kw_only=True)
@@ -113,3 +116,9 @@ def history_blocks(history: Sequence[HistoryEntry], title: str = "") -> Iterator
     )
     if traceback := next((entry.traceback for entry in reversed(history) if entry.traceback), None):
         yield Verbatim("Last traceback", traceback)
+
+
+def was_cut_short(record: Record) -> bool:
+    """Whether an attempt has failed or been stopped since a person last released the item."""
+    entries = [entry.what for entry in reversed(read_history(record.history))]
+    return not _CUT_SHORT.isdisjoint(takewhile("released".__ne__, entries))

@@ -1,7 +1,10 @@
 """One piece of work, as handlers and operators see it."""
 
 import json
-from collections.abc import Iterator, Sequence
+import os
+import re
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
@@ -9,13 +12,16 @@ from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, Protocol
 
 import attrs
 
-from jobflow.display.blocks import Block, Facts, json_text, marked
+from jobflow.display.blocks import Block, Facts, Table, json_text, marked
 from jobflow.display.printable import Printable
+from jobflow.model.builtin import Step
 from jobflow.model.fileset import FileSet
 from jobflow.model.history import History, HistoryEntry, history_blocks, read_history
+from jobflow.model.progress import Progress
+from jobflow.model.workspace import Workspace
 from jobflow.protocols.store import Record
 from jobflow.values.data import NO_TAGS, Tag, encode_tags, storable
-from jobflow.values.errors import JobflowError, StateError
+from jobflow.values.errors import ConfigError, JobflowError, StateError
 from jobflow.values.times import from_timestamp
 
 
@@ -59,7 +65,7 @@ class File(Protocol):
 
 @attrs.frozen
 class DistantFile:
-    """A file seen through a `Client`, which knows its name but not where this host mounts its folder."""
+    """A file whose name is known, but not how this host reaches its folder."""
 
     relative_path: str
     size: int
@@ -70,10 +76,35 @@ class DistantFile:
 
     def open(self) -> NoReturn:
         raise JobflowError(
-            f"{self.name!r} can only be read through an Engine that has the job which took it."
+            f"{self.name!r} can only be read with the job that took it, or the folder that it is in. "
+            "Give the Client jobs= or files=."
         )
 
     read_bytes = local_path = open
+
+
+class Handles(NamedTuple):
+    """An item's inputs, and its outputs by name."""
+
+    inputs: Sequence[File] = ()
+    outputs: Mapping[str, File] = {}
+
+
+NO_FILES = Handles()
+_NO_NAME = re.compile(r"\0|(^|/)(\.{0,2}(/|\Z)|\.jobflow|\.output-)|(^|[/\\])\.\.\\|\\\.\.|^\w:\\|^\\", re.I)
+
+
+def check_file_name(name: str) -> str:
+    """A name for an item's file may have subfolders, and must stay below its folder on any system."""
+    is_path = isinstance(name, str) and not _NO_NAME.search(name) and len(name) <= 1024
+    if not is_path or any(len(part.encode(errors="replace")) > 255 for part in name.split("/")):
+        raise ConfigError(
+            f"{reprlib.repr(name)} cannot name a file. Use one such as 'a.pdf' or 'pages/1.png', of up to "
+            "255 bytes, with no '..' and no leading '/'."
+        )
+    if os.name == "nt" and re.search(r'[\\:*?"<>|]', name):
+        raise ConfigError(f'{name!r} cannot name a file on Windows. Leave out any of \\ : * ? " < > |.')
+    return name
 
 
 class Run(Protocol):
@@ -93,6 +124,13 @@ class Run(Protocol):
 
     @property
     def config(self) -> Any: ...
+
+    @property
+    def workspace(self) -> Workspace: ...
+
+    @property
+    def step(self) -> Step | None:
+        """None in another process."""
 
     def wait_for_stop(self, seconds: float | None) -> bool: ...
 
@@ -114,22 +152,31 @@ class Item(Printable):
 
     Handlers are given one, and `submit` and `items` return them.
 
-        What it carries: `id`, `data`, `tags`, `file`, `files`, `key`, `priority` and `trace`.
+        What it carries: `id`, `data`, `tags`, `file`, `files`, `outputs`, `key`, `priority` and `trace`.
         Where it is: `job`, `state`, `attempt`, `error`, `reason`, `history` and `attempts`.
+        Its family: `parent` and `parts`.
         Its times: `created_at`, `due_at`, `ended_at`, `slot` and `scheduled`.
-        Only in a handler: `should_stop`, `wait_for_stop`, `turn_ending`, `resource`, `config` and `now`.
+        Only in a handler: `output`, `should_stop`, `wait_for_stop`, `turn_ending`, `resource`, `config`
+        and `now`.
 
-    jobflow makes items, from the store's `record`, handles to the `files`, and the `run` of a current
-    attempt.
+    jobflow makes items, from the store's `record`, handles to the `files`, the `run` of a current attempt,
+    and the `parts`.
     """
 
     # Fields are decoded on first use, since most handlers read few of them.
-    __slots__ = ("_data", "_files", "_run", "_tags", "record")
+    __slots__ = ("_data", "_files", "_parts", "_tags", "record", "run")
 
-    def __init__(self, record: Record, files: Sequence[File] | None = None, run: Run | None = None) -> None:
+    def __init__(
+        self,
+        record: Record,
+        files: Handles | None = None,
+        run: Run | None = None,
+        parts: Sequence["Item"] = (),
+    ) -> None:
         self.record = record
         self._files = files
-        self._run = run
+        self.run = run
+        self._parts = parts
         self._data = _UNREAD
         self._tags: dict[str, Tag] | None = None
 
@@ -243,13 +290,44 @@ class Item(Printable):
         """The attempts that have ended, over all steps."""
         return History(entry for entry in self.history if entry.attempt is not None)
 
+    def _handles(self) -> Handles:
+        if self._files is None:
+            files = FileSet.of(self.record) if self.record.files else FileSet("", ())
+            self._files = Handles(
+                tuple(DistantFile(ref.name, ref.size) for ref in (*files.left, *files.inputs)),
+                {name: DistantFile(name, ref.size) for name, ref in files.outputs.items()},
+            )
+        return self._files
+
     @property
     def files(self) -> Sequence[File]:
-        """Its input files. Through a plain `Client`, only their names and sizes can be read."""
-        if self._files is None:
-            refs = FileSet.of(self.record).inputs if self.record.files else ()
-            self._files = tuple(DistantFile(ref.name, ref.size) for ref in refs)
-        return self._files
+        """Its input files."""
+        return self._handles().inputs
+
+    @property
+    def outputs(self) -> Mapping[str, File]:
+        """The files that its earlier steps made, by name."""
+        return self._handles().outputs
+
+    def output(self, name: str, *, keep: bool = True) -> Path:
+        """In a handler, the path at which to write a file that this step makes.
+
+        It is committed with the step, and replaces any earlier output of that `name`. With `keep=False` it is
+        dropped when the item ends done, and otherwise it is filed with the inputs.
+        """
+        if self.run is None:
+            raise StateError(f"Item {self.id} is a snapshot. Only a handler can give it an output.")
+        return self.run.workspace.output(check_file_name(name), keep)
+
+    @property
+    def parent(self) -> str | None:
+        """The id of the item that this is a part of."""
+        return self.record.parent
+
+    @property
+    def parts(self) -> Sequence["Item"]:
+        """The parts that it was last split into, in order."""
+        return self._parts
 
     @property
     def file(self) -> File:
@@ -261,33 +339,33 @@ class Item(Printable):
     @property
     def now(self) -> datetime:
         """In a handler, the time by the engine's clock."""
-        if self._run is None:
+        if self.run is None:
             raise StateError(f"Item {self.id} is a snapshot. Only the item that a handler gets has a clock.")
-        return self._run.now
+        return self.run.now
 
     @property
     def should_stop(self) -> bool:
         """True once the attempt has timed out, been cancelled or lost its lease, or the engine is leaving."""
-        return self._run is not None and self._run.should_stop
+        return self.run is not None and self.run.should_stop
 
     def wait_for_stop(self, seconds: float | None = None) -> bool:
         """In a plain handler, sleep until `should_stop` or for `seconds`, and return `should_stop`."""
-        return self._run is not None and self._run.wait_for_stop(seconds)
+        return self.run is not None and self.run.wait_for_stop(seconds)
 
     @property
     def turn_ending(self) -> bool:
         """True when a stop condition holds, or a higher job of the lane is waiting to run."""
-        return self._run is not None and self._run.turn_ending
+        return self.run is not None and self.run.turn_ending
 
     @property
     def resource(self) -> Any:
         """What the job's `turn` context manager gave."""
-        return self._run and self._run.resource
+        return self.run and self.run.resource
 
     @property
     def config(self) -> Any:
         """The job's configuration."""
-        return self._run and self._run.config
+        return self.run and self.run.config
 
     def to_record(self) -> dict[str, Any]:
         """Its fields as a plain dict."""
@@ -325,6 +403,9 @@ def _item_blocks(item: Item) -> Iterator[Block]:
             "job": item.job,
             "state": marked(item.state),
             "file" if len(item.files) == 1 else "files": files_text(item, _FILES_NAMED),
+            "outputs": ", ".join(list(item.outputs)[:_FILES_NAMED]) or None,
+            "part of": item.parent,
+            "parts": Progress.of(item.record).parts,
             "data": json_text(item.data),
             "tags": tags_text(item),
             "key": item.key,
@@ -337,6 +418,18 @@ def _item_blocks(item: Item) -> Iterator[Block]:
             "reason": item.reason,
             "error": item.error,
         }
+    )
+    yield Table(
+        item.parts,
+        {
+            "id": lambda part: part.id,
+            "job": lambda part: part.job,
+            "state": lambda part: marked(part.state),
+            "file": lambda part: files_text(part, 1),
+            "parts": lambda part: len(part.parts) or None,
+            "note": lambda part: part.reason or part.error,
+        },
+        "Parts",
     )
     yield from history_blocks(item.history, "History")
 

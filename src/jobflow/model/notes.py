@@ -39,6 +39,9 @@ class JobEntry(NamedTuple):
     definition: dict[str, Any] | None = None  # for a stored job
     schedule_identity: str | None = None  # `Schedule.identity`; `schedule` is its wording, for display
     ran_out: float | None = None  # when it finished because its schedule had no more slots
+    folders: tuple[
+        str, ...
+    ] = ()  # the addresses of its folder, and of its `done` and `failed` if it has them
     ignore: tuple[str, ...] | None = None  # its folder's, unless that is the default
 
     @property

@@ -1,11 +1,14 @@
 """What a handler may return or raise to steer its item."""
 
+from collections.abc import AsyncIterable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
 import attrs
 
+from jobflow.model.sources import Source, named_sources
 from jobflow.values.checks import Named, job_name
+from jobflow.values.data import Tag, encode_tags
 from jobflow.values.errors import ConfigError
 from jobflow.values.times import Duration, duration
 
@@ -30,6 +33,45 @@ class Goto:
 
     job: str = attrs.field(converter=job_name)
     data: Any = None
+
+
+@attrs.frozen
+class Part:
+    """One part of a `Split`, which becomes an item of its own.
+
+    Settings:
+        data: Any JSON value, which its handler reads as `item.data`. Default: None.
+        files: Its files, as for `submit`. Default: none.
+        tags: Tags to add to those of its parent. Default: none.
+    """
+
+    data: Any = None
+    files: Mapping[str, Source] = attrs.field(default=None, kw_only=True, converter=named_sources)
+    tags: Mapping[str, Tag] | None = attrs.field(default=None, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        encode_tags(self.tags)
+
+
+def _job_for_parts(to: str | Named) -> str:
+    return job_name(to, "to")
+
+
+@attrs.frozen
+class Split:
+    """Return this to make an item of each of the `parts`, in the job `to`.
+
+    `parts` may be a plain or async generator, and each part's files are copied before the next is asked for.
+    The item waits until all of them have ended. It then goes to its job's `then`, whose handler reads
+    `item.parts`. With no `then` it is done if they all are, and otherwise failed.
+    """
+
+    parts: Iterable[Part] | AsyncIterable[Part]
+    to: str = attrs.field(converter=_job_for_parts)
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.parts, Iterable | AsyncIterable):
+            raise ConfigError(f"parts is a {type(self.parts).__name__}. Use a list or a generator of Part.")
 
 
 class Retry(Exception):

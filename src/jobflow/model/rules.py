@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from jobflow.model.fileset import RUNNABLE, TRANSITIONS, FileEvent, FileSet, FileState
+from jobflow.model.fileset import OUTPUT, RUNNABLE, TRANSITIONS, FileEvent, FileSet, FileState
 from jobflow.model.filestore import FileCheck, Lifetimes, LifetimesOf
 from jobflow.model.history import read_history, with_attempt, with_entry
 from jobflow.model.item import NOT_DUE
 from jobflow.model.job import Job, refusal_of_items
 from jobflow.model.notes import FINAL_STATES, SYSTEM_PREFIX, JobEntry
+from jobflow.model.progress import after_step
 from jobflow.protocols.clock import ROUNDING
 from jobflow.protocols.store import SUSPECT_CRASHES, Record
 from jobflow.values.data import NO_DATA, Tag, check_priority, encode_data, encode_key, encode_tags, storable
@@ -93,7 +94,9 @@ def ended(record: Record, state: str, now: float, **changes: Any) -> Record:
     return advanced(record, "ended", now) if record.files else record
 
 
-def _sent_on(record: Record, job: str | None, routes: Routes, now: float, history: str) -> Record:
+def sent_on(record: Record, job: str | None, routes: Routes, now: float, history: str) -> Record:
+    if record.progress is not None:
+        record = record._replace(progress=after_step(record))
     if record.failed_in is not None:
         return ended(record, "failed", now, job=record.failed_in, failed_in=None, history=history)
     if job is None:
@@ -105,7 +108,7 @@ def succeeded(record: Record, job: Job, to: str | None, routes: Routes, now: flo
     """The handler returned. `to` is the next job, if there is one."""
     if to is not None and record.failed_in is None and (refusal := routes.refusal(to)):
         return failed(record, job, routes, now, f"It cannot go on to {to!r}. {refusal}")
-    return _sent_on(record, to, routes, now, with_attempt(record, "done", now))
+    return sent_on(record, to, routes, now, with_attempt(record, "done", now))
 
 
 def held(record: Record, reason: str, now: float) -> Record:
@@ -142,7 +145,7 @@ def failed(
     """The last attempt failed: go to the first `on_error` job that can take the item, or end."""
     history = with_attempt(record, "failed", now, error=error, traceback=traceback)
     if record.failed_in is not None:
-        return _sent_on(record, None, routes, now, history)
+        return sent_on(record, None, routes, now, history)
     for handler in (to, job.on_error, routes.on_error):
         if handler is None or handler == record.job:
             continue
@@ -220,7 +223,7 @@ def advanced(record: Record, event: FileEvent, now: float, files: FileSet | None
 
 
 def awaiting_files(record: Record) -> Record:
-    return record._replace(due=NOT_DUE, reason="its files are being fetched back")
+    return record._replace(due=NOT_DUE, reason="its files are being fetched back", waits_for=None)
 
 
 def with_files(record: Record, files: FileSet, now: float) -> Record:
@@ -255,7 +258,9 @@ def after_check(record: Record, check: FileCheck, job: Job, routes: Routes, now:
 
 def started_over(record: Record, change: FileCheck, now: float) -> Record:
     reason = storable(change.reason)
-    return checked(record, change.files, now)._replace(
+    files = change.files._replace(refs=tuple(r for r in change.files.refs if not OUTPUT.match(r.name)))
+    return checked(record, files, now)._replace(
+        progress=None,
         job=record.origin,
         state="waiting",
         due=now + change.wait,
@@ -344,7 +349,8 @@ def retried(record: Record, routes: Routes, now: float, by: str | None) -> Recor
     entry = routes.entry(record.job)
     if entry and entry.state in FINAL_STATES:
         raise StateError(f"Item {record.id} cannot be retried: {record.job!r} is {entry.state}.")
-    record = record._replace(due=min(now, record.due), history=with_entry(record, "retried", now, by=by))
+    history = with_entry(record, "retried", now, by=by)
+    record = record._replace(due=min(now, record.due), waits_for=None, history=history)
     if record.file_state is not None and "retried" not in TRANSITIONS[record.file_state]:
         raise StateError(f"Item {record.id} cannot be retried: keep_failed has deleted its files.")
     if record.state == "waiting":
@@ -392,7 +398,7 @@ def released(
     history = with_entry(record, "released", now, by=by, changes=changes)
     if step_unfinished:
         return edited._replace(state="waiting", due=now, reason=None, history=history)
-    return _sent_on(edited, target, routes, now, history)
+    return sent_on(edited, target, routes, now, history)
 
 
 def _changes(field: str, old: str, new: str) -> dict[str, Any]:

@@ -18,6 +18,10 @@ class Record(NamedTuple):
     """An item as it is stored. The fields from `id` to `trace` never change once it is added.
 
     A `waiting` record is *ready* if its `due` had come when it was written, or at a later `survey`.
+
+    A part is *open* until it has ended, and while its `file_state` is "filing" or "publishing". A waiting
+    record that `waits_for` "parts" is due as soon as it has no open part: the transaction that writes it, or
+    closes its last part, sets its `due` to that time and makes it ready. Its version stays.
     """
 
     id: str
@@ -38,16 +42,20 @@ class Record(NamedTuple):
     crashes: int = 0
     error: str | None = None
     reason: str | None = None  # why it is delayed or held
-    waits_for: str | None = None  # the code for that while it is delayed: "retry_delay" or "not_ready"
+    waits_for: str | None = (
+        None  # the code for that while it is delayed: "retry_delay", "not_ready" or "parts"
+    )
     failed_in: str | None = None  # the step that failed, while an `on_error` job has the item
     station: str | None = None  # the engine that claimed it last
     started: float | None = None
     deadline: float | None = None  # when the running attempt times out
     ended: float | None = None  # set exactly while the state is done, failed or cancelled
     files: str | None = None  # JSON
-    file_state: str | None = None  # set exactly when `files` is; opaque to the store
+    file_state: str | None = None  # set exactly when `files` is
     finalize_at: float | None = None  # when its files are next to be moved or deleted
     history: str = ""  # JSON lines
+    parent: str | None = None  # the id of the item that it is a part of, which never changes
+    progress: str | None = None  # JSON; opaque to the store
 
     seq: int = 0  # set by the store: the order of arrival, never reused
     version: int = 0  # set by the store: one more with each claim and update, so it is an attempt's token
@@ -103,6 +111,7 @@ class Where(NamedTuple):
     files_contain: str | None = None  # a literal part of `files`, not empty; may scan
     file_states: Collection[str] | None = None  # may scan
     after_seq: int = 0
+    parent: str | None = None
 
 
 class Tally(NamedTuple):
@@ -226,14 +235,14 @@ class Store(Protocol):
     async def prune(self, jobs: Collection[str], states: Collection[str], before: float, limit: int) -> int:
         """Delete up to `limit` records that ended before a time and have no `finalize_at`. Return how many.
 
-        There may be thousands of jobs.
+        A part is kept while its parent is there and is not done. There may be thousands of jobs.
         """
 
     async def get(self, ids: Collection[str]) -> Mapping[str, Record]:
         """The records that exist, by id."""
 
     async def find(self, where: Where, limit: int | None = None) -> Sequence[Record]:
-        """Matching records by `seq`. Unfinished states, `keys` or `finalize_by` spare a scan of history."""
+        """Matching records by `seq`. Unfinished states, `keys`, `parent` or `finalize_by` spare a scan."""
 
     async def count_ready(self, job: str, tags: Mapping[str, Collection[Tag]], limit: int) -> int:
         """Count, up to `limit`, a job's ready records that have one of the given values for every tag."""

@@ -61,6 +61,17 @@ def in_order(claimed: Sequence[Record]) -> list[Record]:
     ]
 
 
+def parents_to_wake(records: Iterable[Record]) -> list[str]:
+    """The ids of the records that these updates may have left waiting for no part."""
+    ids = set()
+    for record in records:
+        if record.parent is not None and record.ended is not None:
+            ids.add(record.parent)
+        if record.waits_for == "parts":
+            ids.add(record.id)
+    return sorted(ids)
+
+
 def refused_ids(updates: Sequence[Record | Transition], results: Sequence[object]) -> list[str]:
     """The ids of the records in the updates whose result is None."""
     refused = (update for update, result in zip(updates, results, strict=True) if result is None)
@@ -181,6 +192,7 @@ class SqlSession(ABC):
         filters = {
             "origin = ?": where.origin,
             "station = ?": where.station,
+            "parent = ?": where.parent,
             self._one_of("key"): None if where.keys is None else as_list(where.keys),
             "finalize_at <= ?": where.finalize_by,
             "(replace(files, ?, '') <> files)": where.files_contain,
@@ -188,6 +200,7 @@ class SqlSession(ABC):
         }
         filters = {condition: value for condition, value in filters.items() if value is not None}
         index = "keys" if where.keys is not None else "finalizing" if where.finalize_by is not None else None
+        index = index if where.parent is None else "parts"
 
         if index is None and DONE not in phases:
             heads, jobs = self._heads("open", phases, None if where.job is None else [where.job])
@@ -199,7 +212,8 @@ class SqlSession(ABC):
         if where.job is not None:
             filters["job = ?"] = where.job
         # Adding 0 hides a column from the planner, which would otherwise pick the wrong index.
-        table, seq = (self.records_by(index), "seq + 0") if index else ("jobflow_records", "seq")
+        table = self.records_by(index) if index else "jobflow_records"
+        seq = "seq" if index in (None, "parts") else "seq + 0"
         conditions = " AND ".join([f"phase + 0 IN ({_numbers(phases)})", f"{seq} > ?", *filters])
         sql = f"SELECT {COLUMNS} FROM {table} WHERE {conditions} ORDER BY {seq} LIMIT ?"
         with self.scanning():
@@ -213,7 +227,12 @@ class SqlSession(ABC):
         if not phases:
             return []
         heads, names = self._heads("ended", phases, jobs)
-        seqs = self.first_of_each_group("ended", "ended < ? AND finalize_at IS NULL", "ended")
+        conditions = f"""
+            ended < ? AND finalize_at IS NULL AND (parent IS NULL OR coalesce(
+                (SELECT phase FROM jobflow_records AS whole WHERE whole.id = jobflow_records.parent), {DONE}
+            ) = {DONE})
+        """
+        seqs = self.first_of_each_group("ended", conditions, "ended")
         sql = f"{heads} SELECT seq, version FROM jobflow_records WHERE {self.among('seq', f'{seqs} LIMIT ?')}"
         with self.scanning():
             return self.rows(sql, *names, before, limit, limit)

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from itertools import filterfalse
 
 import anyio
 import anyio.lowlevel
@@ -15,8 +16,9 @@ from jobflow.engine.execute.runner import Runner
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import FLUSH_TIMEOUT, Service
 from jobflow.model import rules
+from jobflow.model.progress import has_split
 from jobflow.protocols.clock import ROUNDING, Bell
-from jobflow.protocols.store import Claim, Record, Where
+from jobflow.protocols.store import Claim, Record, Transition, Where
 from jobflow.state.scopes import EVENTS, JOBS, LOCKS, SEATS
 
 logger = logging.getLogger("jobflow.engine")
@@ -155,10 +157,15 @@ class Dispatcher(Service):
         runtime, runner = self._runtime, self._runner
         finished = runner.outcomes[:]
         updates = [outcome for _, outcome in finished if outcome is not None]
+        changes = [
+            Transition(outcome, attempt.parts) if attempt.parts and has_split(outcome) else outcome
+            for attempt, outcome in finished
+            if outcome is not None
+        ]
         now = runtime.clock.time()
         self._exchanging = True
         try:
-            stale, claimed = await runtime.store.exchange(updates, claims, runtime.station, now)
+            stale, claimed = await runtime.store.exchange(changes, claims, runtime.station, now)
         except BaseException:
             self._must_reconcile = True  # it may have been committed all the same
             raise
@@ -171,11 +178,12 @@ class Dispatcher(Service):
                 "Items %s were cancelled or taken over, so their results are dropped", sorted(stale)
             )
             updates = [record for record in updates if record.id not in stale]
+            self._must_reconcile = True  # one may still be ours, after a checkpoint whose answer never came
         if runtime.hooks.streams:
             for attempt, outcome in finished:
                 if outcome is not None and outcome.id not in stale:
                     runtime.hooks.ended(attempt.record, outcome.as_updated())
-            for record in claimed:
+            for record in filterfalse(has_split, claimed):
                 runtime.hooks.started(record)
         self._start(claims, claimed)
         if finished:
@@ -195,7 +203,7 @@ class Dispatcher(Service):
                 continue
             lane = lanes.by_job.get(record.job)
             turn = lane.started(record.job) if lane else None
-            self._runner.run(Attempt(record, job, turn, runtime.clock))
+            self._runner.run(Attempt(record, job, turn, runtime))
 
         short = len(claimed) < sum(claim.limit for claim in claims)
         counts = Counter(record.job for record in claimed) if short else None
@@ -218,7 +226,7 @@ class Dispatcher(Service):
                 self._outdated = True
             elif attempt.job.concurrency is not None:
                 runtime.outlook.exhausted.discard(job)  # it may have been full rather than empty
-            if outcome is None or outcome.state == "waiting":
+            if outcome is None or outcome.state == "waiting" or outcome.parent is not None:
                 self._outdated = True
             if outcome is not None and (outcome.ended is not None or outcome.job != job):
                 passed.append(job)
@@ -234,14 +242,14 @@ class Dispatcher(Service):
         self._must_reconcile = False
         try:
             held = await runtime.store.find(Where(states=["running"], station=runtime.station))
-            tokens = {(record.id, record.version) for record in held}
+            unclaimed = {record.id: record for record in held}
             ours = [*runner.attempts, *(attempt for attempt, outcome in runner.outcomes if outcome)]
             for attempt in ours:
-                token = (attempt.record.id, attempt.record.version)
-                if token not in tokens and not attempt.concluded and attempt.cause != "revoked":
+                if (stored := unclaimed.get(attempt.record.id)) and attempt.holds(stored):
+                    del unclaimed[stored.id]
+                elif not attempt.concluded and attempt.cause != "revoked":
                     runner.stop_attempt(attempt, "revoked")
-                tokens.discard(token)
-            if lost := [rules.returned(record) for record in held if (record.id, record.version) in tokens]:
+            if lost := [rules.returned(record) for record in unclaimed.values()]:
                 await runtime.store.update(lost, runtime.clock.time())
         except BaseException:
             self._must_reconcile = True

@@ -1,14 +1,21 @@
 """One attempt at one item."""
 
 import threading
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar, TypeVarTuple
 
 import anyio
 
+from jobflow.engine.shared.runtime import Runtime
 from jobflow.model.job import Job
-from jobflow.protocols.clock import Clock
-from jobflow.protocols.store import Record
+from jobflow.model.progress import Progress
+from jobflow.model.workspace import Workspace
+from jobflow.protocols.store import STORE_RETRY, Record
+from jobflow.values.errors import StateError, StoreUnavailableError
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 Cause: TypeAlias = Literal["timeout", "revoked", "leaving"]
 
@@ -26,12 +33,13 @@ class Attempt:
     """A claimed item from its claim to its outcome. It is the `Run` that its handler sees."""
 
     __slots__ = (
-        *("_clock", "_stopped", "cause", "concluded", "deadline"),
-        *("in_thread", "job", "reached_handler", "record", "scope", "turn"),
+        *("_runtime", "_stopped", "_workspace", "beside", "cause", "claimed", "concluded", "deadline"),
+        *("in_thread", "job", "parts", "reached_handler", "record", "scope", "turn"),
     )
 
-    def __init__(self, record: Record, job: Job, turn: Turn | None, clock: Clock) -> None:
-        self.record = record
+    def __init__(self, record: Record, job: Job, turn: Turn | None, runtime: Runtime) -> None:
+        self.record = record  # as the store has it, which a checkpoint changes
+        self.claimed = record.version
         self.job = job
         self.turn = turn
         self.scope: anyio.CancelScope | None = None  # while its handler may be cancelled
@@ -40,8 +48,34 @@ class Attempt:
         self.reached_handler = False
         self.in_thread = False
         self.concluded = False
-        self._clock = clock
+        self.beside: Mapping[str, str] | None = None  # what lay beside its inputs when it began
+        self.parts: Sequence[Record] = ()  # to add with its outcome
+        self._workspace: Workspace | None = None
+        self._runtime = runtime
         self._stopped: threading.Event | None = None
+
+    @property
+    def workspace(self) -> Workspace:
+        workspace = self._workspace = self._workspace or Workspace()
+        return workspace
+
+    @property
+    def has_workspace(self) -> bool:
+        return self._workspace is not None
+
+    @property
+    def step(self) -> "Checkpoints":
+        return Checkpoints(self, self._runtime)
+
+    def as_saved(self, record: Record) -> Record:
+        """A form of its record from before any checkpoint, brought up to date."""
+        if record.version == self.record.version:
+            return record
+        return record._replace(version=self.record.version, progress=self.record.progress)
+
+    def holds(self, stored: Record) -> bool:
+        """Whether a record that runs on this station is this attempt's. A checkpoint may be on its way."""
+        return stored.id == self.record.id and self.claimed <= stored.version <= self.record.version + 1
 
     def stop(self, cause: Cause) -> None:
         """Cancel an async handler. A thread can only be told, and keeps its slot until it returns."""
@@ -66,7 +100,7 @@ class Attempt:
 
     @property
     def now(self) -> datetime:
-        return self._clock.now()
+        return self._runtime.clock.now()
 
     @property
     def turn_ending(self) -> bool:
@@ -79,3 +113,36 @@ class Attempt:
     @property
     def config(self) -> Any:
         return self.job.config
+
+
+class Checkpoints:
+    """An attempt's `Step`. A checkpoint is a write to its record, so it is refused as an outcome would be."""
+
+    def __init__(self, attempt: Attempt, runtime: Runtime) -> None:
+        self._attempt = attempt
+        self._runtime = runtime
+        self.store = runtime.store
+
+    @property
+    def checkpoint(self) -> Any:
+        return Progress.of(self._attempt.record).checkpoints.get(self._attempt.record.job)
+
+    async def save(self, checkpoint: Any) -> None:
+        record, clock = self._attempt.record, self._runtime.clock
+        progress = Progress.of(record)
+        progress = progress._replace(checkpoints={**progress.checkpoints, record.job: checkpoint})
+        saved = record._replace(progress=progress.encode())
+        while True:
+            try:
+                # The first try may have been accepted, and its answer lost.
+                is_refused = bool(await self.store.update([saved], clock.time()))
+                if is_refused and (await self.store.get([saved.id])).get(saved.id) != saved.as_updated():
+                    raise StateError(f"This attempt at item {record.id} is no longer the valid one.")
+            except StoreUnavailableError:
+                await clock.wait(STORE_RETRY, pace="routine")
+            else:
+                self._attempt.record = saved.as_updated()
+                return
+
+    async def run_sync(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        return await self._runtime.threads.shared.run(function, *args)

@@ -29,7 +29,7 @@ class Invoker:
         self._middleware = runtime.hooks.middleware
         self._roles = runtime.settings.roles
         # The engine's slots are the limit: each thread keeps its slot until it returns.
-        self._threads = runtime.threads.new(math.inf, patience=0.5, for_handlers=True)
+        self.threads = runtime.threads.new(math.inf, patience=0.5, for_handlers=True)
         self._clock = runtime.clock
         self._out_of_process: OutOfProcessRunner | None = None
 
@@ -85,10 +85,10 @@ class Invoker:
         attempt.in_thread = True
         try:
             if isinstance(pool := attempt.job.run_in, str):
-                return await self._threads.run(in_role)
+                return await self.threads.run(in_role)
             from jobflow.engine.execute.processes.runner import in_pool
 
-            return await self._threads.run(in_pool, pool, in_role, attempt)
+            return await self.threads.run(in_pool, pool, in_role, attempt)
         finally:
             attempt.in_thread = False
 
@@ -96,7 +96,7 @@ class Invoker:
         if self._out_of_process is None:
             from jobflow.engine.execute.processes.runner import OutOfProcessRunner
 
-            self._out_of_process = OutOfProcessRunner(self._threads, self._clock)
+            self._out_of_process = OutOfProcessRunner(self.threads, self._clock)
         return await self._out_of_process.call(attempt, item)
 
     async def aclose(self) -> None:

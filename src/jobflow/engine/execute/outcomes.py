@@ -7,8 +7,8 @@ from typing import Any
 from jobflow.engine.execute.attempt import Attempt
 from jobflow.engine.shared.logs import log_error
 from jobflow.engine.shared.runtime import Runtime
-from jobflow.model import rules
-from jobflow.model.outcomes import Fail, Goto, Hold, Snooze
+from jobflow.model import parts, rules
+from jobflow.model.outcomes import Fail, Goto, Hold, Snooze, Split
 from jobflow.protocols.store import Record
 from jobflow.values.data import describe_error, encode_data, storable, without_passwords
 from jobflow.values.errors import ConfigError, ungrouped
@@ -22,6 +22,8 @@ def after_return(runtime: Runtime, attempt: Attempt, record: Record, result: Any
     to = attempt.job.then
     if isinstance(result, BaseException):
         raise ConfigError(f"it returned {result!r}. Raise it instead.")
+    if isinstance(result, Split):
+        return parts.split(record, len(attempt.parts), runtime.clock.time())
     # What an `on_error` job returns is dropped: an operator's retry needs the data as it was.
     if result is not None and record.failed_in is None:
         data = result.data if isinstance(result, Goto | Hold) else result

@@ -9,15 +9,17 @@ import anyio
 from jobflow.engine.execute.attempt import Attempt, Cause
 from jobflow.engine.execute.invoker import Invoker
 from jobflow.engine.execute.outcomes import after_error, after_return, after_stop
+from jobflow.engine.execute.products import Products, may_have_made
 from jobflow.engine.execute.tasks import AttemptTasks
 from jobflow.engine.execute.with_files import WithFiles
 from jobflow.engine.shared.guard import StrayError, must_propagate
+from jobflow.engine.shared.loader import JobLoader
 from jobflow.engine.shared.logs import log_error
 from jobflow.engine.shared.mounts import Mounts
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import STOP_TIMEOUT, Service
 from jobflow.model import rules
-from jobflow.model.item import Item
+from jobflow.model.item import NO_FILES, Item
 from jobflow.model.outcomes import Fail
 from jobflow.protocols.clock import ROUNDING, Bell
 from jobflow.protocols.store import SUSPECT_CRASHES, Record
@@ -25,14 +27,19 @@ from jobflow.values.data import describe_error
 from jobflow.values.errors import ConfigError
 
 
+def _unstorable(refusal: ConfigError) -> Fail:
+    return Fail(f"The handler's result cannot be stored: {refusal}")
+
+
 class Runner(Service):
     """Runs the attempts that the dispatcher has claimed, and keeps their outcomes until it records them."""
 
     name = "timeouts"
 
-    def __init__(self, runtime: Runtime, mounts: Mounts) -> None:
+    def __init__(self, runtime: Runtime, loader: JobLoader, mounts: Mounts) -> None:
         self._runtime = runtime
-        self._with_files = WithFiles(runtime, mounts, self._handle)
+        self._loader = loader
+        self._with_files = WithFiles(runtime, loader, mounts, self._handle)
         self._invoker = Invoker(runtime)
         self._deadline_bell = Bell()
         self._next_deadline: float | None = None
@@ -55,9 +62,9 @@ class Runner(Service):
                 outcome = rules.returned(attempt.record)
             elif attempt.job.is_manual:
                 outcome = rules.left_to_people(attempt.record)
-            elif attempt.record.files is None:
+            elif attempt.record.files is None and attempt.record.progress is None:
                 attempt.scope = scope
-                outcome = await self._handle(attempt, Item(attempt.record, (), attempt))
+                outcome = await self._handle(attempt, Item(attempt.record, NO_FILES, attempt))
             else:
                 outcome = await self._with_files.run(attempt)
         except Exception as error:
@@ -110,6 +117,7 @@ class Runner(Service):
     async def _handle(self, attempt: Attempt, item: Item) -> Record:
         runtime, record = self._runtime, item.record
         result: Any = None
+        made: Record | None = None
         error: BaseException | None = None
         if attempt.job.timeout is not None:
             self._set_deadline(attempt, attempt.job.timeout.total_seconds())
@@ -117,21 +125,45 @@ class Runner(Service):
             attempt.reached_handler = True
             try:
                 result = await self._invoker.call(attempt, item)
+                if attempt.cause is None and may_have_made(attempt, item, result):
+                    made = await self._keep_products(attempt, item, result)
             except BaseException as raised:
                 if must_propagate(raised):
                     raise
                 error = raised
-        attempt.deadline = None
+            finally:
+                if attempt.has_workspace:
+                    with anyio.CancelScope(shield=True):
+                        await runtime.threads.shared.run(attempt.workspace.remove)
+        attempt.deadline, record = None, attempt.as_saved(record)
         if attempt.cause is not None:
             return after_stop(runtime, attempt, record)
         try:
             if (tags := item.encoded_tags()) is not record.tags:
                 record = record._replace(tags=tags)
             if error is None:
-                return after_return(runtime, attempt, record, result)
+                done = (
+                    record if made is None else record._replace(files=made.files, file_state=made.file_state)
+                )
+                return after_return(runtime, attempt, done, result)
         except ConfigError as refusal:
-            error = Fail(f"The handler's result cannot be stored: {refusal}")
+            error = _unstorable(refusal)
         return after_error(runtime, attempt, record, error)
+
+    async def _keep_products(self, attempt: Attempt, item: Item, result: Any) -> Record:
+        """Gives the item's record with its outputs."""
+        products = Products(self._runtime, self._loader, self._invoker.threads, attempt, item)
+        attempt.in_thread = True  # so it keeps its slot, and is not cancelled while a thread writes
+        try:
+            record, attempt.parts = await products.keep(result)
+        except Exception as error:
+            await products.discard()
+            if isinstance(error, ConfigError):
+                raise _unstorable(error) from error
+            raise
+        finally:
+            attempt.in_thread = False
+        return record
 
     def _set_deadline(self, attempt: Attempt, seconds: float) -> None:
         attempt.deadline = self._runtime.clock.monotonic() + seconds

@@ -1,4 +1,4 @@
-"""An attempt at an item that has files: they are compared with what passed readiness, before and after."""
+"""An attempt at an item that has files or parts. Files are checked before the step, and after it."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -8,15 +8,18 @@ from typing import TypeAlias
 
 import anyio
 
+from jobflow.client.family import families_of, parts_of
 from jobflow.engine.execute.attempt import Attempt
 from jobflow.engine.execute.outcomes import after_stop
-from jobflow.engine.shared.context import JobContext
+from jobflow.engine.shared.loader import JobLoader
 from jobflow.engine.shared.mounts import Mounts
 from jobflow.engine.shared.runtime import Runtime
-from jobflow.model import rules
-from jobflow.model.fileset import RUNNABLE, FileSet
+from jobflow.files.homes import files_of
+from jobflow.model import parts, rules
+from jobflow.model.fileset import RUNNABLE, SHARED_HOME, FileSet, home_of
 from jobflow.model.filestore import FileCheck
-from jobflow.model.item import Item
+from jobflow.model.item import NO_FILES, Item
+from jobflow.model.progress import has_split
 from jobflow.protocols.store import Record
 from jobflow.values.data import describe_error
 from jobflow.values.errors import FolderUnavailableError, StoreUnavailableError
@@ -32,37 +35,61 @@ UNREACHABLE_DELAY = 5
 class WithFiles:
     """Wraps the call of a handler in the checks of its item's files."""
 
-    def __init__(self, runtime: Runtime, mounts: Mounts, handle: Handle) -> None:
+    def __init__(self, runtime: Runtime, loader: JobLoader, mounts: Mounts, handle: Handle) -> None:
         self._runtime = runtime
+        self._loader = loader
         self._mounts = mounts
         self._handle = handle
 
     async def run(self, attempt: Attempt) -> Record:
         """The outcome to record."""
-        runtime, record = self._runtime, attempt.record
-        if record.file_state not in RUNNABLE:
+        runtime, record, files, check = self._runtime, attempt.record, None, None
+        if record.files is not None and record.file_state not in RUNNABLE:
             return rules.awaiting_files(rules.returned(record))
         try:
-            context = self._mounts.context_for(record)
-            assert context.files is not None
-            check = await _check(context, partial(context.files.before_step, record))
+            if has_split(record):
+                found = await parts_of(runtime.store, record)
+                return parts.joined(record, found, attempt.job, runtime.routes, runtime.clock.time())
+            families = await families_of(runtime.store, [record])
+            if families or (record.files is not None and home_of(record) == SHARED_HOME):
+                await runtime.session.homes.find()
+            if record.files is not None:
+                files = files_of(record, lambda home: self._mounts.files_in(home, record.job))
+                check = await self._check(record, files.before_step)
         except (OSError, StoreUnavailableError) as error:
             return self._unreachable(record, error)
-        if check.result != "intact":
-            return rules.after_check(record, check, attempt.job, runtime.routes, runtime.clock.time())
+        if check is not None:
+            if check.result != "intact":
+                return rules.after_check(record, check, attempt.job, runtime.routes, runtime.clock.time())
+            if check.files != FileSet.of(record):
+                record = rules.checked(record, check.files, runtime.clock.time())
+            attempt.beside = check.beside
 
-        if check.files != FileSet.of(record):
-            record = rules.checked(record, check.files, runtime.clock.time())
         outcome = None
         with ExitStack() as cleanup:
-            handles = context.files.handles(record, cleanup)
+            handles = NO_FILES if files is None else files.handles(record, cleanup)
+            item = Item(record, handles, attempt, runtime.session.parts(record, families))
             # A scope of its own, since its files must still be looked at after a timeout.
             with anyio.CancelScope() as attempt.scope:
-                outcome = await self._handle(attempt, Item(record, handles, attempt))
-            look = partial(context.files.before_commit, record, handles)
+                outcome = await self._handle(attempt, item)
+            record = attempt.as_saved(record)
             outcome = outcome or after_stop(runtime, attempt, record)
+            if files is None:
+                return outcome
             cleanup.callback(runtime.health.resolve, record.job, f"files of {record.id}")
-            return await self._verified(attempt, partial(_check, context, look), record, outcome)
+            return await self._verified(
+                attempt, partial(self._check, record, files.before_commit), record, outcome
+            )
+
+    async def _check(self, record: Record, look: Callable[[Record, float], FileCheck]) -> FileCheck:
+        context = self._loader.files_context(home_of(record))
+        if context is None or context.files is None:
+            raise FolderUnavailableError(f"The job {home_of(record)!r} has been removed.")
+        try:
+            return await context.run_sync(look, record, context.clock.time())
+        except FolderUnavailableError:  # its marker may only have been replaced
+            await context.files.connect(create=False)
+            return await context.run_sync(look, record, context.clock.time())
 
     async def _verified(
         self, attempt: Attempt, look: Callable[[], Awaitable[FileCheck]], record: Record, outcome: Record
@@ -79,7 +106,7 @@ class WithFiles:
                     f"Item {record.id} has run, and its files cannot be checked. {describe_error(error)}"
                 )
                 runtime.health.report_problem(record.job, f"files of {record.id}", message)
-                self._mounts.check_again(record.origin)
+                self._mounts.check_again(home_of(record))
                 await runtime.clock.wait(1, pace="routine")
             else:
                 if check.result == "intact":
@@ -88,16 +115,8 @@ class WithFiles:
         return after_stop(runtime, attempt, record)  # its files could not be checked in time
 
     def _unreachable(self, record: Record, error: Exception) -> Record:
-        self._mounts.check_again(record.origin, record.job)
+        if record.files is not None:
+            self._mounts.check_again(home_of(record), record.job)
         reason = f"{self._runtime.station} could not reach its files ({describe_error(error)})"
         logger.warning("Item %s waits: %r", record.id, reason)
         return rules.returned(record, self._runtime.clock.time() + UNREACHABLE_DELAY, reason)
-
-
-async def _check(context: JobContext, look: Callable[[float], FileCheck]) -> FileCheck:
-    assert context.files is not None
-    try:
-        return await context.run_sync(look, context.clock.time())
-    except FolderUnavailableError:  # its marker may only have been replaced
-        await context.files.connect(create=False)
-        return await context.run_sync(look, context.clock.time())

@@ -11,12 +11,11 @@ import anyio
 from jobflow.client.monitored_store import pages
 from jobflow.engine.maintenance.heartbeat import Heartbeat
 from jobflow.engine.maintenance.retention import Retention
-from jobflow.engine.shared.context import JobContext
-from jobflow.engine.shared.loader import JobLoader
+from jobflow.engine.shared.loader import FilesContext, JobLoader
 from jobflow.engine.shared.mounts import Mounts
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import FLUSH_TIMEOUT, Service
-from jobflow.model.fileset import RUNNABLE
+from jobflow.model.fileset import RUNNABLE, home_of
 from jobflow.protocols.clock import ROUNDING, Bell
 from jobflow.protocols.store import Record, Where
 from jobflow.values.data import describe_error
@@ -53,8 +52,8 @@ class Finalizer(Service):
         self._mounts = mounts
         self._heartbeat = heartbeat
         self._retention = retention
-        self._queues: dict[str, dict[str, Record]] = {}  # by origin, while a task is working on them
-        self._failing: dict[str, dict[str, _Failure]] = {}  # by origin and id
+        self._queues: dict[str, dict[str, Record]] = {}  # by home, while a task is working on them
+        self._failing: dict[str, dict[str, _Failure]] = {}  # by home and id
         self._resting: dict[str, float] = {}  # by id: until when a duplicate that must wait is left alone
         self._bell = Bell()
         topics = runtime.topics
@@ -79,12 +78,12 @@ class Finalizer(Service):
         for record in records:
             if record.finalize_at is None or record.finalize_at > now or record.state == "running":
                 continue
-            if record.origin not in self._queues:
-                if (context := self._loader.files_context(record.origin)) is None:
+            if home_of(record) not in self._queues:
+                if (context := self._loader.files_context(home_of(record))) is None:
                     continue
-                self._queues[record.origin] = {}
+                self._queues[home_of(record)] = {}
                 self._runtime.tasks.start_soon(self._work, context)
-            queue = self._queues[record.origin]
+            queue = self._queues[home_of(record)]
             queued = queue.get(record.id)
             if len(queue) < _MAX_QUEUED if queued is None else queued.version < record.version:
                 queue[record.id] = record
@@ -107,34 +106,34 @@ class Finalizer(Service):
         """Queue the work that nobody is doing. Returns whether another engine is busy with some."""
         runtime, elsewhere = self._runtime, False
         now, monotonic = runtime.clock.time() + ROUNDING, runtime.clock.monotonic()
-        origins = {context.job.name for context in self._loader.files_contexts()}
-        origins = {o for o in origins if o in self._mounts.served or o not in runtime.jobs}
+        homes = {context.job.name for context in self._loader.files_contexts()}
+        homes = {o for o in homes if o in self._mounts.served or o not in runtime.jobs}
         busy, pending = set(self._queues), set()
-        if not (ours := origins - busy):
+        if not (ours := homes - busy):
             return False
         self._resting = {item_id: until for item_id, until in self._resting.items() if until > monotonic}
         async for page in pages(runtime.store, Where(finalize_by=now)):
             for record in page:
                 pending.add(record.id)
-                if record.origin not in ours or self._mounts.is_unreachable(record.origin):
+                if home_of(record) not in ours or self._mounts.is_unreachable(home_of(record)):
                     continue
-                failure = self._failing.get(record.origin, {}).get(record.id)
+                failure = self._failing.get(home_of(record), {}).get(record.id)
                 backs_off = failure and failure.version == record.version and failure.retry_at > monotonic
                 is_recent = (record.finalize_at or 0) > now - runtime.settings.lease
                 if is_recent and record.station in self._heartbeat.live:
                     elsewhere = True  # its own engine is at it, and a large file need not be copied twice
                 elif not backs_off and record.id not in self._resting:
                     self._add([record])
-        for origin, failing in self._failing.items():
-            for item_id in failing.keys() - pending if origin not in busy else ():
+        for home, failing in self._failing.items():
+            for item_id in failing.keys() - pending if home not in busy else ():
                 del failing[item_id]
             if not failing:
-                runtime.health.resolve(origin, "filing")
+                runtime.health.resolve(home, "filing")
         return elsewhere
 
-    async def _work(self, context: JobContext) -> None:
-        runtime, origin = self._runtime, context.job.name
-        queue = self._queues[origin]
+    async def _work(self, context: FilesContext) -> None:
+        runtime, home = self._runtime, context.job.name
+        queue = self._queues[home]
         try:
             while batch := list(islice(queue.values(), _BATCH)):
                 stored = await self._finalize(context, batch)
@@ -145,35 +144,35 @@ class Finalizer(Service):
         except StoreUnavailableError:
             pass  # the next sweep finds them again
         except Exception as error:
-            self._failed(origin, batch, error)
+            self._failed(home, batch, error)
         finally:
-            del self._queues[origin]
+            del self._queues[home]
             runtime.activity.changed()
 
-    async def _finalize(self, context: JobContext, batch: Sequence[Record]) -> list[Record]:
+    async def _finalize(self, context: FilesContext, batch: Sequence[Record]) -> list[Record]:
         """Take one step for each record, and give those that were stored."""
-        runtime, origin, stored = self._runtime, context.job.name, []
+        runtime, home, stored = self._runtime, context.job.name, []
         assert context.files is not None
         await self._retention.refresh()
-        results = await context.files.finalize(batch, self._retention.lifetimes)
+        results = await context.files.finalize(batch, await self._retention.lifetimes_in(batch))
         if any(isinstance(result, Record) for result in results):
             self._resting.clear()  # an original may be among them
         for record, result in zip(batch, results, strict=True):
             if isinstance(result, Record):
                 stored.append(result)
-                self._failing.get(origin, {}).pop(record.id, None)
+                self._failing.get(home, {}).pop(record.id, None)
                 if record.ended is None and result.ended is not None:
                     context.announce([result])
             elif result is None and record.file_state in RUNNABLE:
                 self._resting[record.id] = runtime.clock.monotonic() + SWEEP_INTERVAL
         if any(isinstance(result, Exception) for result in results):
-            await self._note_failures(origin, batch, results)
-        if not self._failing.get(origin):
-            runtime.health.resolve(origin, "filing")
+            await self._note_failures(home, batch, results)
+        if not self._failing.get(home):
+            runtime.health.resolve(home, "filing")
         runtime.activity.count_awaited(stored)
         return stored
 
-    async def _note_failures(self, origin: str, batch: Sequence[Record], results: Sequence[object]) -> None:
+    async def _note_failures(self, home: str, batch: Sequence[Record], results: Sequence[object]) -> None:
         """It is no fault if another engine came first, and took the files from under us."""
         overtaken = set()
         with suppress(StoreUnavailableError):
@@ -181,17 +180,17 @@ class Finalizer(Service):
             overtaken = {r.id for r in batch if r.id not in stored or stored[r.id].version != r.version}
         for record, result in zip(batch, results, strict=True):
             if isinstance(result, Exception) and record.id not in overtaken:
-                self._failed(origin, [record], result)
+                self._failed(home, [record], result)
 
-    def _failed(self, origin: str, records: Sequence[Record], error: Exception) -> None:
-        failing, now = self._failing.setdefault(origin, {}), self._runtime.clock.monotonic()
+    def _failed(self, home: str, records: Sequence[Record], error: Exception) -> None:
+        failing, now = self._failing.setdefault(home, {}), self._runtime.clock.monotonic()
         for record in records:
             times = failing[record.id].times + 1 if record.id in failing else 1
             failing[record.id] = _Failure(times, now + min(times, _LONGEST_BACKOFF), record.version)
         if isinstance(error, FolderUnavailableError):
-            self._mounts.check_again(origin)
+            self._mounts.check_again(home)
         if next(iter(failing)) in (record.id for record in records):
             cause = str(error) if isinstance(error, JobflowError) else describe_error(error)
-            message = f"Files of {origin!r} cannot be filed or fetched back, and wait where they are. {cause}"
+            message = f"Files of {home!r} cannot be filed or fetched back, and wait where they are. {cause}"
             is_expected = isinstance(error, OSError | JobflowError)
-            self._runtime.health.report_problem(origin, "filing", message, None if is_expected else error)
+            self._runtime.health.report_problem(home, "filing", message, None if is_expected else error)

@@ -5,14 +5,15 @@ longest setting does not leave the records to the others.
 """
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from datetime import timedelta
 
 from jobflow.engine.maintenance.heartbeat import Heartbeat
 from jobflow.engine.shared.loader import JobLoader
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import Service
-from jobflow.model.filestore import Lifetimes
+from jobflow.model.fileset import home_of
+from jobflow.model.filestore import Lifetimes, LifetimesOf
 from jobflow.protocols.store import Record
 from jobflow.state.codec import Stored
 from jobflow.state.scopes import RETENTION, RetentionSettings
@@ -21,6 +22,7 @@ from jobflow.state.scopes import RETENTION, RetentionSettings
 DECLARATION_LIFE = 7 * 86_400
 _RENEWAL = 86_400
 _FIRST_REVIEW = 3600
+_PARENT_REVIEW = 10
 
 
 class Retention(Service):
@@ -103,12 +105,31 @@ class Retention(Service):
     def of_failed(self, job: str) -> float | None:
         return _longest([each.keep_failed.get(job) for each in self._declared_for(job)])
 
-    def lifetimes(self, record: Record) -> Lifetimes:
+    async def lifetimes_in(self, records: Sequence[Record]) -> LifetimesOf:
+        """A part's files are kept until its parent has ended, since the next step may read them."""
+        ids = (
+            {record.parent for record in records if record.parent}
+            if self._own.keep or self._own.keep_failed
+            else ()
+        )
+        parents = await self._runtime.store.get(ids) if ids else {}
+
+        def lifetimes(record: Record) -> Lifetimes:
+            own, parent = self._lifetimes(record), parents.get(record.parent or "")
+            if own.files is None or parent is None or parent.ended is not None:
+                return own
+            age = self._runtime.clock.time() - (record.ended or 0)
+            return own._replace(files=max(own.files, age + max(age / 4, _PARENT_REVIEW)))
+
+        return lifetimes
+
+    def _lifetimes(self, record: Record) -> Lifetimes:
         engines = self._declared_for(record.job)
         if record.state != "done":
             keeps = [each.keep_failed.get(record.job) for each in engines]
             return Lifetimes(self._of_files(record, keeps), self.of_records(record.job))
-        keeps = [each.keep.get(record.origin) for each in [*engines, *self._declared_for(record.origin)]]
+        home = home_of(record)
+        keeps = [each.keep.get(home) for each in [*engines, *self._declared_for(home)]]
         return Lifetimes(self._of_files(record, keeps), None)
 
     def _of_files(self, record: Record, keeps: Collection[float | None]) -> float | None:

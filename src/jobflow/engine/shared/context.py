@@ -8,6 +8,7 @@ from typing import Any, TypeVar, TypeVarTuple
 
 from jobflow.engine.shared.listed import ListedKeys, digest_of
 from jobflow.engine.shared.runtime import Runtime
+from jobflow.files.systems import Place
 from jobflow.model import rules
 from jobflow.model.context import Context, Slot
 from jobflow.model.fileset import FileSet
@@ -87,6 +88,10 @@ class JobContext:
         return self._runtime.jobs
 
     @property
+    def shared_places(self) -> Sequence[Place]:
+        return [place] if (place := self._runtime.session.homes.place) else []
+
+    @property
     def now(self) -> datetime:
         return self.clock.now()
 
@@ -132,25 +137,40 @@ class JobContext:
         self._runtime.health.report_poll(self.job.name, report)
 
     async def unseen(self, keys: Collection[str]) -> set[str]:
+        return set(keys) - (await self._holders(keys)).keys()
+
+    async def _holders(self, keys: Collection[str]) -> dict[str, str]:
+        """The item that each of these keys is a duplicate of, if any."""
+        items = {}
         if self.is_continuous:
             digests = {key: digest_of(keys[key]) if isinstance(keys, Mapping) else None for key in keys}
-            keys = digests.keys() - await self._listed.unchanged(digests)
-        holders = await self.store.find(Where(origin=self.job.name, keys=keys)) if keys else ()
-        return set(keys) - {
-            holder.key
-            for holder in holders
-            if holder.ended is None or holder.state == "failed" or holder.ended >= self.slot.began
-        }
+            items = await self._listed.unchanged(digests)
+        rest = [key for key in keys if key not in items]
+        for holder in await self.store.find(Where(origin=self.job.name, keys=rest)) if rest else ():
+            if holder.ended is None or holder.state == "failed" or holder.ended >= self.slot.began:
+                items[str(holder.key)] = holder.id
+        return items
 
     async def record(self, found: Iterable[Found]) -> Sequence[str]:
         next_id = new_ids()
-        records = [self.record_of(each, next_id()) for each in found]
-        while records:
+        arrivals = [(self.record_of(each, next_id()), each) for each in found]
+        keyed = {r.key: each.data for r, each in reversed(arrivals) if each.files and r.key is not None}
+        # A source may list the same files at every poll, so those of a duplicate are not copied.
+        known = await self._holders(keyed) if keyed else {}
+        new = [(record, each) for record, each in arrivals if not (each.files and record.key in known)]
+        files = [(record, each.files) for record, each in new if each.files]
+        received = await self._runtime.session.homes.receive(files) if files else None
+        records = {record.id: record for record, _ in new}
+        records |= {record.id: record for record in received.records} if received else {}
+        ids: dict[str, str] = {}
+        while len(ids) < len(records):
             try:
-                return await self._add(records)
+                ids = dict(zip(records, await self._add(list(records.values())), strict=True))
             except StoreUnavailableError:
                 await self.clock.wait(STORE_RETRY, pace="routine")
-        return []
+        if received:
+            await received.keep_only(ids.values())
+        return [ids.get(record.id) or known[str(record.key)] for record, _ in arrivals]
 
     async def _add(self, records: Sequence[Record]) -> list[str]:
         keyed = {r.key: r for r in reversed(records) if r.key is not None} if self.is_continuous else {}

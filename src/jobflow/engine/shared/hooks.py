@@ -16,6 +16,7 @@ from jobflow.model import events
 from jobflow.model.events import Event
 from jobflow.model.history import read_history
 from jobflow.model.item import Item
+from jobflow.model.progress import has_split
 from jobflow.protocols.clock import Bell, Clock
 from jobflow.protocols.store import Record
 from jobflow.runtime.threads import Threads
@@ -113,6 +114,8 @@ class Hooks:
             kind = events.ItemHeld
         elif _began_a_step(before, after):
             kind = events.ItemMoved
+        elif has_split(after) and not has_split(before):
+            kind = events.ItemSplit
         else:
             kind = events.ItemRetrying if after.attempt == before.attempt else events.ItemReturned
         started_at = from_timestamp(before.started or before.due)
@@ -141,7 +144,7 @@ def _began_a_step(before: Record, after: Record) -> bool:
     if after.job != before.job:
         return True
     recorded = after.attempt == 0 and after.history != before.history
-    return recorded and read_history(after.history)[-1].what == "done"
+    return recorded and read_history(after.history)[-1].what in ("done", "joined")
 
 
 def _tell(subscriber: Subscriber, batch: list[Event]) -> list[Callable[[], Any]]:

@@ -1,18 +1,23 @@
 """The jobs that an engine has: those from its code, and those defined in the store while it runs."""
 
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, TypeAlias
 
 from jobflow.client.check import overlaps
 from jobflow.config import build_job
 from jobflow.engine.shared.context import JobContext
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import Service
+from jobflow.files.homes import Home
 from jobflow.files.view import view_of, views_of
+from jobflow.model.fileset import SHARED_HOME
+from jobflow.model.filestore import ItemFiles
 from jobflow.model.job import Job
 from jobflow.model.reports import Wait
 from jobflow.values.data import describe_error
-from jobflow.values.errors import ConfigError
+from jobflow.values.errors import ConfigError, FolderUnavailableError
+
+FilesContext: TypeAlias = JobContext | Home
 
 
 class JobLoader(Service):
@@ -47,14 +52,29 @@ class JobLoader(Service):
             self._contexts[job] = JobContext(self._runtime, self._runtime.jobs[job])
         return self._contexts[job]
 
-    def files_context(self, job: str) -> JobContext | None:
-        """The context of a job that takes files, even one that has been removed."""
+    def files_in(self, home: str) -> ItemFiles:
+        if (context := self.files_context(home)) is not None and context.files is not None:
+            return context.files
+        if home == SHARED_HOME:
+            raise FolderUnavailableError(
+                "It has files that belong to no job's folder. Give this engine files=."
+            )
+        raise FolderUnavailableError(
+            f"It has files in the folder of {home!r}, a job that this engine lacks. List that job too; run= "
+            "and poll= keep the engine from working on it."
+        )
+
+    def files_context(self, job: str) -> FilesContext | None:
+        """The context of the shared home, or of a job that takes files, even one that has been removed."""
+        if job == SHARED_HOME:
+            return self._runtime.session.homes.shared
         known = self._runtime.jobs.get(job)
         context = self.context(job) if known and known.poller else self._contexts.get(job)
         return context if context and context.files else None
 
-    def files_contexts(self) -> list[JobContext]:
-        return [context for context in self._contexts.values() if context.files]
+    def files_contexts(self) -> list[FilesContext]:
+        contexts = (*self._contexts.values(), self._runtime.session.homes.shared)
+        return [context for context in contexts if context and context.files]
 
     def _load(self, names: Collection[str]) -> set[str]:
         """Follow the catalog. Returns the stored jobs that were added, changed or removed."""

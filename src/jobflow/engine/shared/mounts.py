@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Collection
 
-from jobflow.engine.shared.context import JobContext
-from jobflow.engine.shared.loader import JobLoader
+from jobflow.engine.shared.loader import FilesContext, JobLoader
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import Service
+from jobflow.model.fileset import SHARED_HOME
+from jobflow.model.filestore import ItemFiles
 from jobflow.model.reports import Wait
 from jobflow.protocols.clock import Bell
-from jobflow.protocols.store import Record
 from jobflow.values.data import describe_error
 from jobflow.values.errors import FolderUnavailableError, StoreUnavailableError
 
@@ -55,24 +55,25 @@ class Mounts(Service):
             if runtime.jobs.polls(origin):
                 self.served.add(origin)
 
-    def context_for(self, record: Record) -> JobContext:
-        context = self._loader.files_context(record.origin)
-        if context is None:
-            message = (
-                f"An item of {record.job!r} has files in the folder of {record.origin!r}, a job that this "
-                "engine lacks. List that job too; run= and poll= keep the engine from working on it."
-            )
-            self._runtime.health.report_problem(record.job, f"folder of {record.origin}", message)
-            raise FolderUnavailableError(message)
-        self.served.add(record.origin)
-        return context
+    def files_in(self, home: str, job: str) -> ItemFiles:
+        """For an item of `job`."""
+        try:
+            files = self._loader.files_in(home)
+        except FolderUnavailableError as error:
+            message = f"An item of {job!r} cannot be run here. {error}"
+            self._runtime.health.report_problem(job, f"folder of {home}", message)
+            raise
+        self._runtime.health.resolve(job, f"folder of {home}")
+        self.served.add(home)
+        return files
 
     def is_unreachable(self, origin: str) -> bool:
         return origin in self._unreachable
 
     def check_again(self, origin: str, job: str | None = None) -> None:
         """Claim no items that need this folder until it has been seen again."""
-        if job is not None and self._loader.files_context(origin) is not None:
+        # A job whose items may have no files at all must not be paused for the shared home.
+        if job is not None and origin != SHARED_HOME and self._loader.files_context(origin) is not None:
             self._sources[job].add(origin)
         if origin not in self._unreachable and (context := self._loader.files_context(origin)):
             self.served.add(origin)
@@ -86,7 +87,7 @@ class Mounts(Service):
             self._checking.add(origin)
             bell.ring()
 
-    async def _await_folder(self, context: JobContext) -> None:
+    async def _await_folder(self, context: FilesContext) -> None:
         runtime, origin = self._runtime, context.job.name
         assert context.files is not None
         while self._loader.files_context(origin) is context:

@@ -139,7 +139,7 @@ class Inbox:
     def _list(self) -> None:
         clock = self._context.clock
         others = views_of(list(self._context.jobs.values())) if self._view.recursive else {}
-        excluded = self._view.excluded(others.values())
+        excluded = self._view.excluded(others.values(), self._context.shared_places if others else ())
         self._seen.refresh(excluded, clock.monotonic)
         self._listed_at = clock.monotonic()
         self._context.slot.memory.setdefault("listed", self._listed_at)

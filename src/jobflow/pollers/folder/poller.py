@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import attrs
 
-from jobflow.files.destination import Destination, Location, resolve
+from jobflow.files.destination import Destination, Location, dated_part, resolve
 from jobflow.files.in_place import InPlaceFiles
 from jobflow.files.patterns import TEMPORARY, Patterns, PatternText, split_patterns
 from jobflow.files.readiness import Quiet, Readiness, readiness
@@ -91,7 +91,8 @@ class Folder(FilePoller):
 
     Where files go afterwards:
         done: The folder for the files of done items: a path (a relative one is below `location`), a URL or a
-            `Destination`. None leaves all files in place, and handles each version once. Default: "done".
+            `Destination`. It may end in date fields: "done/{created:%Y/%m}". None leaves all files in place,
+            and handles each version once. Default: "done".
         failed: The folder for the files of failed and cancelled items. Default: "failed".
         keep: How long files stay in `done`. Default: "forever".
     """
@@ -196,6 +197,7 @@ class Folder(FilePoller):
             priority=self.priority,
             tags=self.tags,
             deduplicate=self.deduplicate,
+            dated={"done": dated_part(self.done, "done"), "failed": dated_part(self.failed, "failed")},
         )
         return FileStore(file_settings, context)
 

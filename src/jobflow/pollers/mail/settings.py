@@ -8,7 +8,7 @@ from typing import Literal
 
 import attrs
 
-from jobflow.files.destination import Destination, Location, resolve
+from jobflow.files.destination import Destination, Location, dated_part, resolve
 from jobflow.files.patterns import Patterns, split_patterns
 from jobflow.files.readiness import Immediately
 from jobflow.files.settings import FileSettings
@@ -110,6 +110,8 @@ class MailSettings:
             keep=self.keep,
             priority=self.priority,
             tags=self.tags,
+            dated={"done": dated_part(self.done, "done"), "failed": dated_part(self.failed, "failed")},
+            is_made=True,
         )
 
     def __attrs_post_init__(self) -> None:

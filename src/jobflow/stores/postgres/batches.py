@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 from jobflow.protocols.store import Record, Transition
 from jobflow.stores.phases import phase_of
-from jobflow.stores.session import FIRST_MUTABLE, SEQ
+from jobflow.stores.session import FIRST_MUTABLE, SEQ, parents_to_wake
 
 T = TypeVar("T")
 
@@ -106,6 +106,8 @@ class _Round(NamedTuple):
         if self.updates:
             _, places, records = zip(*sorted(self.updates), strict=True)
             parts["updates"] = _columns(records, _CHANGING, now) | {"place": places}
+            if parents := parents_to_wake(records):
+                parts["parents"] = parents
         return parts
 
 

@@ -214,8 +214,8 @@ class PostgresSession(SqlSession):
             for part in parts:
                 later: Sequence[Record] = ()
                 wanted = compact_json([claim._asdict() for claim in claims] if part is parts[-1] else ())
-                if part and is_oversized(last := part[-1]):
-                    part, later = [*part[:-1], last._replace(added=())], last.added
+                if part and is_oversized(last := part[-1]):  # its first part keeps a parent from waking
+                    part, later = [*part[:-1], last._replace(added=last.added[:1])], last.added[1:]
                 rounds = compact_json(to_rounds(part, now))
                 rows = self.records(_EXCHANGE, rounds, wanted, station, float(now), announce)
                 claimed += [row for row in rows if row.id is not None]

@@ -17,7 +17,7 @@ from jobflow.protocols.store import (
     Revision,
     Transition,
 )
-from jobflow.stores.phases import CANCELLED, DONE, READY, RUNNING, SUSPECT, phase_of
+from jobflow.stores.phases import CANCELLED, DELAYED, DONE, FAILED, READY, RUNNING, SUSPECT, phase_of
 from jobflow.stores.session import (
     COLUMNS,
     FIRST_MUTABLE,
@@ -27,6 +27,7 @@ from jobflow.stores.session import (
     SqlSession,
     as_list,
     in_order,
+    parents_to_wake,
     refused_ids,
 )
 
@@ -104,6 +105,14 @@ _CLAIM = f"""
 """
 # Without the temporary table that IN needs.
 _CLAIM_ONE = _CLAIM.replace("seq IN (", "seq = (")
+_WAKE_PARENTS = f"""
+    UPDATE jobflow_records SET phase = {READY}, due = ?
+    WHERE id IN (SELECT value FROM json_each(?)) AND phase + 0 = {DELAYED} AND waits_for = 'parts'
+    AND NOT EXISTS (
+        SELECT 1 FROM jobflow_records AS part INDEXED BY jobflow_open_parts WHERE parent = jobflow_records.id
+        AND parent IS NOT NULL AND (phase < {FAILED} OR file_state IN ('filing', 'publishing'))
+    )
+"""
 _PROMOTE = f"""
     UPDATE jobflow_records SET phase = CASE WHEN crashes < {SUSPECT_CRASHES} THEN {READY} ELSE {SUSPECT} END
     WHERE seq IN (
@@ -218,6 +227,12 @@ class SQLiteSession(SqlSession):
         return [Record._make((*record[:SEQ], seq, 0)) for seq, record in enumerate(records, first)]
 
     def update(self, records: Sequence[Record], now: float) -> list[str]:
+        stale = self._update(records, now)
+        if parents := parents_to_wake(records):
+            self.execute(_WAKE_PARENTS, now, as_list(parents))
+        return stale
+
+    def _update(self, records: Sequence[Record], now: float) -> list[str]:
         rows = [(phase_of(record, now), *record[FIRST_MUTABLE:]) for record in records]
         if len(rows) > _FEW and self._update_together(rows):
             self.changed = True
@@ -270,8 +285,8 @@ class SQLiteSession(SqlSession):
             for note in deleted:
                 revisions[note[:2]], outcomes[note[:2]] = 0, None
 
+        self.add(additions, now)  # first, so that a parent is written with its parts in place
         self.update(updates, now)
-        self.add(additions, now)
         for part in _parts([note for note in outcomes.values() if note]):
             self.execute(_PUT_NOTES[len(part)], *chain.from_iterable(part))
         if dropped := [name for name, note in outcomes.items() if not note]:

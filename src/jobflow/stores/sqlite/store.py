@@ -1,9 +1,14 @@
 """The store for one host."""
 
 import os
+import secrets
+import shutil
 import sqlite3
+import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
@@ -40,6 +45,15 @@ class SQLiteStore(SqlStore):
             super().__init__(database, readers=_Inline(), writers=_Inline())
         else:
             raise ConfigError("threads=False would block the event loop on a file. Use it with ':memory:'.")
+
+    @cached_property
+    def default_files(self) -> str:
+        """The folder for submitted files: beside the database, or one that goes when this object does."""
+        if self._path is not None:
+            return f"{self._path}-files"
+        folder = os.path.join(tempfile.gettempdir(), f"jobflow-{secrets.token_hex(8)}")
+        weakref.finalize(self, _remove, folder, os.getpid())
+        return folder
 
     def __repr__(self) -> str:
         return f"SQLiteStore({str(self._path or MEMORY)!r})"
@@ -106,6 +120,11 @@ def _plain_text(connection: sqlite3.Connection) -> Iterator[None]:
         yield
     finally:
         connection.text_factory = preferred
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked child
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _would_begin(connection: sqlite3.Connection) -> bool:

@@ -4,11 +4,16 @@ ALTER TABLE jobflow_records RENAME COLUMN parcel TO files;
 ALTER TABLE jobflow_records RENAME COLUMN chore_at TO finalize_at;
 ALTER TABLE jobflow_records ADD COLUMN file_state text;
 ALTER TABLE jobflow_records ADD COLUMN waits_for text;
+ALTER TABLE jobflow_records ADD COLUMN parent text COLLATE "C";
+ALTER TABLE jobflow_records ADD COLUMN progress text;
 UPDATE jobflow_records SET waits_for = CASE
     WHEN files LIKE '%"unsettled_since":%' THEN 'not_ready'
     WHEN reason LIKE 'its last attempt failed with %' THEN 'retry_delay'
 END WHERE phase = 2;
 ALTER INDEX jobflow_chores RENAME TO jobflow_finalizing;
+CREATE INDEX jobflow_parts ON jobflow_records (parent, seq) WHERE parent IS NOT NULL;
+CREATE INDEX jobflow_open_parts ON jobflow_records (parent)
+WHERE parent IS NOT NULL AND (phase < 5 OR file_state IN ('filing', 'publishing'));
 
 DROP FUNCTION jobflow_exchange, jobflow_write_notes;
 
@@ -21,7 +26,8 @@ CREATE TYPE jobflow_columns AS (
     key text[], slot float8[], trace text[], job text[], state text[], due float8[], data text[], tags text[],
     attempt integer[], failures integer[], crashes integer[], error text[], reason text[], failed_in text[],
     station text[], started float8[], deadline float8[], ended float8[], files text[], file_state text[],
-    finalize_at float8[], waits_for text[], history text[], seq bigint[], version bigint[]
+    finalize_at float8[], waits_for text[], history text[], parent text[], progress text[], seq bigint[],
+    version bigint[]
 );
 
 CREATE OR REPLACE FUNCTION jobflow_insert(records jsonb) RETURNS bigint[] LANGUAGE plpgsql AS $$
@@ -33,7 +39,7 @@ BEGIN
         INSERT INTO jobflow_records (
             phase, id, origin, created, priority, key, slot, trace, job, state, due, data, tags, attempt,
             failures, crashes, error, reason, failed_in, station, started, deadline, ended, files, file_state,
-            finalize_at, waits_for, history
+            finalize_at, waits_for, history, parent, progress
         )
         SELECT
             unnest(c.phase), unnest(c.id), unnest(c.origin), unnest(c.created), unnest(c.priority),
@@ -41,7 +47,7 @@ BEGIN
             unnest(c.data), unnest(c.tags), unnest(c.attempt), unnest(c.failures), unnest(c.crashes),
             unnest(c.error), unnest(c.reason), unnest(c.failed_in), unnest(c.station), unnest(c.started),
             unnest(c.deadline), unnest(c.ended), unnest(c.files), unnest(c.file_state), unnest(c.finalize_at),
-            unnest(c.waits_for), unnest(c.history)
+            unnest(c.waits_for), unnest(c.history), unnest(c.parent), unnest(c.progress)
         ON CONFLICT DO NOTHING
         RETURNING seq
     )
@@ -108,14 +114,16 @@ CREATE TYPE jobflow_note_change AS (
 -- Transitions arrive in rounds. No round names a record or a note twice, so each can be applied in bulk.
 -- A round has `updates`, `added` and `notes`, whose members carry the `place` of their transition.
 -- Returns the places that were refused and, if notes were named, the store's last revision before the call.
-CREATE FUNCTION jobflow_commit(rounds jsonb, OUT refused integer[], OUT base bigint, OUT changed boolean)
-LANGUAGE plpgsql AS $$
+CREATE FUNCTION jobflow_commit(
+    rounds jsonb, now float8, OUT refused integer[], OUT base bigint, OUT changed boolean
+) LANGUAGE plpgsql AS $$
 DECLARE
     c jobflow_columns;
     added jsonb;
     notes jsonb;
     applied integer[];
     latest bigint;
+    parents text[] := '{}';
 BEGIN
     refused := '{}';
     changed := false;
@@ -123,6 +131,9 @@ BEGIN
         c := jsonb_populate_record(NULL::jobflow_columns, rounds->turn->'updates');
         added := rounds->turn->'added';
         notes := rounds->turn->'notes';
+        IF rounds->turn ? 'parents' THEN
+            parents := parents || ARRAY(SELECT jsonb_array_elements_text(rounds->turn->'parents'));
+        END IF;
 
         IF notes <> '[]' THEN
             -- The lock lasts until the commit, so revisions become visible in order and nobody else creates
@@ -146,7 +157,7 @@ BEGIN
                     crashes = r.crashes, error = r.error, reason = r.reason, failed_in = r.failed_in,
                     station = r.station, started = r.started, deadline = r.deadline, ended = r.ended,
                     files = r.files, file_state = r.file_state, finalize_at = r.finalize_at,
-                    waits_for = r.waits_for, history = r.history
+                    waits_for = r.waits_for, history = r.history, progress = r.progress
                 FROM (
                     SELECT
                         unnest(c.place) AS place, unnest(c.seq) AS seq, unnest(c.version) AS version,
@@ -158,7 +169,8 @@ BEGIN
                         unnest(c.started) AS started, unnest(c.deadline) AS deadline,
                         unnest(c.ended) AS ended, unnest(c.files) AS files,
                         unnest(c.file_state) AS file_state, unnest(c.finalize_at) AS finalize_at,
-                        unnest(c.waits_for) AS waits_for, unnest(c.history) AS history
+                        unnest(c.waits_for) AS waits_for, unnest(c.history) AS history,
+                        unnest(c.progress) AS progress
                 ) AS r
                 WHERE stored.seq = ANY (ARRAY[r.seq]) AND stored.version = r.version
                 AND r.place <> ALL (refused)
@@ -194,6 +206,15 @@ BEGIN
             FROM accepted;
         END IF;
     END LOOP;
+    IF parents <> '{}' THEN
+        -- Two transactions may each close one of the last two parts. The lock lets the later one see both.
+        PERFORM FROM jobflow_records WHERE id = ANY (parents) ORDER BY id FOR NO KEY UPDATE;
+        UPDATE jobflow_records AS whole SET phase = 0, due = now
+        WHERE id = ANY (parents) AND phase + 0 = 2 AND waits_for = 'parts' AND (
+            SELECT 1 FROM jobflow_records WHERE parent = whole.id
+            AND parent IS NOT NULL AND (phase < 5 OR file_state IN ('filing', 'publishing')) LIMIT 1
+        ) IS NULL;
+    END IF;
     IF latest IS NOT NULL THEN
         UPDATE jobflow_meta SET revision = latest;
     END IF;
@@ -214,7 +235,7 @@ DECLARE
     changed boolean := false;
 BEGIN
     IF rounds <> '[]' THEN
-        outcome := jobflow_commit(rounds);
+        outcome := jobflow_commit(rounds, now);
         changed := outcome.changed;
         FOREACH refusal.seq IN ARRAY outcome.refused LOOP
             RETURN NEXT refusal;

@@ -1,0 +1,138 @@
+"""How one client or engine reaches the files of items, wherever they are."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+
+from jobflow.client.catalog import Catalog
+from jobflow.files.homes import Home, files_at, files_of, shared_places
+from jobflow.files.staging import Pending, Staging
+from jobflow.files.store import FileStore
+from jobflow.files.systems import Place, locate
+from jobflow.model import rules
+from jobflow.model.fileset import SHARED_HOME, FileSet
+from jobflow.model.filestore import FilePoller, ItemFiles
+from jobflow.model.item import Handles
+from jobflow.model.job import Job
+from jobflow.model.sources import Source
+from jobflow.protocols.clock import Clock
+from jobflow.protocols.store import Record, Store
+from jobflow.runtime.threads import Threads
+from jobflow.state.scopes import FOLDERS
+from jobflow.values.errors import ConfigError
+
+
+class Homes:
+    """By the jobs and the `files=` that were given, or else by the addresses that the store knows."""
+
+    def __init__(self, store: Store, clock: Clock, catalog: Catalog, threads: Threads) -> None:
+        self._store = store
+        self._clock = clock
+        self._catalog = catalog
+        self._threads = threads
+        self._is_settled = False
+        self._homes: dict[object, Home] = {}
+        self.jobs: Mapping[str, Job] = {}
+        self.place: Place | None = None  # of the shared home
+
+    @property
+    def shared(self) -> Home | None:
+        if self.place is not None and SHARED_HOME not in self._homes:
+            make = partial(files_at, shared_places(self.place))
+            self._homes[SHARED_HOME] = Home(SHARED_HOME, self._store, self._clock, make)
+        return self._homes.get(SHARED_HOME)
+
+    def settle(self, place: Place | None, default: Place | None) -> None:
+        """`place` is the `files=` that was given, and `default` the store's own."""
+        self.place, self._is_settled = place or default, place is not None
+
+    async def find(self) -> Place | None:
+        """The shared home's place. If none was given and the default is unused, one that the store knows."""
+        if not self._is_settled and (
+            addresses := (await FOLDERS.get(self._store, SHARED_HOME)).value.addresses
+        ):
+            found = await self._threads.run(_first_usable, self.place, addresses)
+            if found is not None and not self._is_settled:
+                if found is not self.place and (unused := self._homes.pop(SHARED_HOME, None)):
+                    unused.retire()
+                self.place, self._is_settled = found, True
+        return self.place
+
+    async def require_shared(self) -> Home:
+        await self.find()
+        if (home := self.shared) is None:
+            raise ConfigError(
+                "These files belong to no job's folder, and this store has no default place for them. "
+                "Give the Engine or the Client files=, a folder or a URL that all hosts share."
+            )
+        return home
+
+    def handles(self, record: Record) -> Handles | None:
+        """None if their folder is not known here."""
+        try:
+            return files_of(record, self._files_in).handles(record)
+        except ConfigError:
+            return None
+
+    def _files_in(self, name: str) -> ItemFiles:
+        if name == SHARED_HOME and (shared := self.shared):
+            return shared.files
+        job, entry = self.jobs.get(name), self._catalog.entries.get(name) or self._catalog.removed.get(name)
+        folders = entry.folders if entry else ()
+        if (home := self._homes.get((name, folders))) is None:
+            if job is not None and isinstance(job.poller, FilePoller):
+                home = Home(name, self._store, self._clock, job.poller.item_files)
+            elif folders:
+                home = Home(name, self._store, self._clock, partial(files_at, list(map(locate, folders))))
+            else:
+                raise ConfigError(f"The folders of {name!r} are not known.")
+            self._homes[name, folders] = home
+        return home.files
+
+    async def receive(self, arrivals: Sequence[tuple[Record, Mapping[str, Source]]]) -> "Received":
+        """Copy the files of new records into the shared home."""
+        home, now = await self.require_shared(), self._clock.time()
+        assert isinstance(home.files, FileStore)
+        staging = await home.files.staging(Pending(began=int(now)))
+
+        def write() -> list[Record]:
+            try:
+                records = [rules.with_files(r, staging.new_item(r.id, files), now) for r, files in arrivals]
+                staging.sync()
+            except BaseException:
+                staging.discard()
+                raise
+            return records
+
+        return Received(await home.run_sync(write), staging, home)
+
+    def retire(self) -> None:
+        for home in self._homes.values():
+            home.retire()
+
+
+def _first_usable(default: Place | None, addresses: Iterable[str]) -> Place | None:
+    """A path that exists here, or else a URL."""
+    places = [default] if default else []
+    for address in addresses:
+        with suppress(ConfigError):  # as for want of an extra
+            places.append(locate(address))
+    urls = [place for place in places if "://" in place.address]
+    present = (place for place in places if place not in urls and place.filesystem.stat(place.path))
+    return next(chain(present, urls), None)
+
+
+class Received:
+    """New records whose files are on disk, and which are yet to be added."""
+
+    def __init__(self, records: Sequence[Record], staging: Staging, home: Home) -> None:
+        self.records = records
+        self._staging = staging
+        self._home = home
+
+    async def keep_only(self, stored: Iterable[str]) -> None:
+        """Delete the files of all but these ids. The others had keys that were taken."""
+        ids = set(stored)
+        if spare := [FileSet.of(record).unique for record in self.records if record.id not in ids]:
+            await self._home.run_sync(self._staging.discard, spare)

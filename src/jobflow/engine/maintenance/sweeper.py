@@ -1,0 +1,41 @@
+"""Sweeping the shared home, which has no poller to do it."""
+
+from jobflow.engine.shared.runtime import Runtime
+from jobflow.engine.shared.service import Service
+from jobflow.files.intake import OvertakenError
+from jobflow.files.store import SWEEP_INTERVAL, FileStore
+from jobflow.model.context import Slot
+from jobflow.model.fileset import SHARED_HOME
+from jobflow.state.scopes import FOLDERS
+from jobflow.values.data import describe_error
+from jobflow.values.errors import ConfigError
+
+
+class Sweeper(Service):
+    """Deletes the files of submits and attempts that never committed. Any number of engines may."""
+
+    name = "sweep of submitted files"
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    async def step(self) -> None:
+        await self.flush()
+        await self._runtime.clock.wait(SWEEP_INTERVAL, pace="routine")
+
+    async def flush(self) -> None:
+        runtime, homes = self._runtime, self._runtime.session.homes
+        if not (await FOLDERS.get(runtime.store, SHARED_HOME)).value.id or not await homes.find():
+            return
+        home = await homes.require_shared()
+        assert isinstance(home.files, FileStore)
+        home.slot = Slot(runtime.clock.now(), runtime.clock.time(), requested=True)
+        try:
+            await home.files.sweep()
+        except OvertakenError:
+            pass
+        except (OSError, ConfigError) as error:
+            message = f"The folder for submitted files cannot be swept. {describe_error(error)}"
+            runtime.health.report_problem(None, self.name, message)
+        else:
+            runtime.health.resolve(None, self.name)

@@ -1,0 +1,176 @@
+"""Delivering an item's files to a folder that another system empties, and doing so once.
+
+1. Each file, and each marker, is written into a hidden folder of this attempt's own.
+2. That folder and the files' names are committed as the step's checkpoint. Any other try's is now garbage.
+3. Each draft is renamed, which can happen only once. So a draft that is gone has been delivered, whatever
+   the receiver has done with it since.
+4. That is committed too, and the folder is removed. Until then it shows that the mount is there.
+"""
+
+import errno
+import io
+import logging
+import re
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from jobflow.files.listing import make_folder_and_parents, remove_tree
+from jobflow.files.names import OURS, fitted, folders_of, join, parent, tagged
+from jobflow.files.systems import Place
+from jobflow.files.transfer import publish
+from jobflow.model.builtin import Step
+from jobflow.model.item import File, Item
+from jobflow.model.progress import Progress
+from jobflow.protocols.store import Record
+from jobflow.runtime.ids import random_hex
+from jobflow.values.errors import FolderUnavailableError, StateError, StoreUnavailableError
+
+logger = logging.getLogger(__name__)
+
+DRAFTS = f"{OURS}-delivery"
+_TRY = re.compile(r"(\w+)-(\d+)-\w{8}")
+
+
+class Plan(NamedTuple):
+    """A delivery's checkpoint."""
+
+    folder: str
+    names: list[str]  # the draft of each is called by its place here
+    marker: str | None
+    is_over: bool = False
+
+
+class Delivery:
+    """One attempt at it. Apart from the async ones, its methods block."""
+
+    def __init__(self, place: Place, marker: str | None, item: Item, step: Step) -> None:
+        self._place = place
+        self._filesystem = place.filesystem
+        self._drafts = join(place.path, DRAFTS)
+        self._marker = marker
+        self._item = item
+        self._step = step
+
+    async def run(self, named_files: Callable[[], Mapping[str, File]]) -> None:
+        step = self._step
+        plan = None if step.checkpoint is None else Plan(*step.checkpoint)
+        if (
+            plan
+            and self._is_operators_retry()
+            and not (plan.is_over or await step.run_sync(self._exists, plan))
+        ):
+            logger.info("Delivering item %s anew, since its drafts are gone", self._item.id)
+            plan = None
+        if plan is None:
+            if not (files := await step.run_sync(named_files)):
+                return
+            plan = await step.run_sync(self._write, files)
+            try:
+                await step.save(plan)
+            except StateError:
+                await self._sweep()
+                raise
+        while not plan.is_over:
+            plan = await step.run_sync(self._publish, plan)
+            await step.save(plan)
+        with suppress(OSError):
+            await step.run_sync(remove_tree, self._filesystem, join(self._drafts, plan.folder))
+        await self._sweep()
+
+    def _is_operators_retry(self) -> bool:
+        return [entry.what for entry in self._item.history[-1:]] == ["retried"] and self._item.attempt == 1
+
+    def _exists(self, plan: Plan) -> bool:
+        """Where folders are only prefixes, the server itself says if it is away."""
+        return (
+            not self._filesystem.renames or self._filesystem.stat(join(self._drafts, plan.folder)) is not None
+        )
+
+    def _write(self, files: Mapping[str, File]) -> Plan:
+        filesystem, record = self._filesystem, self._item.record
+        folder = join(self._drafts, name := f"{record.id}-{record.version}-{random_hex(4)}")
+        try:
+            with suppress(FileNotFoundError):  # another delivery may just have removed the empty parent
+                make_folder_and_parents(filesystem, folder)
+            make_folder_and_parents(filesystem, folder)
+            for number, file in enumerate(files.values()):
+                with file.open() as content:
+                    filesystem.write(draft := f"{folder}/{number}", content)
+                if (copy := filesystem.stat(draft)) is None or copy.size != file.size:
+                    raise OSError(
+                        errno.EIO, f"The copy has {copy.size if copy else 0} of {file.size} bytes", draft
+                    )
+            for number in range(len(files)) if self._marker else ():
+                filesystem.write(f"{folder}/{number}.marker", io.BytesIO())
+            filesystem.sync([folder, self._drafts, self._place.path, parent(self._place.path)])
+            names = list(files)
+            if any(map(self._is_taken, [*names, *self._markers(names, self._marker)])):
+                names = self._tagged(names)
+        except Exception:
+            with suppress(OSError):
+                remove_tree(filesystem, folder)
+            raise
+        return Plan(name, names, self._marker)
+
+    def _tagged(self, names: Collection[str]) -> list[str]:
+        spares = tagged(names, self._item.id)
+        return [spares[name] for name in names]
+
+    @staticmethod
+    def _markers(names: Collection[str], marker: str | None) -> list[str]:
+        return [fitted(name, append=marker) for name in names] if marker else []
+
+    def _is_taken(self, name: str) -> bool:
+        return self._filesystem.stat(join(self._place.path, name)) is not None
+
+    def _publish(self, plan: Plan) -> Plan:
+        """Gives the plan as over, or with another name for a file whose own has been taken meanwhile."""
+        folder, root = join(self._drafts, plan.folder), self._place.path
+        for ending, names in (("", plan.names), (".marker", self._markers(plan.names, plan.marker))):
+            for number, name in enumerate(names):
+                draft = f"{folder}/{number}{ending}"
+                if not self._is_there(plan, draft) or publish(
+                    self._filesystem, draft, root, name, is_own_name=True
+                ):
+                    continue
+                if self._is_there(plan, draft) and not (ending and self._is_taken(name)):
+                    if ending or self._item.id in name or not self._is_taken(name):
+                        raise FileExistsError(errno.EEXIST, "A file is in the way", join(root, name))
+                    logger.info("%r cannot be delivered under that name, and gets another", name)
+                    return plan._replace(names=[*names[:number], *self._tagged([name]), *names[number + 1 :]])
+            # Before the markers, so that no power cut leaves one without its file.
+            self._filesystem.sync({folder, *(each for name in names for each in folders_of(root, name))})
+        self._require(plan)
+        return plan._replace(is_over=True)
+
+    def _is_there(self, plan: Plan, draft: str) -> bool:
+        """Twice, since the mount may have been away for the first look, and be back by now."""
+        if self._filesystem.stat(draft) is None:
+            self._require(plan)
+        return self._filesystem.stat(draft) is not None
+
+    def _require(self, plan: Plan) -> None:
+        if not self._exists(plan):
+            raise FolderUnavailableError(
+                f"The drafts in {self._place.address}/{DRAFTS} are gone, so its files may not have been "
+                "delivered. If the folder is mounted and they have not arrived, retry delivers them anew."
+            )
+
+    async def _sweep(self) -> None:
+        """Delete the drafts that attempts at any item have left, and that can no longer be committed."""
+        step = self._step
+        with suppress(OSError, StoreUnavailableError):
+            listed = await step.run_sync(self._filesystem.list, self._drafts)
+            tries = [match for entry in listed if (match := _TRY.fullmatch(entry.name))]
+            records = await step.store.get([match[1] for match in tries]) if tries else {}
+            for match in tries:
+                record = records.get(match[1])
+                if record and record.version > int(match[2]) and match[0] not in _planned(record):
+                    logger.info("Removing the drafts in %s, which were never committed", match[0])
+                    await step.run_sync(remove_tree, self._filesystem, join(self._drafts, match[0]))
+            await step.run_sync(self._filesystem.remove_folder, self._drafts)
+
+
+def _planned(record: Record) -> list[str]:
+    return [Plan(*checkpoint).folder for checkpoint in Progress.of(record).checkpoints.values()]

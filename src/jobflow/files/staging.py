@@ -1,0 +1,115 @@
+"""Writing files into a spool ahead of the commit that gives them to an item. It all blocks.
+
+Until that commit they are nobody's. The label of their folder says when it can no longer come, so that a
+sweep may delete them: see `Pending`.
+"""
+
+import errno
+import io
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import IO, Any, BinaryIO, NamedTuple, cast
+
+from jobflow.files.listing import remove_tree
+from jobflow.files.spool import Spool, Unique, ref_of
+from jobflow.model.fileset import FileRef, FileSet, Role
+from jobflow.model.sources import Source, opened
+from jobflow.protocols.store import Record
+from jobflow.runtime.ids import random_hex
+from jobflow.values.errors import ConfigError
+
+#: The seconds within which a submit must commit, even in a transaction of the host's.
+SUBMIT_WITHIN = 86_400
+
+_LABEL = re.compile(r"s(\d+)|p(\w+)v(\d+)")
+
+
+class Pending(NamedTuple):
+    """Who may yet commit a folder: an attempt, or a submit that began at a time."""
+
+    maker: str | None = None  # the id of the attempt's item
+    version: int = 0  # the attempt's token
+    began: int = 0
+
+    @classmethod
+    def of(cls, unique: Unique) -> "Pending | None":
+        """None for a folder that was filled in another way, or by a retry."""
+        match = None if unique.generation else _LABEL.fullmatch(unique.label)
+        return match and cls(match[2], int(match[3] or 0), int(match[1] or 0))
+
+    @property
+    def label(self) -> str:
+        return f"p{self.maker}v{self.version}" if self.maker else f"s{self.began}"
+
+    def may_commit(self, maker: Record | None, now: float) -> bool:
+        """Read `maker` before the folder's own record, so that a commit between the two reads shows."""
+        if self.maker is None:
+            return now < self.began + SUBMIT_WITHIN
+        return maker is not None and maker.version <= self.version
+
+
+class _Counting(io.RawIOBase):
+    """A stream that counts what is read from it."""
+
+    def __init__(self, stream: IO[bytes], name: str) -> None:
+        self._stream, self._name = stream, name
+        self.count = 0
+
+    def read(self, size: int = -1) -> Any:
+        if not isinstance(data := self._stream.read(size), bytes | bytearray):
+            raise ConfigError(
+                f"Reading {self._name!r} gave a {type(data).__name__}. Use a plain binary stream."
+            )
+        self.count += len(data)
+        return data
+
+
+class Staging:
+    """The files that one submit or one attempt writes."""
+
+    def __init__(self, spool: Spool, home: str, pending: Pending) -> None:
+        self._spool = spool
+        self._home = home
+        self._label = pending.label
+        self._folders: list[str] = []
+        self._written: dict[str, list[str]] = {}  # by the item's folder
+
+    def new_item(self, item_id: str, sources: Mapping[str, Source]) -> FileSet:
+        unique = str(Unique(self._spool.owner, item_id, self._label))
+        self._folders.append(self._spool.path_of(unique))
+        self._spool.make(unique)
+        refs = (self._write(unique, name, source, "input") for name, source in sources.items())
+        return FileSet(unique, tuple(refs), home=self._home)
+
+    def with_outputs(self, files: FileSet, outputs: Mapping[str, tuple[Source, bool]]) -> FileSet:
+        """`outputs` has the source and the `keep` of each, by name."""
+        folder = f".output-{random_hex(4)}"
+        self._folders.append(self._spool.path_of(files.unique, folder))
+        new = [
+            self._write(files.unique, f"{folder}/{name}", source, "output")._replace(keep=keep)
+            for name, (source, keep) in outputs.items()
+        ]
+        replaced = [ref for name, ref in files.outputs.items() if name in outputs]
+        return files._replace(refs=(*(ref for ref in files.refs if ref not in replaced), *new))
+
+    def _write(self, unique: str, name: str, source: Source, role: Role) -> FileRef:
+        with opened(source) as stream:
+            self._spool.write(unique, name, cast(BinaryIO, content := _Counting(stream, name)))
+        entry = self._spool.stat(unique, name)
+        if entry is None or entry.size != content.count:
+            raise OSError(
+                errno.EIO, f"The copy has {entry.size if entry else 0} of {content.count} bytes", name
+            )
+        self._written.setdefault(unique, []).append(name)
+        return ref_of(entry, role)
+
+    def sync(self) -> None:
+        """Call it before the commit."""
+        self._spool.sync(self._written)
+
+    def discard(self, uniques: Iterable[str] | None = None) -> None:
+        """Delete all, or some items' folders, if their commit is sure not to come. A sweep finds the rest."""
+        for folder in self._folders if uniques is None else map(self._spool.path_of, uniques):
+            with suppress(OSError):
+                remove_tree(self._spool.filesystem, folder)

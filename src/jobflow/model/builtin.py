@@ -1,0 +1,25 @@
+"""What the engine lends to a built-in handler that must not repeat its effects."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, TypeVarTuple
+
+from jobflow.protocols.store import Store
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+class Step(Protocol):
+    """The attempt in progress."""
+
+    @property
+    def store(self) -> Store: ...
+
+    @property
+    def checkpoint(self) -> Any:
+        """What any attempt at this step saved last, or None. It lasts until the step has succeeded."""
+
+    async def save(self, checkpoint: Any) -> None:
+        """Commit a JSON value, or raise `StateError` if this attempt is no longer the valid one."""
+
+    async def run_sync(self, function: Callable[[*Args], T], *args: *Args) -> T: ...

@@ -1,0 +1,39 @@
+"""What an item's steps have done that a repeat must know of."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jobflow.protocols.store import Record
+from jobflow.values.data import fields_that_differ, to_json
+
+
+class Progress(NamedTuple):
+    """A record's `progress`."""
+
+    parts: int | None = None  # how many its latest split made
+    split_in: str | None = None  # the job that made them, until the item has gone on from there
+    checkpoints: Mapping[str, Any] = {}  # by job: how far a built-in handler has got
+
+    @staticmethod
+    def of(record: Record) -> "Progress":
+        return Progress() if record.progress is None else Progress(**json.loads(record.progress))
+
+    def encode(self) -> str | None:
+        return to_json(fields) if (fields := fields_that_differ(self)) else None
+
+
+def has_split(record: Record) -> bool:
+    """Whether its present step has made parts, so that all it has left to do is to wait for them."""
+    return record.progress is not None and Progress.of(record).split_in == record.job
+
+
+def after_step(record: Record) -> str | None:
+    """The progress of an item that leaves its step. That of a failed step stays, for a retry."""
+    if record.progress is None:
+        return None
+    progress = Progress.of(record)
+    if record.failed_in is None:
+        return Progress(progress.parts).encode()
+    others = {job: value for job, value in progress.checkpoints.items() if job != record.job}
+    return progress._replace(checkpoints=others).encode()

@@ -1,0 +1,112 @@
+"""`Deliver`. The fault simulator and the kill tests have its crashes."""
+
+import pytest
+from support.flows import drop, files_in, states
+
+from jobflow import ConfigError, Deliver, Engine, Job, RetryPolicy, load_jobs
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def deliver(clock):
+    """Sends one item through a job, and gives it as it ended."""
+
+    async def run(handler, data=None, files=None, **options):
+        job = handler if isinstance(handler, Job) else Job("deliver", handler, retry=RetryPolicy(retries=0))
+        async with Engine([job], store=":memory:", clock=clock) as engine:
+            item = await engine.submit(job, data, files=files or {"a.pdf": b"scan"}, **options)
+            await engine.drain()
+            return await engine.item(item)
+
+    return run
+
+
+async def test_inputs_and_outputs_that_match_are_delivered_with_their_markers(out):
+    jobs = [
+        Job("read", lambda item: item.output("a.TXT").write_text("text"), then="deliver"),
+        Job("deliver", Deliver(out, "*.pdf, *.txt", marker=".ok")),
+    ]
+    async with Engine(jobs, store=":memory:") as engine:
+        await engine.submit("read", files={"a.pdf": b"scan", "a.xml": b"<a/>"})
+        await engine.drain()
+    assert files_in(out) == {"a.pdf": b"scan", "a.TXT": b"text", "a.pdf.ok": b"", "a.TXT.ok": b""}
+    assert len(list(out.iterdir())) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "expected"),
+    [
+        ("{created:%Y/%m}/{data[number]}{suffix}", {"number": "4/2030"}, "2030/01/4_2030.pdf"),
+        ("{tags[supplier]}/{stem}-{data[n]:04d}{suffix}", {"n": 7}, "Müller/a-0007.pdf"),
+        ("{data[folder]}/{name}", {"folder": ".."}, "_/a.pdf"),
+        ("{data[number]}", {"number": ".hidden"}, "_.hidden"),
+        ("{data[lines][0]}", {"lines": ["{id}"]}, "{id}"),
+        (lambda item, file: f"../{item.data}/{file.name}", "x", "_/x/a.pdf"),
+    ],
+)
+async def test_a_field_is_one_harmless_part_of_a_name(deliver, out, name, data, expected):
+    await deliver(Deliver(out, name=name), data, tags={"supplier": "Müller"})
+    assert files_in(out) == {expected: b"scan"}
+
+
+@pytest.mark.parametrize("data", [None, {}, {"number": None}, {"number": ""}])
+async def test_a_missing_field_fails_the_item_at_once_with_its_name(deliver, out, data):
+    item = await deliver(Job("deliver", Deliver(out, name="{data[number]}")), data)
+    assert (item.state, "data[number]" in item.error, files_in(out)) == ("failed", True, {})
+
+
+@pytest.mark.parametrize("name", ["{nmae}", "{data.__class__}", "{name!r}", "{", "../{name}", "/{name}", ""])
+def test_a_bad_template_is_refused_at_once(out, name):
+    with pytest.raises(ConfigError, match="The fields are"):
+        Deliver(out, name=name)
+
+
+async def test_nothing_is_replaced_and_an_items_files_keep_one_stem(deliver, out):
+    drop(out, "a.pdf", "theirs")
+    item = await deliver(Deliver(out), files={"a.pdf": b"scan", "a.txt": b"text"})
+    delivered = files_in(out)
+    assert delivered.pop("a.pdf") == b"theirs"
+    [stem] = {name[:-4] for name in delivered}
+    assert (item.id in stem, sorted(delivered.values())) == (True, [b"scan", b"text"])
+
+
+async def test_files_that_the_template_gives_one_name_are_numbered(deliver, out):
+    await deliver(Deliver(out, name="scan{suffix}"), files={"a.pdf": b"1", "b.pdf": b"2"})
+    assert files_in(out) == {"scan.pdf": b"1", "scan (2).pdf": b"2"}
+
+
+async def test_an_outage_is_retried(out, clock):
+    blocker = drop(out.parent, out.name)
+    async with Engine([Job("deliver", Deliver(out))], store=":memory:", clock=clock) as engine:
+        await engine.submit("deliver", files={"a": b"1"})
+        await engine.drain()
+        assert await states(engine) == ["waiting"]
+        blocker.unlink()
+        await engine.drain(retries=True)
+    assert files_in(out) == {"a": b"1"}
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_it_delivers_to_a_server(server, anyio_backend):
+    server.put("in/a.pdf", b"theirs")
+    handler = Deliver(
+        f"{server.url}/in", name="{data}{name}", marker=".ok", storage_options=server.storage_options
+    )
+    async with Engine([Job("deliver", handler, concurrency=2)], store=":memory:") as engine:
+        await engine.submit("deliver", "new-", files={"a.pdf": b"1"})
+        late = await engine.submit("deliver", "a", files={"x": b"2"})
+        await engine.drain()
+        assert (await engine.item(late)).state == "done"
+    expected = {"a.pdf": b"theirs", "new-a.pdf": b"1", "new-a.pdf.ok": b"", "ax": b"2", "ax.ok": b""}
+    assert server.files() == {f"in/{name}": content for name, content in expected.items()}
+
+
+async def test_it_is_a_kind_in_toml(deliver, tmp_path, out):
+    text = '[jobs.deliver]\nkind = "deliver"\nconfig = { location = "out", name = "{created:%Y}/{name}" }'
+    [job] = load_jobs(drop(tmp_path, "jobs.toml", text))
+    await deliver(job)
+    assert files_in(out) == {"2030/a.pdf": b"scan"}

@@ -1,0 +1,176 @@
+"""Files that come with `submit` or `Found`."""
+
+import io
+import sqlite3
+from contextlib import closing
+
+import fsspec
+import pytest
+from support.flows import drop, filed_in, nothing, states
+
+from jobflow import Client, ConfigError, Engine, Fail, Found, Hold, Job, Poller, blocking
+from jobflow.pollers import Folder, Immediately
+
+
+def read(item):
+    return {file.relative_path: file.read_bytes().decode() for file in item.files}
+
+
+@pytest.fixture
+def files(tmp_path):
+    return tmp_path / "files"
+
+
+async def test_paths_bytes_and_streams_are_copied_handled_and_filed(store, files, tmp_path):
+    original, stream = drop(tmp_path, "a.txt", "path"), io.BytesIO(b"stream")
+    async with Client(store, files=files) as client:
+        item = await client.submit("read", files={"a": original, "in/b": b"bytes", "c": stream})
+        await client.submit("read", files=[original])
+        original.write_text("changed later")
+        assert read(item) == {"a": "path", "in/b": "bytes", "c": "stream"}
+    async with Engine([Job("read", read)], store=store, files=files) as engine:
+        await engine.drain()
+        assert [each.data for each in await engine.items()] == [read(item), {"a.txt": "path"}]
+        assert (await engine.audit()).faults == []
+    assert set(filed_in(files)) == {"done/a", "done/in/b", "done/c", "done/a.txt"}
+    assert (original.exists(), stream.closed) == (True, False)
+
+
+async def test_by_default_they_live_beside_a_sqlite_file_or_in_a_temporary_folder(tmp_path):
+    for store in (":memory:", tmp_path / "jobflow.db"):
+        async with Engine([Job("read", read)], store=store) as engine:
+            item = await engine.submit("read", files={"a": b"1"})
+            await engine.drain()
+            assert (await engine.item(item)).data == {"a": "1"}
+    assert filed_in(tmp_path / "jobflow.db-files") == {"done/a": b"1"}
+
+
+async def test_postgresql_has_no_default(postgres_url):
+    async with Client(postgres_url) as client:
+        with pytest.raises(ConfigError, match="files="):
+            await client.submit("read", files={"a": b"1"})
+        assert len(await client.items()) == 0
+
+
+async def test_they_may_live_at_a_url(tmp_path):
+    url = f"memory://{tmp_path.name}/files"
+    async with Engine([Job("read", read)], store=tmp_path / "db", files=url) as engine:
+        await engine.submit("read", files={"a": b"1"})
+        await engine.drain()
+    async with Client(tmp_path / "db") as client:
+        assert [read(item) for item in await client.items()] == [{"a": "1"}]
+    assert fsspec.filesystem("memory").cat(f"{url}/done/a") == b"1"
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"../a": b""}, "cannot name a file"),
+        ({"/a": b""}, "cannot name a file"),
+        ({".jobflow-manifest": b""}, "cannot name a file"),
+        ({"a": b"", "a/b": b""}, "both as a file and as a folder"),
+        ({"a": 7}, "is a int"),
+        ({"a": io.StringIO("text")}, "binary stream"),
+        (["x/a", "y/a"], "two named 'a'"),
+        ([b"content"], "has no name"),
+        ("a.pdf", "Use a list"),
+    ],
+)
+async def test_bad_files_are_refused_and_leave_nothing(tmp_path, files, given, message):
+    async with Client(tmp_path / "db", files=files) as client:
+        with pytest.raises(ConfigError, match=message):
+            await client.submit("read", files=given)
+        assert (len(await client.items()), filed_in(files)) == (0, {})
+
+
+async def test_a_missing_file_or_a_taken_key_leaves_no_copies(tmp_path, files):
+    async with Client(tmp_path / "db", files=files) as client:
+        with pytest.raises(FileNotFoundError):
+            await client.submit("read", files={"a": b"1", "b": tmp_path / "missing"})
+        first, second = [await client.submit("read", files={"a": content}, key=1) for content in (b"2", b"3")]
+    assert (second.id, list(filed_in(files).values())) == (first.id, [b"2"])
+
+
+async def test_the_files_of_a_transaction_that_rolled_back_are_swept(tmp_path, files, clock):
+    async with Engine([Job("read", read)], store=tmp_path / "db", files=files, clock=clock) as engine:
+        with closing(sqlite3.connect(tmp_path / "db")) as connection:
+            for name, end in {"kept": connection.commit, "dropped": connection.rollback}.items():
+                await engine.submit("read", files={name: b"1"}, connection=connection)
+                end()
+        await engine.drain()
+        assert (await states(engine), len(filed_in(files)), (await engine.audit()).faults) == (
+            ["done"],
+            2,
+            [],
+        )
+        await clock.advance("25h")
+        await engine.drain()
+    assert list(filed_in(files)) == ["done/kept"]
+
+
+async def test_a_failed_item_comes_back_with_its_files(store, files):
+    def once(item):
+        if not item.history:
+            raise Fail("not yet")
+        return read(item)
+
+    async with Engine([Job("read", once)], store=store, files=files) as engine:
+        item = await engine.submit("read", files={"a": b"1"})
+        await engine.drain()
+        assert set(filed_in(files)) == {"failed/a", "failed/a.reason.txt"}
+        await engine.retry(item)
+        await engine.drain()
+    assert filed_in(files) == {"done/a": b"1"}
+
+
+async def test_any_poller_can_bring_files(store, files):
+    class Portal(Poller):
+        async def poll(self, context):
+            return [Found({"n": n}, key=n, files={"a": io.BytesIO(b"%d" % n)}) for n in (1, 2)]
+
+    async with Engine([Job("read", read, poller=Portal())], store=store, files=files) as engine:
+        await engine.drain()
+        await engine.drain()
+        assert [item.data for item in await engine.items()] == [{"a": "1"}, {"a": "2"}]
+    assert sorted(filed_in(files).values()) == [b"1", b"2"]
+
+
+def test_the_blocking_client_takes_files(tmp_path):
+    with blocking.Engine([Job("read", read)], store=tmp_path / "db") as engine:
+        item = engine.submit("read", files={"a": b"1"})
+        engine.drain()
+        assert engine.item(item).data == {"a": "1"}
+
+
+@pytest.mark.parametrize("ending", ["waiting", "held", "done", "failed"])
+async def test_a_plain_client_reads_files_and_outputs_in_any_state(store, inbox, files, ending):
+    def convert(item):
+        item.output("a.txt").write_text("text")
+
+    def end():
+        if ending == "failed":
+            raise Fail("no")
+        return Hold("look") if ending == "held" else None
+
+    drop(inbox, "a", "scan")
+    jobs = [Job("convert", convert, poller=Folder(inbox, ready=Immediately()), then="end"), Job("end", end)]
+    run = ["convert"] if ending == "waiting" else None
+    async with Engine(jobs, store=store, files=files, run=run) as engine:
+        await engine.submit("convert", files={"a": b"scan"})
+        await engine.drain()
+    async with Client(store) as client:
+        found = [
+            (i.state, read(i), i.outputs["a.txt"].local_path().read_text()) for i in await client.items()
+        ]
+    assert found == [(ending, {"a": "scan"}, "text")] * 2
+
+
+async def test_a_client_on_a_host_with_another_path_is_given_the_jobs(tmp_path, inbox):
+    def job(folder):
+        return Job("read", nothing, poller=Folder(folder, ready=Immediately()))
+
+    drop(inbox, "a", "scan")
+    await Engine([job(inbox)], store=tmp_path / "db").drain()
+    moved = inbox.rename(tmp_path / "mounted elsewhere")
+    async with Client(tmp_path / "db", jobs=[job(moved)]) as client:
+        assert [read(item) for item in await client.items()] == [{"a": "scan"}]
