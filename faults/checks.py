@@ -13,7 +13,7 @@ from jobflow import StateError
 PATIENCE = 300
 
 
-async def judge(world, process):
+async def await_calm(world):
     while world.is_stormy or world.senders.unsent or world.disk.dropped:
         await asyncio.sleep(3)
         if world.scheduler.now > 2 * PATIENCE:
@@ -21,8 +21,13 @@ async def judge(world, process):
     # Longer than any pause, but only if one is still under way.
     await asyncio.sleep(max(0, world.calm_at - world.scheduler.now))
     world.say("judge", "the faults have stopped")
+    return None
+
+
+async def judge(world, process):
+    await await_calm(world)
     async with world.engine_for(process, 0, run=[], poll=[]) as viewer:
-        await _come_to_rest(world, viewer)
+        await come_to_rest(world, viewer)
         if world.scenario.in_place:
             return await _check_in_place(world, viewer)
         world.ledger.check_at_rest()
@@ -34,13 +39,13 @@ async def judge(world, process):
             for item in failed:
                 with suppress(StateError, LookupError):  # its time is up
                     await retry(world, viewer, item)
-            await _come_to_rest(world, viewer)
+            await come_to_rest(world, viewer)
         world.ledger.check_at_rest()
         _check_nothing_is_left_in_failed(world)
     return None
 
 
-async def _come_to_rest(world, viewer):
+async def come_to_rest(world, viewer, *unswept):
     """Work must end by itself. Only then does a drain have the folders swept, as would happen in time."""
     deadline, swept = world.scheduler.now + PATIENCE, False
     while world.scheduler.now < deadline:
@@ -51,7 +56,7 @@ async def _come_to_rest(world, viewer):
                     await viewer.release(item)
         if left := _work_left(world, items):
             swept = False
-        elif swept and not _private_files(world):
+        elif swept and all(path.startswith(unswept) for path in _private_files(world)):
             return
         elif running := [each for each in world.engines.values() if not each[0].dead]:
             process, engine = running[0]
@@ -82,9 +87,10 @@ def _work_left(world, items):
             left += paths if content not in ledger.handled and not _has_failed(world, items, content) else []
         else:
             # A late engine's draft waits for the next sweep, which is checked afterwards.
-            at_rest = (*world.archives, "/taken")
             left += [
-                path for path in paths if not path.startswith(at_rest) and "/.jobflow-draft-" not in path
+                path
+                for path in paths
+                if not path.startswith(world.at_rest) and "/.jobflow-draft-" not in path
             ]
     return left
 

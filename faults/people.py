@@ -111,7 +111,7 @@ class Handlers:
         if self._random.random() < 0.3:
             process.block(self._random.uniform(0, 3))
         if not self.mended and self._random.random() < world.scenario.failure_rate:
-            raise Fail("no") if self._random.random() < 0.8 else ValueError("try again")
+            raise Fail("no") if self._random.random() < 0.8 else ValueError("no")
         if is_last:
             ledger.handled.update(contents)
         if not self.mended and "hold" in habits and self._random.random() < 0.5:
@@ -163,11 +163,11 @@ def meddle(world):
     habit, (path, file) = random.choice(habits), random.choice(filed)
     name, markers = f"{path.rpartition('/')[2][0]}.json", world.scenario.ready == "marker"
     if habit == "drop again" and world.senders.has_room([name, f"{name}.done"]):
-        _carry(archive, path, world.disk, f"/in/{name}")
+        carry(archive, path, world.disk, f"/in/{name}")
         ledger.renewed[file.content] = world.scheduler.now
         world.senders.mark([f"{name}.done"] * markers)
     elif habit == "swap" or (habit == "consume" and "/done/" in path):
-        _carry(archive, path, archive, f"/taken/{archive.tick()}")
+        carry(archive, path, archive, f"/taken/{archive.tick()}")
         if habit == "swap":
             other = put_foreign(world, archive, path, len(file.content))
             # A perfect look-alike, wherever jobflow might delete it or fetch it back.
@@ -178,7 +178,7 @@ def meddle(world):
     world.say("user", f"{habit}:", path)
 
 
-def _carry(source_disk, source, target_disk, target):
+def carry(source_disk, source, target_disk, target):
     """As `mv` does, which keeps the time of modification, and on one device the inode too."""
     file = source_disk.find(source)
     source_disk.forget_old_names(file)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import jobflow.files
+from faults.line import Line
 from faults.world import KINDS, World
 from jobflow.stores import Record
 
@@ -42,12 +43,13 @@ class _Branches(logging.Handler):
     def emit(self, record):
         self.reached[record.msg] += 1
         self._world.say("log", record.getMessage())
-        if record.exc_info and not isinstance(record.exc_info[1], OSError):
+        is_staged = getattr(record, "summary", None) in ("no", "ValueError: no")
+        if record.exc_info and not (is_staged or isinstance(record.exc_info[1], OSError)):
             self._world.scheduler.fail("bug", "".join(traceback.format_exception(record.exc_info[1])))
 
 
 def run_seed(seed, *, verbose=False):
-    world, logger = World(seed), logging.getLogger("jobflow")
+    world, logger = (Line if seed % 4 == 3 else World)(seed), logging.getLogger("jobflow")
     branches = _Branches(world)
     logger.handlers, logger.propagate = [branches], False
     logger.setLevel(logging.DEBUG)

@@ -37,6 +37,7 @@ class Scheduler:
     def __init__(self, random):
         self.random = random
         self.now = 0.0
+        self.skipped = 0  # the seconds by which the wall clock has jumped
         self.processes = []
         self.trace = []
         self.violation = None
@@ -208,7 +209,7 @@ class Clock:
         self.monotonic = process.time
 
     def time(self):
-        return EPOCH + self._process.scheduler.now
+        return EPOCH + self._process.scheduler.skipped + self._process.scheduler.now
 
     def now(self):
         return datetime.fromtimestamp(self.time(), UTC)

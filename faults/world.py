@@ -30,7 +30,7 @@ class World:
 
     def __init__(self, seed):
         self.random = Random(seed)
-        scenario = self.scenario = Scenario.of(self.random)
+        scenario = self.scenario = self.narrowed(Scenario.of(self.random))
         self.scheduler = Scheduler(self.random)
         self.say = self.scheduler.say
         self.disk = Disk(self.scheduler, bucket=scenario.bucket)
@@ -49,16 +49,27 @@ class World:
         self._serials = itertools.count(1)
         self._new_store()
 
+    def narrowed(self, scenario):
+        return scenario
+
+    @property
+    def at_rest(self):
+        """The folders that files end in."""
+        return (*self.archives, "/taken")
+
+    def judge(self, process):
+        return checks.judge(self, process)
+
     def _new_store(self):
         self._store, self._store_id = SQLiteStore(":memory:", threads=False), self.random.randbytes(4).hex()
 
     def run(self):
         """Gives the violation, if there was one."""
         scheduler, random = self.scheduler, self.random
-        self._set_up_disks()
+        self.set_up()
         for host in range(self.scenario.engines):
-            self._start(host)
-        self._start("operator")
+            self.start(host)
+        self.start("operator")
         for _ in range(self.scenario.arrivals):
             self.senders.send_later(random.uniform(0, STORM * 0.6))
         for _ in range(8):
@@ -66,13 +77,13 @@ class World:
         if "lose the store" in self.scenario.habits:
             scheduler.after(random.uniform(WARM_UP, STORM), self._lose_store)
         scheduler.after(STORM, partial(setattr, self, "is_stormy", False))
-        judge = self._judge = Process(scheduler, "judge", partial(checks.judge, self))
+        judge = self._judge = Process(scheduler, "judge", self.judge)
         scheduler.run(until=judge.task.done)
         if scheduler.violation is None:
             judge.task.result()
         return scheduler.violation
 
-    def _set_up_disks(self):
+    def set_up(self):
         scenario, disk = self.scenario, self.disk
         mounts = {"mounted below": self.archives, "another device": ["/far"]}.get(scenario.layout, [])
         for path in [] if scenario.bucket else ["/in", *mounts]:
@@ -87,7 +98,7 @@ class World:
 
     # Processes.
 
-    def _start(self, host):
+    def start(self, host):
         main = partial(operate, self) if host == "operator" else partial(self._serve, host)
         name = host if host == "operator" else f"{'ABC'[host]}{next(self._serials)}"
         Process(self.scheduler, name, main).host = host
@@ -95,18 +106,23 @@ class World:
     def store_for(self, process):
         return gated_store(self._store, self._store_id, Gate(process, self))
 
-    def engine_for(self, process, host, **settings):
+    def jobs_for(self, process, host):
         scenario = self.scenario
         handle = partial(self._handle, process)
         common = {"retry": RetryPolicy(retries=1, delay=1), "concurrency": 2}
         common["keep_failed"] = scenario.keep_failed or "forever"
         then = "second" if scenario.steps > 1 else None
         jobs = [
-            Job("first", partial(handle, not then), poller=self._folder(process, host), then=then, **common)
+            Job("first", partial(handle, not then), poller=self.folder(process, host), then=then, **common)
         ]
-        jobs += [Job(then, partial(handle, True), **common)] if then else []
+        return [*jobs, Job(then, partial(handle, True), **common)] if then else jobs
+
+    def settings_for(self, process, host):
+        return {}
+
+    def engine_for(self, process, host, **settings):
         return Engine(
-            jobs,
+            self.jobs_for(process, host),
             store=self.store_for(process),
             clock=process.clock,
             host=f"host{host}",
@@ -116,7 +132,8 @@ class World:
             grace=2,
             poll_interval=2,
             sync_interval=5,
-            keep_records=scenario.keep_records or "forever",
+            keep_records=self.scenario.keep_records or "forever",
+            **self.settings_for(process, host),
             **settings,
         )
 
@@ -133,10 +150,13 @@ class World:
         others = [contents for other, contents in self._contents.items() if other != item_id]
         return sorted(self._contents[item_id].difference(*others))
 
-    def _folder(self, process, host):
+    def mounted(self, disk, process, host):
+        options = {"publishing": self.scenario.publishing, "stable_inodes": self.scenario.stable_inodes}
+        return MountedDisk(disk, Gate(process, self), f"/host{host}", **options)
+
+    def folder(self, process, host):
         scenario, prefix = self.scenario, f"/host{host}"
-        options = {"publishing": scenario.publishing, "stable_inodes": scenario.stable_inodes}
-        mounted = {disk: MountedDisk(disk, Gate(process, self), prefix, **options) for disk in self.disks}
+        mounted = {disk: self.mounted(disk, process, host) for disk in self.disks}
         done, failed = (
             Destination(prefix + path, filesystem=mounted[self.archive_disk]) for path in self.archives
         )
@@ -164,7 +184,7 @@ class World:
     def _kill(self, process):
         if not process.dead and process is not self._judge:
             process.kill()
-            self.scheduler.after(self.random.choice([0, 1, 12]), partial(self._start, process.host))
+            self.scheduler.after(self.random.choice([0, 1, 12]), partial(self.start, process.host))
 
     # Faults.
 
@@ -214,7 +234,7 @@ class World:
         self.disk.dropped.discard(device)
 
     def cuts_copy(self, process, path):
-        is_copy = not any(word in path for word in ("folder-id", "manifest", "reason", ".out"))
+        is_copy = not any(word in path for word in ("folder-id", "manifest", "reason", ".marker"))
         if not (is_copy and "short copy" in self.scenario.faults and self._may_strike(process)):
             return False
         if cut := self.random.random() < 0.3:

@@ -202,6 +202,22 @@ def test_a_timeout_fails_the_attempt_and_frees_the_slot_unless_a_thread_has_it(h
     assert (result.jobs["a"].failed, result.jobs["a"].waits.worst) == (2, seconds(held_for))
 
 
+@pytest.mark.parametrize(
+    ("step", "stacks"), [(job("ocr"), 5), (Job.manual("ocr"), 10)], ids=["job", "manual"]
+)
+def test_a_parent_goes_on_when_its_parts_have_ended(step, stacks):
+    result = simulate(
+        [job("split", then="report"), step, job("report")],
+        arrivals={"split": Arrivals(backlog=10)},
+        handling={"split": 1, "ocr": "1m", "report": 1},
+        splits={"split": ("ocr", 12)},
+        duration="61m",
+    )
+
+    split, ocr, report = result.jobs.values()
+    assert (split.arrived, split.done, ocr.arrived, report.done) == (10, stacks, 120, stacks)
+
+
 def test_branches_and_manual_steps_route_items():
     result = simulate(
         [job("read", then="export"), Job.manual("review", then="export"), Job.manual("legal"), job("export")],

@@ -186,7 +186,7 @@ class TrippingStore:
         return call
 
 
-def _as_store(inner, wire):
+def as_store(inner, wire):
     """With its methods on the class, which is where `isinstance` looks for a protocol's."""
     proxy = TrippingStore(inner, wire)
     names = [name for name in dir(inner) if not name.startswith("_") and callable(getattr(inner, name))]
@@ -266,7 +266,7 @@ class World:
             gc.disable()  # a collection would copy every page of the parent
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(100)
-            anyio.run(self._live, Tripwire(at, signal_number), hour)
+            anyio.run(self.live, Tripwire(at, signal_number), hour)
             status = 0
         except BaseException:
             traceback.print_exc()
@@ -306,7 +306,7 @@ class World:
             local._link = lambda *paths: (link(*paths), wire.step("linked"))
         return Folder(path, filesystem=filesystem, order="name", **options)
 
-    async def _live(self, wire, hour):
+    async def live(self, wire, hour):
         def handle(item):
             contents = {file.relative_path: file.read_bytes() for file in item.files}
             with wire.change("handler"), (self.home / "calls").open("a") as calls:
@@ -315,7 +315,7 @@ class World:
                 raise Fail("not yet")
 
         clock = SleepersClock(hour, wire)
-        store = _as_store(SQLiteStore(self.home / "jobflow.db"), wire)
+        store = as_store(SQLiteStore(self.home / "jobflow.db"), wire)
         async with Engine(
             [Job("read", handle, poller=self._folder(wire))], store=store, clock=clock
         ) as engine:

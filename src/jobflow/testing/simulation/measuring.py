@@ -67,7 +67,8 @@ def measure(plan: Plan, seen: Observations) -> Simulation:
 def _job(name: str, plan: Plan, seen: Observations) -> JobOutcome:
     stays = [stay for stay in seen.stays[name] if stay.due <= plan.length + 1e-6]
     firsts = [stay for stay in stays if not stay.is_retry]
-    done, failed = seen.endings[name, "done"] + seen.endings[name, "released"], seen.endings[name, "failed"]
+    done = sum(seen.endings[name, what] for what in ("done", "released", "joined"))
+    failed = seen.endings[name, "failed"]
     arrived = done + seen.held[name] if plan.jobs[name].is_manual else len(firsts)
 
     def starvation(first: float, last: float) -> Starvation:

@@ -36,6 +36,7 @@ class Plan:
     handling: Mapping[str, Callable[[Random], float]]
     failures: Mapping[str, Mapping[Failure, float]]
     branches: Mapping[str, Mapping[str, float]]
+    splits: Mapping[str, tuple[str, int]]
     on_error: Job | str | None
     start: datetime
     length: float
@@ -57,9 +58,14 @@ class Plan:
         for name in [*self.arrivals, *(name for targets in self.branches.values() for name in targets)]:
             if known(name, self.jobs, "branches").slots_only:
                 raise ConfigError(refusal_of_items(name))
-        for name in [*self.failures, *self.branches]:
+        for name, _ in self.splits.values():
+            if known(name, self.jobs, "splits").slots_only:
+                raise ConfigError(refusal_of_items(name))
+        for name in [*self.failures, *self.branches, *self.splits]:
             if self.jobs[name].is_manual:
-                raise ConfigError(f"{name!r} is a manual step, so it has no handler to fail or to branch.")
+                raise ConfigError(
+                    f"{name!r} is a manual step, so it has no handler to fail, branch or split."
+                )
         items = sum(each.expected(self.length) for streams in self.arrivals.values() for each in streams)
         if items > MAX_ITEMS:
             raise ConfigError(
@@ -130,6 +136,12 @@ def read_failures(value: float | Mapping[Failure, float], place: str) -> Mapping
 def read_branches(value: Mapping[Any, float], place: str) -> Mapping[str, float]:
     checks.instance(value, place, Mapping, "{'review': 0.1}")
     return _fractions({job_name(job, place): part for job, part in value.items()}, place)
+
+
+def read_split(value: tuple[Any, int], place: str) -> tuple[str, int]:
+    if not isinstance(value, tuple) or len(value) != 2:
+        raise ConfigError(f"{place} is {value!r}. Use a job and a number of parts, such as ('ocr', 12).")
+    return job_name(value[0], place), checks.count(value[1], place, least=0)
 
 
 def _fractions(parts: Mapping[T, float], place: str) -> Mapping[T, float]:

@@ -14,10 +14,11 @@ import attrs
 from jobflow.display.timeline import Span
 from jobflow.engine import Engine
 from jobflow.model import rules
-from jobflow.model.events import Event, ItemHeld
+from jobflow.model.events import Event, ItemHeld, ItemSplit
 from jobflow.model.item import Item
 from jobflow.model.job import Job
-from jobflow.model.outcomes import Goto
+from jobflow.model.outcomes import Goto, Part, Split
+from jobflow.model.progress import has_split
 from jobflow.protocols.clock import Bell
 from jobflow.protocols.store import Record, Where
 from jobflow.runtime.ids import new_ids
@@ -161,7 +162,7 @@ class Run:
         steps = item.record.history.count("\n")
         return self._plan.random(_name(item), steps)
 
-    async def _handle(self, item: Item) -> Goto | None:
+    async def _handle(self, item: Item) -> Goto | Split | None:
         plan, record, random = self._plan, item.record, self._random(item)
         job, now = plan.jobs[record.job], self._clock.monotonic()
         try:
@@ -203,6 +204,9 @@ class Run:
         self._audiences[station].attempt_ended()
         if failure is not None:
             raise failure if isinstance(failure, type) else failure.with_traceback(None)
+        if target is None and job.name in plan.splits:
+            to, count = plan.splits[job.name]
+            return Split((Part(f"{_name(item)}/{number}") for number in range(count)), to)
         return None if target is None else Goto(target)
 
     def _stay(self, item: Item, started: float | None = None, ended: float | None = None) -> Stay:
@@ -213,6 +217,9 @@ class Run:
     async def _hear(self, event: Event) -> None:
         if isinstance(event, ItemHeld) and event.item.job in self._plan.handling:
             self._start(self._release(event.item))
+        elif isinstance(event, ItemSplit):
+            for part in await self._store.find(Where(parent=event.item.id, states=["held"])):
+                self._start(self._release(Item(part)))
 
     async def _release(self, item: Item) -> None:
         """A manual step, with as many people as there are items."""
@@ -235,7 +242,7 @@ class Run:
         records = await self._store.find(Where())
         seen = self._seen.copy()  # the engines go on working while they shut down
         for record in records:
-            if record.state == "waiting":
+            if record.state == "waiting" and not has_split(record):
                 seen.stays[record.job].append(self._stay(Item(record)))
             elif record.state == "held":
                 seen.held[record.job] += 1
@@ -249,7 +256,7 @@ class Run:
 
 def _name(item: Item) -> str:
     """The same in every run, which its id is not."""
-    return str(item.data) if item.slot is None else f"{item.record.origin}/{item.slot}"
+    return str(item.data) if item.slot is None or item.parent else f"{item.record.origin}/{item.slot}"
 
 
 def _pick(chances: Mapping[T, float], random: Random) -> T | None:

@@ -30,6 +30,7 @@ def simulate(
     handling: Mapping[Any, HandlingTime] | None = None,
     failures: Mapping[Any, float | Mapping[Failure, float]] | None = None,
     branches: Mapping[Any, Mapping[Any, float]] | None = None,
+    splits: Mapping[Any, tuple[Any, int]] | None = None,
     assume: Mapping[Any, bool | Condition] | None = None,
     stations: Iterable[Station] | Station | None = None,
     on_error: Job | str | None = None,
@@ -48,6 +49,7 @@ def simulate(
         handling: By job, how long an attempt takes: a duration, a `Varying`, or a function that draws one.
         failures: By job, the fraction of attempts that fail, or a fraction for each kind of failure.
         branches: By job, the fraction of its items that go to each other job.
+        splits: By job, the job that its items' parts go to, and how many each has: `("ocr", 12)`.
         assume: The answers of conditions that would ask the real world, by condition or by its name.
         stations: The engines, as one `Station` or several. Default: one engine.
         on_error: As for `Engine`. Default: none.
@@ -75,6 +77,7 @@ def simulate(
         handling=by_job(handling, "handling", jobs, planning.read_handling),
         failures=by_job(failures, "failures", jobs, planning.read_failures),
         branches=by_job(branches, "branches", jobs, planning.read_branches),
+        splits=by_job(splits, "splits", jobs, planning.read_split),
         on_error=on_error,
         start=calendar.instant(start, "start"),
         length=length.total_seconds(),

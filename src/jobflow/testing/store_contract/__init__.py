@@ -1,6 +1,7 @@
 """The tests that every `Store` must pass."""
 
 from jobflow.testing.store_contract.claims import ClaimContract
+from jobflow.testing.store_contract.parts import PartsContract
 from jobflow.testing.store_contract.queries import QueryContract
 from jobflow.testing.store_contract.records import RecordContract
 from jobflow.testing.store_contract.sharing import SharingContract
@@ -9,7 +10,9 @@ from jobflow.testing.store_contract.transitions import TransitionContract
 __all__ = ["StoreContract"]
 
 
-class StoreContract(RecordContract, TransitionContract, ClaimContract, QueryContract, SharingContract):
+class StoreContract(
+    RecordContract, TransitionContract, PartsContract, ClaimContract, QueryContract, SharingContract
+):
     """Subclass this in a pytest module, and supply a fixture `store` that gives a new, empty store.
 
     ```python
