@@ -133,7 +133,7 @@ class Line(World):
         return Hold("look at it", output) if holds else output
 
     def _report(self, process, item):
-        for part in item.parts if "retry" not in self.scenario.habits else ():
+        for part in item.parts if not (self.handlers.mended or "retry" in self.scenario.habits) else ():
             if part.ended_at is None or not {file.read_bytes() for file in part.files} <= self._made:
                 self.scheduler.fail("joined too soon", part.id)
         return self._work(process, item)

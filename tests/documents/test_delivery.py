@@ -90,6 +90,21 @@ async def test_an_outage_is_retried(out, clock):
     assert files_in(out) == {"a": b"1"}
 
 
+async def test_nothing_is_delivered_into_a_bare_mount_point(out, other_device, clock):
+    out.symlink_to(other_device)
+    async with Engine([Job("deliver", Deliver(out))], store=":memory:", clock=clock) as engine:
+        await engine.submit("deliver", files={"a": b"1"})
+        await engine.drain()
+        out.unlink()
+        out.mkdir()
+        item = await engine.submit("deliver", files={"b": b"2"})
+        await engine.drain()
+        assert ("is not mounted" in (await engine.item(item)).error, files_in(out)) == (True, {})
+        (out / ".jobflow-delivery").mkdir()
+        await engine.drain(retries=True)
+    assert (files_in(other_device), files_in(out)) == ({"a": b"1"}, {"b": b"2"})
+
+
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_it_delivers_to_a_server(server, anyio_backend):
     server.put("in/a.pdf", b"theirs")

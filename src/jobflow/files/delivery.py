@@ -10,13 +10,16 @@
 import errno
 import io
 import logging
+import os
 import re
+import socket
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from jobflow.files.listing import make_folder_and_parents, remove_tree
-from jobflow.files.names import OURS, fitted, folders_of, join, parent, tagged
+from jobflow.files.names import OURS, digest, fitted, folders_of, join, parent, tagged
 from jobflow.files.systems import Place
 from jobflow.files.transfer import publish
 from jobflow.model.builtin import Step
@@ -24,6 +27,7 @@ from jobflow.model.item import File, Item
 from jobflow.model.progress import Progress
 from jobflow.protocols.store import Record
 from jobflow.runtime.ids import random_hex
+from jobflow.state.scopes import MOUNTS, KnownMount
 from jobflow.values.errors import FolderUnavailableError, StateError, StoreUnavailableError
 
 logger = logging.getLogger(__name__)
@@ -65,6 +69,7 @@ class Delivery:
         if plan is None:
             if not (files := await step.run_sync(named_files)):
                 return
+            await self._require_mount()
             plan = await step.run_sync(self._write, files)
             try:
                 await step.save(plan)
@@ -77,6 +82,21 @@ class Delivery:
         with suppress(OSError):
             await step.run_sync(remove_tree, self._filesystem, join(self._drafts, plan.folder))
         await self._sweep()
+
+    async def _require_mount(self) -> None:
+        """A marker file would not outlast a receiver that empties the folder, so the store has the mount."""
+        place, step = self._place, self._step
+        if place.origin:
+            return
+        note = await MOUNTS.get(step.store, digest(f"{socket.gethostname()} {place.address}"))
+        known, mount = note.value.path, await step.run_sync(_mount_point, place.path)
+        if known is not None and len(mount) < len(known) and not await step.run_sync(self._is_taken, DRAFTS):
+            raise FolderUnavailableError(
+                f"{known!r} is not mounted, so nothing is delivered to {place.address!r}. "
+                f"If that is a plain folder now, make the folder {DRAFTS} in it."
+            )
+        if mount != known:
+            await note.write(step.store, KnownMount(mount), self._item.now.timestamp())
 
     def _is_operators_retry(self) -> bool:
         return [entry.what for entry in self._item.history[-1:]] == ["retried"] and self._item.attempt == 1
@@ -170,6 +190,11 @@ class Delivery:
                     logger.info("Removing the drafts in %s, which were never committed", match[0])
                     await step.run_sync(remove_tree, self._filesystem, join(self._drafts, match[0]))
             await step.run_sync(self._filesystem.remove_folder, self._drafts)
+
+
+def _mount_point(folder: str) -> str:
+    path = Path(folder).resolve()
+    return str(next(each for each in (path, *path.parents) if each == each.parent or os.path.ismount(each)))
 
 
 def _planned(record: Record) -> list[str]:

@@ -142,9 +142,10 @@ def plan(spool: Spool, tries: Sequence[tuple[Orphan, Manifest | None]]) -> Adopt
 def _drop_spare_outputs(spool: Spool, orphan: Orphan) -> None:
     """Those written after their item was filed, and the copies of those that still lie beside the inputs."""
     present = spool.contents(orphan.name)
+    is_late = is_same_store(Unique.parse(orphan.name).owner, spool.owner)  # or its record would be there
     beside = {(leaf(name), entry.size) for name, entry in present.items() if not OUTPUT.match(name)}
     for name in filter(OUTPUT.match, present):
-        if orphan.is_closed or (leaf(name), present[name].size) in beside:
+        if is_late or (leaf(name), present[name].size) in beside:
             spool.remove(orphan.name, name)
 
 

@@ -35,6 +35,8 @@ class Verifier:
         entries = self._look_at(files)
         if record.failed_in is not None:  # an `on_error` job is told of a missing or changed file too
             return FileCheck("intact", files)
+        if not (files.inputs or files.home):
+            return FileCheck("unusable", files, "It has only files that a handler wrote, and no input.")
         for ref in files.inputs:
             if ref.name not in entries:
                 return FileCheck(

@@ -38,6 +38,12 @@ class KnownFolder(NamedTuple):
     addresses: tuple[str, ...] = ()
 
 
+class KnownMount(NamedTuple):
+    """The mount point that a local folder was below."""
+
+    path: str | None = None
+
+
 class KnownArchive(NamedTuple):
     """A `done` or `failed` that has a marker file."""
 
@@ -124,6 +130,7 @@ RETENTION = Scope("retention", RetentionSettings())  # station
 
 FOLDERS = Scope("folder", KnownFolder())  # job
 ARCHIVES = Scope("archive", KnownArchive())  # "done" or "failed", the folder's id and the job
+MOUNTS = Scope("mount", KnownMount())  # a digest of the host and of a folder that it delivers to
 INTAKE = Scope("intake", Holder())  # the job whose spool that station swept last
 CLAIMS = Scope("claim", NameClaim())  # a digest of the archive and the name
 UNREADY = Scope("sightings", UnreadyFiles())  # job

@@ -137,6 +137,7 @@ class Checkpoints:
                 # The first try may have been accepted, and its answer lost.
                 is_refused = bool(await self.store.update([saved], clock.time()))
                 if is_refused and (await self.store.get([saved.id])).get(saved.id) != saved.as_updated():
+                    self._attempt.cause = "revoked"
                     raise StateError(f"This attempt at item {record.id} is no longer the valid one.")
             except StoreUnavailableError:
                 await clock.wait(STORE_RETRY, pace="routine")
