@@ -1,13 +1,17 @@
-import json
+import io
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pypdf
+import pypdfium2
 import pytest
 from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
+from support.documents import zipped
 from support.flows import drop, eventually, files_in
+from support.servers import require
 
 from jobflow import Client
 
@@ -18,8 +22,8 @@ def command(example, *arguments):
     return [sys.executable, EXAMPLES / f"{example}.py", *arguments]
 
 
-def run(example, *arguments):
-    return subprocess.run(command(example, *arguments), check=True, stdout=subprocess.PIPE, text=True).stdout
+def run(example, *arguments, typed=""):
+    return subprocess.check_output(command(example, *arguments), input=typed, text=True)
 
 
 def test_invoice_intake_reads_its_own_samples(tmp_path, monkeypatch):
@@ -73,54 +77,76 @@ async def test_the_three_ways_of_writing_priorities_run_the_same_items_in_the_sa
             assert len(passed_it) <= 1
 
 
-def scan(folder, name, text):
+def stack(*texts):
     writer = pypdf.PdfWriter()
-    page, content = writer.add_blank_page(200, 200), DecodedStreamObject()
-    content.set_data(f"BT /F 12 Tf 10 100 Td ({text}) Tj ET".encode())
-    page.replace_contents(content)
     font = {"/Type": "/Font", "/Subtype": "/Type1", "/BaseFont": "/Helvetica"}
     font = DictionaryObject({NameObject(key): NameObject(value) for key, value in font.items()})
-    page[NameObject("/Resources")] = DictionaryObject(
-        {NameObject("/Font"): DictionaryObject({NameObject("/F"): font})}
+    for text in texts:
+        page, content = writer.add_blank_page(300, 100), DecodedStreamObject()
+        content.set_data(f"BT /F 12 Tf 10 50 Td ({text}) Tj ET".encode())
+        page.replace_contents(content)
+        page[NameObject("/Resources")] = DictionaryObject(
+            {NameObject("/Font"): DictionaryObject({NameObject("/F"): font})}
+        )
+    writer.write(buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def scanned(pdf):
+    """As a picture, with no text."""
+    pypdfium2.PdfDocument(pdf)[0].render(4).to_pil().save(buffer := io.BytesIO(), "PDF", resolution=288)
+    return buffer.getvalue()
+
+
+def pages_delivered(folder):
+    return {
+        p.relative_to(folder / "erp").as_posix(): len(pypdf.PdfReader(p).pages)
+        for p in folder.glob("erp/*/*.pdf")
+    }
+
+
+def test_the_capture_line_splits_reads_delivers_and_reports(inbox, tmp_path):
+    require(shutil.which("tesseract"), "Debian's tesseract-ocr")
+    first = stack(
+        "Invoice no. 1 of 2030-01-05", "Invoice no. 1, page 2 of 2", "Rechnung Nr. 2 vom 06.01.2030"
     )
-    writer.write(folder / name)
-
-
-def exported(folder):
-    return {data["name"]: data["text"] for data in map(json.loads, files_in(folder / "export").values())}
-
-
-def test_the_capture_line_runs_on_sqlite(inbox):
-    scan(inbox, "a.pdf", "Invoice 1")
-    drop(inbox, "broken.pdf", "%PDF-1.7 and no more %%EOF")
-    run("capture_line", "all", inbox)
-    assert (exported(inbox), list(files_in(inbox / "done"))) == ({"a.pdf": "Invoice 1"}, ["a.pdf"])
-    assert b"not a readable PDF" in files_in(inbox / "failed")["broken.pdf.reason.txt"]
+    members = {"a.pdf": first, "b.pdf": scanned(stack("Invoice no. 345 of 2030-01-07")), "notes.txt": "Hello"}
+    drop(inbox, "batch.zip", zipped(**members))
+    run("capture_line", "all", tmp_path)
+    assert pages_delivered(tmp_path) == {
+        "2030-01-05/1.pdf": 2,
+        "2030-01-06/2.pdf": 1,
+        "2030-01-07/345.pdf": 1,
+    }
+    assert "Invoice no. 345" in (tmp_path / "erp/2030-01-07/345.txt").read_text()
+    [report] = files_in(tmp_path / "reports").values()
+    assert (report.count(b"delivered as"), b"notes.txt: It is not a readable PDF" in report) == (3, True)
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_the_capture_line_runs_as_a_server_and_stations_on_postgresql(
-    inbox, postgres_url, anyio_backend
+async def test_the_capture_line_runs_as_two_stations_on_postgresql(
+    inbox, tmp_path, postgres_url, anyio_backend
 ):
-    for number in range(3):
-        scan(inbox, f"{number}.pdf", f"Invoice {number}")
-    parts = [["server"], ["station", "--only", "import", "export"], ["station", "--only", "extract"]]
+    drop(inbox, "scan.pdf", stack("Invoice no. 1 of 2030-01-05"))
+    upload, shared = drop(tmp_path, "upload.pdf", stack("Invoice no. 2")), [tmp_path, "--store", postgres_url]
+    steps = [["ocr", "deliver"], ["unpack", "split", "read", "report", "send"]]
     processes = [
-        subprocess.Popen(command("capture_line", part, inbox, "--store", postgres_url, *rest))
-        for part, *rest in parts
+        subprocess.Popen(command("capture_line", "station", *shared, "--only", *only)) for only in steps
     ]
     try:
         async with Client(postgres_url) as client:
 
-            async def all_are(state):
-                return len(await client.items(state=state)) == 3
+            async def has(count, job, state):
+                return len(await client.items(job, state)) == count
 
-            await eventually(lambda: all_are("held"), seconds=60)
-            run("capture_line", "check", inbox, "--store", postgres_url)
-            await eventually(lambda: all_are("done"))
+            await eventually(lambda: has(1, "check", "held"), seconds=60)
+            run("capture_line", "upload", *shared, "--file", upload)
+            await eventually(lambda: has(2, "check", "held"))
+            run("capture_line", "check", *shared, typed="\n\n\n2030-01-06\n")
+            await eventually(lambda: has(2, "send", "done"))
     finally:
         for process in processes:
             process.terminate()
-    assert [process.wait(30) for process in processes] == [0, 0, 0]
-    assert exported(inbox) == {f"{number}.pdf": f"Invoice {number}" for number in range(3)}
-    assert len(files_in(inbox / "done")) == 3
+    assert [process.wait(30) for process in processes] == [0, 0]
+    assert pages_delivered(tmp_path) == {"2030-01-05/1.pdf": 1, "2030-01-06/2.pdf": 1}
+    assert len(files_in(tmp_path / "reports")) == 2
