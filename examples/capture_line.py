@@ -31,26 +31,25 @@ from pathlib import Path
 import anyio
 import pypdfium2 as pdfium
 
-from jobflow import Client, Deliver, Engine, Fail, File, Item, Job, Lane, Part, Split
+from jobflow import Client, Deliver, Engine, Fail, File, Item, Job, Part, Split
 from jobflow.pollers import Folder
 
 
-def capture_line(folder: Path) -> list[Job | Lane]:
+def capture_line(folder: Path) -> list[Job]:
     inbox = Folder(folder / "inbox", "*.pdf, *.zip", ignore_case=True, done="done/{created:%Y/%m}")
     erp = Deliver(folder / "erp", name="{data[date]}/{data[number]}{suffix}")
     # PDFium must not be shared by threads.
     heavy = {"run_in": "process", "concurrency": None, "timeout": "30m"}
-    steps = [
+    return [
         Job("unpack", unpack, poller=inbox, then="report"),  # a batch, whose parts are stacks
         Job("ocr", make_searchable, then="split", **heavy),  # a stack
         Job("split", split, **heavy),
         Job("read", read, then="check", **heavy),  # an invoice
+        Job.manual("check", then="deliver"),
         Job("deliver", erp),
         Job("report", report, then="send"),  # the batch again, once all of that has ended
         Job("send", Deliver(folder / "reports", "report.txt", name="{id}.txt")),
     ]
-    # Work that has begun comes first.
-    return [Lane(steps[::-1], slots=2), Job.manual("check", then="deliver")]
 
 
 # The handlers.
@@ -146,7 +145,7 @@ def report(item: Item) -> None:
     lines = [f"{item.file.name}, from {item.tags.get('sender', 'the scanner')}"]
     for stack in item.parts:
         for each in stack.parts or [stack]:
-            outcome = "delivered as {date}/{number}".format_map(each.data) if each.state == "done" else None
+            outcome = "invoice {number} of {date} was delivered".format_map(each.data) if each.state == "done" else None
             lines.append(f"{stack.data}: {outcome or each.error or each.state}")
     item.output("report.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
@@ -188,13 +187,13 @@ async def main() -> None:
 
     match options.part:
         case "all":
-            async with Engine(jobs, **places) as engine:
+            async with Engine(jobs, slots=2, **places) as engine:
                 await engine.drain()
                 await check(engine, ask=False)
                 await engine.drain()
                 print(await engine.status())
         case "station":
-            await serve(Engine(jobs, run=options.only, **places))
+            await serve(Engine(jobs, run=options.only, slots=2, **places))
         case "upload":
             async with Client(**places) as client:
                 for path in options.file:

@@ -120,7 +120,7 @@ def test_the_capture_line_splits_reads_delivers_and_reports(inbox, tmp_path):
     }
     assert "Invoice no. 345" in (tmp_path / "erp/2030-01-07/345.txt").read_text()
     [report] = files_in(tmp_path / "reports").values()
-    assert (report.count(b"delivered as"), b"notes.txt: It is not a readable PDF" in report) == (3, True)
+    assert (report.count(b"was delivered"), b"notes.txt: It is not a readable PDF" in report) == (3, True)
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
