@@ -1,5 +1,6 @@
 """Every case, with its sizes, the settings that are searched, and its targets."""
 
+from functools import partial
 from typing import Any
 
 from benchmarks.model import Row, Side, combinations
@@ -44,6 +45,26 @@ def _sqlite() -> dict[str, list[Row]]:
         "folder": [Row(files, *RATE, folder, by_hand, target=">= 1")],
         "folder-slow": [Row(f"{files}, slow disk", *RATE, *slow_folder, target=">= 5")],
     }
+
+
+def _flow() -> dict[str, list[Row]]:
+    cases: dict[str, list[Row]] = {"rate": [], "ordered": [], "blocked": []}
+    for store in ("SQLite", "PostgreSQL"):
+        side = partial(Side, postgres=store == "PostgreSQL")
+        limited = side("jobflow", "flow.rate", {"n": 1000, "per_second": 100})
+        plain = side("unordered", "flow.ordered", {"n": ITEMS, "ordered_by": None})
+        ordered = side("none blocked", "flow.ordered", {"n": ITEMS, "ordered_by": "value"})
+        blocked = side("jobflow", "flow.ordered", ordered.settings | {"blocked": MILLION})
+        cases["rate"].append(
+            Row(f"{store}, a backlog at 100/s", "percent", "% of it", limited, target=">= 95")
+        )
+        cases["ordered"].append(
+            Row(f"{store}, ordered by 10,000 values", *RATE, ordered, plain, target=">= 0.5")
+        )
+        cases["blocked"].append(
+            Row(f"{store}, the same with 1,000,000 behind one more", *RATE, blocked, ordered, target=">= 0.8")
+        )
+    return cases
 
 
 def _postgres() -> dict[str, list[Row]]:

@@ -145,7 +145,11 @@ def report(item: Item) -> None:
     lines = [f"{item.file.name}, from {item.tags.get('sender', 'the scanner')}"]
     for stack in item.parts:
         for each in stack.parts or [stack]:
-            outcome = "invoice {number} of {date} was delivered".format_map(each.data) if each.state == "done" else None
+            outcome = (
+                "invoice {number} of {date} was delivered".format_map(each.data)
+                if each.state == "done"
+                else None
+            )
             lines.append(f"{stack.data}: {outcome or each.error or each.state}")
     item.output("report.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
 

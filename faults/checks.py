@@ -54,6 +54,9 @@ async def come_to_rest(world, viewer, *unswept):
             if item.state == "held":
                 with suppress(StateError):
                     await viewer.release(item)
+            elif (item.job, item.state) == ("convert", "failed"):  # it may hold up its line
+                with suppress(StateError):
+                    await viewer.retry(item)
         if left := _work_left(world, items):
             swept = False
         elif swept and all(path.startswith(unswept) for path in _private_files(world)):

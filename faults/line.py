@@ -5,6 +5,7 @@ Every attempt writes contents of its own, so the files at the end show which att
 
 import asyncio
 import itertools
+from bisect import insort
 from collections import Counter
 from contextlib import suppress
 from functools import partial
@@ -18,6 +19,7 @@ from faults.people import carry, put_foreign
 from faults.scheduler import Process
 from faults.world import STORM, World
 from jobflow import (
+    Breaker,
     Client,
     Deliver,
     Fail,
@@ -32,6 +34,7 @@ from jobflow import (
 from jobflow.pollers import Destination
 
 MARKER = ".ok"
+RATE, SPAN = 2, 3
 
 
 class Line(World):
@@ -49,6 +52,10 @@ class Line(World):
         self._made = set()  # all contents that were ever written whole
         self._received = Counter()
         self._taken_names = set()
+        flow = {"rate": f"{RATE}/{SPAN}s", "ordered_by": "line", "breaker": Breaker(2, 3)}
+        self._flow = {name: value for name, value in flow.items() if random.random() < 0.5}
+        self._starts = []  # of the attempts to convert
+        self._first_tries = {}  # by item
 
     def narrowed(self, scenario):
         return attrs.evolve(
@@ -101,7 +108,7 @@ class Line(World):
         then = "report" if self.scenario.steps > 1 else None
         return [
             job("first", partial(self._split, process), poller=self.folder(process, host), then=then),
-            job("convert", partial(self._convert, process), then="deliver"),
+            job("convert", partial(self._convert, process), then="deliver", **self._flow),
             job("deliver", Deliver(f"/host{host}/erp", marker=self._marker, filesystem=erp)),
             job("report", partial(self._report, process)),
         ]
@@ -123,11 +130,23 @@ class Line(World):
     def _split(self, process, item):
         output, count = self._work(process, item), self.random.choice([0, 1, 2, 2])
         parts = (
-            Part(tags={"of": count, "with": output}, files={"page": self._new("page")}) for _ in range(count)
+            Part(
+                tags={"of": count, "with": output, "line": self.random.choice("aab")},
+                files={"page": self._new("page")},
+            )
+            for _ in range(count)
         )
         return Split(parts, to="convert")
 
     def _convert(self, process, item):
+        self._first_tries.setdefault(item.id, next(self._tries))
+        # A process that is stopped just before a handler begins it late.
+        is_prompt = {"pause", "hang"}.isdisjoint(self.scenario.faults)
+        insort(self._starts, process.clock.time() if is_prompt else item.record.started)
+        if "rate" in self._flow and any(
+            b - a < SPAN for a, b in zip(self._starts, self._starts[RATE:], strict=False)
+        ):
+            self.scheduler.fail("over the rate", repr(self._starts))
         output = self._work(process, item)
         holds = "hold" in self.scenario.habits and not self.handlers.mended and self.random.random() < 0.5
         return Hold("look at it", output) if holds else output
@@ -193,6 +212,7 @@ class Line(World):
             await checks.come_to_rest(self, viewer)
             self.ledger.check_at_rest()
             self._check_deliveries(await self._check_items(process, viewer))
+            self._check_order(await viewer.items())
             for line in (await viewer.audit()).faults:
                 self.scheduler.fail("audit", line)
 
@@ -222,6 +242,14 @@ class Line(World):
         if differing := [content for content in self._made if found[content] != expected[content]]:
             fail("astray", repr({content: self.ledger.places()[content] for content in sorted(differing)}))
         return owed
+
+    def _check_order(self, items):
+        """No part was tried until the one before it had been for the last time. A cancel gives up its place."""
+        parts = [item for item in items if item.parent and "cancelled" not in [e.what for e in item.history]]
+        for ahead, behind in itertools.combinations(parts if "ordered_by" in self._flow else (), 2):
+            is_in_line = ahead.tags["line"] == behind.tags["line"]
+            if is_in_line and self._first_tries[behind.id] < int(ahead.data.strip("text .")):
+                self.scheduler.fail("out of order", f"{behind.id} before {ahead.id}")
 
     def _is_filed(self, path):
         return path.startswith(self.at_rest) and not is_private(path)

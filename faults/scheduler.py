@@ -62,7 +62,7 @@ class Scheduler:
             runnable = [p for p in self.processes if (p.callbacks or p.threads) and not p.suspended]
             if not runnable:
                 at, _, action = heapq.heappop(self._timers)
-                self.now, turns = max(self.now, at), 0
+                self.now, turns = max(self.now, at), turns * (at < self.now + 1e-6)
                 action()
             elif (turns := turns + 1) > MAX_TURNS_AT_ONE_INSTANT:
                 self.fail("spin", f"{runnable[0].name} is busy, and no time passes")

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from jobflow.model.job import Job
     from jobflow.model.lane import Lane
     from jobflow.model.notes import JobState
-    from jobflow.model.outcomes import Fail, Goto, Hold, Part, Retry, Snooze, Split
+    from jobflow.model.outcomes import Fail, Goto, Hold, Part, Pause, Retry, Snooze, Split
     from jobflow.model.poller import Poller
-    from jobflow.model.retry import Exponential, RetryPolicy
+    from jobflow.model.retry import Breaker, Exponential, RetryPolicy
     from jobflow.model.schedule import Schedule
     from jobflow.protocols.clock import Bell, Clock, Pace
     from jobflow.protocols.filesystem import Entry, FileChangedError, FileSystem
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Audit",
     "Bell",
+    "Breaker",
     "Client",
     "Clock",
     "Condition",
@@ -70,6 +71,7 @@ __all__ = [
     "NotFoundError",
     "Pace",
     "Part",
+    "Pause",
     "Poller",
     "Registry",
     "Retry",
@@ -110,9 +112,9 @@ _HOMES = {
     "model.job": "Job",
     "model.lane": "Lane",
     "model.notes": "JobState",
-    "model.outcomes": "Fail Goto Hold Part Retry Snooze Split",
+    "model.outcomes": "Fail Goto Hold Part Pause Retry Snooze Split",
     "model.poller": "Poller",
-    "model.retry": "Exponential RetryPolicy",
+    "model.retry": "Breaker Exponential RetryPolicy",
     "model.schedule": "Schedule",
     "protocols.store": "Store",
     "engine": "Engine Summary",

@@ -1,6 +1,8 @@
 """The typed events of `Engine.events()` and `Engine.subscribe()`."""
 
 from jobflow.model.events import (
+    AlertRaised,
+    AlertResolved,
     AttemptEnded,
     AttemptStarted,
     Event,
@@ -19,6 +21,8 @@ from jobflow.model.events import (
 )
 
 __all__ = [
+    "AlertRaised",
+    "AlertResolved",
     "AttemptEnded",
     "AttemptStarted",
     "Event",

@@ -1,7 +1,7 @@
 """OpenTelemetry traces and metrics, with the extra `otel`."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import count
 from typing import Any, Protocol
 
@@ -16,12 +16,13 @@ from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from jobflow.client.client import Client
+from jobflow.client.overview import Overview, read_overview
+from jobflow.client.status import problems_in
 from jobflow.engine import Engine
 from jobflow.engine.shared.hooks import CallNext, Monitor
 from jobflow.model import events
 from jobflow.model.item import Item
-from jobflow.model.outcomes import Snooze
-from jobflow.protocols.store import Tally
+from jobflow.model.outcomes import Pause, Snooze
 from jobflow.values import checks
 from jobflow.values.data import describe_error
 
@@ -92,7 +93,7 @@ class _Spans:
         ) as span:
             try:
                 return await call_next(item)
-            except Snooze:
+            except (Snooze, Pause):
                 raise
             except BaseException as error:
                 if not item.should_stop:
@@ -106,13 +107,38 @@ class _Spans:
                     span.set_status(trace.StatusCode.ERROR, "It timed out or was told to stop.")
 
 
+def _backlog(overview: Overview, job: str) -> float:
+    return overview.due(job) + overview.behind(job)
+
+
+def _age(overview: Overview, job: str) -> float:
+    return max(0, overview.now - (overview.oldest_due(job) or overview.now))
+
+
+def _is_open(overview: Overview, job: str) -> float:
+    return int(job in overview.gates and overview.gates[job].opened_at is not None)
+
+
+#: By name: the unit, the description, and the value for one job.
+_JOB_GAUGES: dict[str, tuple[str, str, Callable[[Overview, str], float]]] = {
+    "backlog": ("{item}", "Items waiting and due", _backlog),
+    "backlog.age": ("s", "The longest of those waits", _age),
+    "held": ("{item}", "Items that wait for a person", lambda overview, job: overview.count(job, "held")),
+    "failed": ("{item}", "Items that have failed", lambda overview, job: overview.count(job, "failed")),
+    "breakers.open": ("{breaker}", "Whether the breaker is open", _is_open),
+}
+_GAUGES: dict[str, tuple[str, str, Callable[[Overview], float]]] = {
+    "problems": ("{problem}", "Problems in status()", lambda overview: len(list(problems_in(overview)))),
+    "engines": ("{engine}", "Engines that are alive", lambda overview: len(overview.reports)),
+}
+
+
 class _Metrics(Monitor):
     """A subscriber that turns an engine's events into metrics, and counts the backlog at intervals."""
 
     def __init__(self, meter: metrics.Meter, engine: Engine) -> None:
         self._session = engine._session
-        self._waiting: Sequence[Tally] = ()
-        self._counted_at = 0.0
+        self._overview: Overview | None = None
         self._outcomes = meter.create_counter("jobflow.attempts", "{attempt}", "Attempts that ended")
         self._dropped = meter.create_counter("jobflow.events.dropped", "{event}", "Events missing from these")
         self._waits = meter.create_histogram(
@@ -124,8 +150,14 @@ class _Metrics(Monitor):
             "From starting to being recorded",
             explicit_bucket_boundaries_advisory=_SECONDS,
         )
-        meter.create_observable_gauge("jobflow.backlog", [self._backlog], "{item}", "Items waiting and due")
-        meter.create_observable_gauge("jobflow.backlog.age", [self._age], "s", "The longest of those waits")
+        for name, (unit, description, of_job) in _JOB_GAUGES.items():
+            meter.create_observable_gauge(
+                f"jobflow.{name}", [partial(self._by_job, of_job)], unit, description
+            )
+        for name, (unit, description, of_all) in _GAUGES.items():
+            meter.create_observable_gauge(
+                f"jobflow.{name}", [partial(self._overall, of_all)], unit, description
+            )
 
     async def __call__(self, event: events.Event) -> None:
         match event:
@@ -142,26 +174,21 @@ class _Metrics(Monitor):
                 self._dropped.add(event.count)
 
     async def run(self) -> None:
-        """Count the backlog ahead of time: a gauge's callback may run on the event loop, and cannot wait."""
-        session = self._session
+        """Count ahead of time: a gauge's callback may run on the event loop, and cannot wait."""
         try:
             while True:
-                now, waiting = session.clock.time(), list[Tally]()
-                with suppress(StoreUnavailableError):
-                    tallies = await session.store.tally(now)
-                    idle = {job: Tally(job, "waiting", 0, 0, None) for job in session.catalog.entries}
-                    waiting += (idle | {t.job: t for t in tallies if t.state == "waiting"}).values()
-                self._waiting, self._counted_at = waiting, now
-                await session.clock.wait(BACKLOG_INTERVAL, pace="routine")
+                try:
+                    self._overview = await read_overview(self._session, idle_jobs=False)
+                except StoreUnavailableError:
+                    self._overview = None
+                await self._session.clock.wait(BACKLOG_INTERVAL, pace="routine")
         finally:
-            self._waiting = ()
+            self._overview = None
 
-    def _backlog(self, _: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
-        return [metrics.Observation(tally.due, {"jobflow.job": tally.job}) for tally in self._waiting]
+    def _by_job(self, value: Callable[[Overview, str], float], _: object) -> Iterable[metrics.Observation]:
+        if (overview := self._overview) is not None:
+            for job in {**overview.entries, **overview.tallies}:
+                yield metrics.Observation(value(overview, job), {"jobflow.job": job})
 
-    def _age(self, _: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
-        now = self._counted_at
-        return [
-            metrics.Observation(max(0, now - (tally.oldest_due or now)), {"jobflow.job": tally.job})
-            for tally in self._waiting
-        ]
+    def _overall(self, value: Callable[[Overview], float], _: object) -> Iterable[metrics.Observation]:
+        return [] if (overview := self._overview) is None else [metrics.Observation(value(overview))]

@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from support.flows import forever, nothing
 
-from jobflow import Client, ConfigError, Engine, Job, RetryPolicy, Snooze, blocking
+from jobflow import Breaker, Client, ConfigError, Engine, Job, RetryPolicy, Snooze, blocking
 from jobflow.otel import instrument
 
 
@@ -103,6 +103,23 @@ async def test_metrics_give_the_backlog_the_waits_and_the_outcomes(telemetry, cl
     assert telemetry.metric("jobflow.wait", "sum") == {"work": 0 + 20 + 40}
     assert telemetry.metric("jobflow.duration", "sum") == {"work done": 60}
     assert telemetry.metric("jobflow.backlog") == {}
+
+
+async def test_gauges_count_what_needs_a_person(telemetry, clock):
+    jobs = [
+        Job.manual("check"),
+        Job("book", lambda: 1 / 0, breaker=Breaker(failures=1)),
+        Job("read", lambda: 1 / 0, retry=RetryPolicy(retries=0)),
+    ]
+    async with telemetry.watch(Engine(jobs, store=":memory:", clock=clock)) as engine:
+        for job in jobs:
+            await engine.submit(job)
+        await clock.advance(15)
+        gauges = [telemetry.metric(f"jobflow.{name}") for name in ("held", "breakers.open", "failed")]
+        assert [[job for job, value in gauge.items() if value] for gauge in gauges] == [
+            [j.name] for j in jobs
+        ]
+        assert telemetry.metric("jobflow.problems") == telemetry.metric("jobflow.engines") == {"": 1}
 
 
 def test_a_running_blocking_engine_and_a_thread_pool_are_traced_too(telemetry):

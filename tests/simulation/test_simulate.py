@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 import pandas
 import pytest
 
-from jobflow import Condition, ConfigError, Fail, Job, Lane, Retry, RetryPolicy
+from jobflow import Breaker, Condition, ConfigError, Fail, Job, Lane, Retry, RetryPolicy
 from jobflow.conditions import During, FileAvailable, ItemAvailable, When
 from jobflow.pollers import Folder, Query
 from jobflow.schedules import Every, OnEvent
@@ -216,6 +216,26 @@ def test_a_parent_goes_on_when_its_parts_have_ended(step, stacks):
 
     split, ocr, report = result.jobs.values()
     assert (split.arrived, split.done, ocr.arrived, report.done) == (10, stacks, 120, stacks)
+
+
+@pytest.mark.parametrize(("settings", "done"), [({"rate": "10/10m"}, 60), ({"ordered_by": "supplier"}, 120)])
+def test_a_rate_and_an_order_hold(settings, done):
+    result = simulate(
+        [Job("book", print, concurrency=None, overdue="30m", **settings)],
+        arrivals={"book": Arrivals(backlog=500, tags={"supplier": "a"})},
+        handling={"book": "30s"},
+        stations=Station(count=2),
+        duration="1h",
+    )
+
+    assert (result.jobs["book"].done, "overdue" in result.problems[0]) == (done, True)
+
+
+def test_a_breaker_holds():
+    settings = {"arrivals": {"book": Arrivals(backlog=50)}, "handling": {"book": 0}, "duration": "1h"}
+    result = simulate([Job("book", print, breaker=Breaker(5, "10m"))], failures={"book": 1}, **settings)
+
+    assert (result.jobs["book"].failed, result.stations["station"].attempts) == (0, 5 + 6)
 
 
 def test_branches_and_manual_steps_route_items():

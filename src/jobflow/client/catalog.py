@@ -68,6 +68,8 @@ def entry_for(
         manual=job.is_manual,
         then=job.then,
         concurrency=job.concurrency,
+        rate=job.rate,
+        ordered_by=job.ordered_by,
         definition=definition,
         schedule_identity=identity,
         ran_out=earlier.ran_out if earlier and state == "finished" else None,

@@ -61,6 +61,7 @@ def check(jobs_and_lanes: Iterable[Job | Lane], *, elsewhere: Collection[str] = 
     faults = [
         *_repeats(listed, lanes),
         *_unknown_names(jobs, lanes, elsewhere),
+        *_flow(listed),
         *overlaps(views),
         *_folder_loops(views),
         *_Conditions(jobs, views).faults(),
@@ -104,6 +105,21 @@ def _unknown_names(
     for name in (name for lane in lanes for name in lane.names):
         if name not in jobs and name not in elsewhere:
             yield Fault(f"A lane lists the unknown job {name!r}.{did_you_mean(name, jobs)}", (name,))
+
+
+def _flow(jobs: Sequence[Job]) -> Iterator[Fault]:
+    for job in jobs:
+        if job.ordered_by and job.slots_only:
+            message = (
+                f"{job.name!r} has ordered_by, but the items of its schedule have no tags. Drop ordered_by."
+            )
+            yield Fault(message, (job.name,))
+        if job.ordered_by and job.then == job.name:
+            message = f"{job.name!r} sends items to itself, so ordered_by would never let a second one run."
+            yield Fault(message, (job.name,))
+        if job.breaker and not job.retry.on:
+            message = f"{job.name!r} has a breaker, but its retry policy covers no errors for that to count."
+            yield Fault(message, (job.name,), certain=False)
 
 
 def overlaps(views: Mapping[str, FolderView]) -> Iterator[Fault]:

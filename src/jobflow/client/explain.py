@@ -18,6 +18,7 @@ from jobflow.display.characters import visible
 from jobflow.display.printable import Printable
 from jobflow.files.names import composed, leaf, spellings
 from jobflow.files.patterns import TEMPORARY, Patterns
+from jobflow.model import outages
 from jobflow.model.eligibility import allowance, inactive
 from jobflow.model.fileset import SPOOLED, TAKEN, FileSet, home_of
 from jobflow.model.item import NOT_DUE, UNFINISHED, Item
@@ -108,7 +109,20 @@ async def _wait_of(session: Session, overview: Overview, record: Record) -> Wait
         if awaited := list(filter(is_open, parts)):
             detail = f"waits for {len(awaited):,} of its {len(parts):,} parts: {listed(awaited)}"
             return Wait("parts", detail, blocker=awaited[0].id)
+    if record.state == "waiting" and (first := await session.store.ahead_of(record.id)):
+        ahead = _item_wait(overview, first)
+        detail = (
+            f"is behind item {first.id}, the first with {line_of(overview, record)}, which {ahead.detail}"
+        )
+        return Wait("ordered", detail, ahead.until, first.id)
     return _item_wait(overview, record)
+
+
+def line_of(overview: Overview, record: Record) -> str:
+    """The tag and value by which it is ordered."""
+    entry = overview.entries.get(record.job)
+    tag = (entry and entry.ordered_by) or ""
+    return f"{tag}={Item(record).tags.get(tag)!r}"
 
 
 def explain_left_files(overview: Overview) -> Iterator[Explanation]:
@@ -128,6 +142,8 @@ def job_wait(overview: Overview, job: str) -> Wait:
         return Wait("job_state", f"is in the state {entry.state!r}, and only an active job works")
     if overview.due(job) and (obstacle := _obstacle(overview, job)):
         return obstacle._replace(detail=f"waits because {obstacle.detail}")
+    if not running and (gate := overview.closed_gate(job)) and gate.reason != "rate":
+        return gate._replace(detail=f"waits because {gate.detail}")
     if running or overview.due(job):
         return Wait("running", f"is running {running} item(s), with {overview.due(job)} more due")
     position = overview.position(job)
@@ -136,6 +152,11 @@ def job_wait(overview: Overview, job: str) -> Wait:
         return Wait("last_slot", detail, blocker=position.last_item)
     if problem := _problem(overview, job):
         return Wait("problem", f"has a problem: {problem}")
+    if first := next((record for record in overview.holding_up if record.job == job), None):
+        detail = (
+            f"has {overview.behind(job):,} item(s) behind others, such as {first.id}, which is {first.state}"
+        )
+        return Wait("ordered", detail, blocker=first.id)
     if overview.oldest_due(job) == NOT_DUE:
         return Wait("parts", f"has {overview.count(job, 'waiting')} item(s) waiting for parts or other items")
     if overview.count(job, "waiting"):
@@ -165,7 +186,7 @@ def _obstacle(overview: Overview, job: str) -> Wait | None:
     if job not in overview.runners:
         if entry is not None and entry.state != "active":
             return inactive(job, entry.state)
-        return Wait("no_engine", f"no engine serves {job!r}")
+        return overview.closed_gate(job) or Wait("no_engine", f"no engine serves {job!r}")
     waits = [allowance(overview.situation(job, station)).why_not for station in overview.runners[job]]
     # An engine that is only full will run the items, whatever holds the others back.
     return max(filter(None, waits), key=lambda wait: wait.reason == "no_slot") if all(waits) else None
@@ -193,6 +214,10 @@ def _item_wait(overview: Overview, record: Record) -> Wait:
                 return Wait(
                     "not_ready", f"is not ready: {record.reason or 'it was just adopted'}", record.due
                 )
+            if record.waits_for in outages.WAITS:
+                gate = overview.closed_gate(record.job)
+                detail = f"waits for the breaker of {record.job!r}, since {record.reason}"
+                return Wait("breaker", detail, gate.until if gate else record.due, record.job)
             if record.waits_for == "retry_delay":
                 return Wait("retry_delay", f"waits for a retry because {record.reason}", record.due)
             return Wait(

@@ -8,11 +8,15 @@ import attrs
 from jobflow.client.session import Session
 from jobflow.model.eligibility import Situation
 from jobflow.model.fileset import TAKEN, FileState
+from jobflow.model.gate import Gate
 from jobflow.model.item import UNFINISHED
-from jobflow.model.notes import JobEntry, Position
-from jobflow.model.reports import PollReport, Profile, Report
+from jobflow.model.notes import Alert, JobEntry, Position
+from jobflow.model.reports import PollReport, Profile, Report, Wait
 from jobflow.protocols.store import Lease, Record, Tally, Where
-from jobflow.state.scopes import LOCKS, POSITIONS, PROFILES, REPORTS
+from jobflow.state.scopes import ALERTS, GATES, LOCKS, POSITIONS, PROFILES, REPORTS
+
+#: How many of a job's failures, and of its values that wait for a person, `status` names.
+MAX_NAMED = 5
 
 
 @attrs.frozen(kw_only=True)
@@ -33,6 +37,9 @@ class Overview:
     lookers: Mapping[str, Sequence[str]]  # and those that may look for its work
     served: Collection[str]  # the jobs that a live engine has
     deserted: Collection[str]  # the others, if items still need the folders that they took files into
+    gates: Mapping[str, Gate]
+    alerts: Mapping[str, Alert]  # the episodes, by their notes' names
+    holding_up: Sequence[Record]  # some of the held or failed items that others are behind
     late: Collection[str]  # the jobs whose slot waits for the item of the last one
 
     def count(self, job: str, state: str) -> int:
@@ -42,6 +49,14 @@ class Overview:
     def due(self, job: str) -> int:
         tally = self.tallies.get(job, {}).get("waiting")
         return tally.due if tally else 0
+
+    def behind(self, job: str) -> int:
+        tally = self.tallies.get(job, {}).get("waiting")
+        return tally.behind if tally else 0
+
+    def closed_gate(self, job: str) -> Wait | None:
+        entry = self.entries.get(job)
+        return self.gates[job].wait(job, entry and entry.rate, self.now) if job in self.gates else None
 
     def oldest_due(self, job: str) -> float | None:
         tally = self.tallies.get(job, {}).get("waiting")
@@ -71,6 +86,7 @@ class Overview:
             running=len(self.running.get(job, ())),
             slots=profile.slots,
             busy_slots=self.load[station],
+            gate=self.closed_gate(job),
         )
 
     def intake(self, job: str) -> PollReport:
@@ -125,6 +141,14 @@ async def read_overview(session: Session, *, idle_jobs: bool = True) -> Overview
         lookers=dict(lookers),
         served=served,
         deserted=await _deserted(session, served, has_engines=bool(live)),
+        gates={note.name: note.value for note in await GATES.read(store)},
+        alerts={note.name: note.value for note in await ALERTS.read(store) if note.value.message},
+        holding_up=[
+            record
+            for job, states in tallies.items()
+            if "waiting" in states and states["waiting"].behind
+            for record in await store.find(Where(job, states=["held", "failed"], holding_up=True), MAX_NAMED)
+        ],
         late={behind[record.id] for record in last_items.values() if record.ended is None},
     )
 

@@ -1,17 +1,19 @@
 """Working out a `Status` from what the store holds."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
+from typing import Any
 
 from jobflow.client.catalog import SYSTEM_JOBS
-from jobflow.client.explain import job_wait
-from jobflow.client.overview import Overview, read_overview
+from jobflow.client.explain import job_wait, line_of
+from jobflow.client.overview import MAX_NAMED, Overview, read_overview
 from jobflow.client.session import Session
 from jobflow.client.status_values import JobStatus, Lock, Problem, StationStatus, Status
 from jobflow.model.item import State
 from jobflow.model.notes import FINAL_STATES, JobState
 from jobflow.model.reports import ReportedProblem
+from jobflow.protocols.store import Where
 from jobflow.values.errors import StoreUnavailableError
 from jobflow.values.times import from_timestamp
 
@@ -20,15 +22,29 @@ async def gather_status(session: Session) -> Status:
     try:
         await session.prepare()
         overview = await read_overview(session)
+        samples = {job: await _samples(session, overview, job) for job in overview.tallies}
     except StoreUnavailableError as error:
         reported = [problem for report in session.own_reports().values() for problem in report.problems]
         problems = [_problem(each, None) for each in reported] or [Problem(str(error), None, None, None)]
         return Status(at=session.clock.now(), jobs={}, stations=(), problems=problems)
-    return await session.threads.run_if_large(len(overview.entries), _status, overview)
+    return await session.threads.run_if_large(len(overview.entries), _status, overview, samples)
 
 
-def _status(overview: Overview) -> Status:
-    jobs = {name: _job(overview, name) for name in {**overview.entries, **overview.tallies}}
+async def _samples(session: Session, overview: Overview, job: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if overview.count(job, "held"):
+        held = await session.store.find(Where(job, states=["held"]), 1)
+        found["oldest_held"] = next(map(session.item, held), None)
+    if overview.count(job, "failed"):
+        failed = await session.store.find(Where(job, states=["failed"], newest_first=True), MAX_NAMED)
+        found["recent_failures"] = list(map(session.item, failed))
+    return found
+
+
+def _status(overview: Overview, samples: Mapping[str, dict[str, Any]]) -> Status:
+    jobs = {
+        name: _job(overview, name, samples.get(name, {})) for name in {**overview.entries, **overview.tallies}
+    }
     for name, purpose in SYSTEM_JOBS.items():
         jobs[name] = JobStatus(name=name, state=JobState.ACTIVE, source="system", doing=purpose)
     return Status(
@@ -39,7 +55,7 @@ def _status(overview: Overview) -> Status:
     )
 
 
-def _job(overview: Overview, name: str) -> JobStatus:
+def _job(overview: Overview, name: str, samples: dict[str, Any]) -> JobStatus:
     entry = overview.entries.get(name)
     locks = [
         Lock("item", record.id, record.station or "", from_timestamp(overview.lease_end(record.station)))
@@ -57,11 +73,12 @@ def _job(overview: Overview, name: str) -> JobStatus:
         schedule=entry.schedule if entry else None,
         next_slot=from_timestamp(overview.position(name).next_slot) if scheduled else None,
         counts={state.value: overview.count(name, state) for state in State},
-        backlog=overview.due(name),
+        backlog=overview.due(name) + overview.behind(name),
         oldest_wait=None if oldest is None else timedelta(seconds=max(0, overview.now - oldest)),
         per_minute=sum(report.recent.get(name, 0) for report in overview.reports.values()),
         locks=locks,
         intake=overview.intake(name),
+        **samples,
     )
 
 
@@ -107,6 +124,17 @@ def problems_in(overview: Overview) -> Iterator[Problem]:
     for job in overview.tallies:
         if message := _why_stuck(overview, job):
             yield Problem(message, job, None, None)
+    for name, alert in overview.alerts.items():
+        # That of a job which the running engines no longer have would never be resolved.
+        if (job := name.partition(" ")[2]) in (overview.served or overview.entries):
+            yield Problem(alert.message, job, None, from_timestamp(alert.since))
+    for record in overview.holding_up:
+        cure = "Release" if record.state == "held" else "Retry"
+        message = (
+            f"The items of {record.job!r} with {line_of(overview, record)} wait for item {record.id}, "
+            f"which is {record.state}. {cure} or cancel it."
+        )
+        yield Problem(message, record.job, None, None)
     for job in overview.deserted:
         message = (
             f"Items need their files in the folders of {job!r}, and no engine has that job. "

@@ -8,7 +8,7 @@ import attrs
 
 from jobflow.display.blocks import Block, Cell, Marked, Table, counted, marked
 from jobflow.display.printable import Printable
-from jobflow.model.item import State
+from jobflow.model.item import Item, State
 from jobflow.model.notes import JobState
 from jobflow.model.reports import PollReport
 from jobflow.values.times import format_instant, from_timestamp
@@ -52,6 +52,8 @@ class JobStatus:
     per_minute: float = 0  # items that left this step lately
     locks: Sequence[Lock] = ()
     intake: PollReport = attrs.Factory(PollReport)
+    oldest_held: Item | None = None
+    recent_failures: Sequence[Item] = ()  # the newest few items that are failed
 
 
 @attrs.frozen(kw_only=True)
@@ -117,6 +119,17 @@ def status_blocks(status: Status) -> Iterator[Block]:
         "Jobs",
     )
     yield _items(jobs)
+    yield Table(
+        [item for job in jobs for item in (job.oldest_held, *job.recent_failures) if item],
+        {
+            "job": lambda item: item.job,
+            "item": lambda item: item.id,
+            "state": lambda item: marked(item.state),
+            "since": lambda item: item.history[-1].at if item.history else item.created_at,
+            "why": lambda item: item.reason or item.error,
+        },
+        "Oldest held, and recent failures",
+    )
     yield from _files(jobs)
     yield _locks(jobs)
     yield _stations(status)

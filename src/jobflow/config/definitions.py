@@ -77,9 +77,11 @@ def read_job(reader: Reader, name: str, table: dict[str, Any], place: Place) -> 
     settings = _job_settings()
     if kind is MANUAL:
         for setting in [
-            setting for setting in table if setting in settings and setting not in ("kind", "then")
+            setting for setting in table if setting in settings and setting not in ("kind", "then", "overdue")
         ]:
-            reader.wrong((*place, setting), "A manual step runs nothing, so its only setting is then.")
+            reader.wrong(
+                (*place, setting), "A manual step runs nothing, so its only settings are then and overdue."
+            )
     values, places = reader.arguments(settings, {k: v for k, v in table.items() if k != "config"}, place)
     values.pop("kind", None)
     values["config"] = _config(reader, kind, table.get("config"), (*place, "config"))

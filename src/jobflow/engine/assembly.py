@@ -7,6 +7,7 @@ from jobflow.engine.intake.idle_scanner import IdleScanner
 from jobflow.engine.intake.locks import Locks
 from jobflow.engine.intake.pollers import Pollers
 from jobflow.engine.intake.scheduler import Scheduler
+from jobflow.engine.maintenance.alerts import Alerts
 from jobflow.engine.maintenance.clock_watch import ClockWatch
 from jobflow.engine.maintenance.finalizer import Finalizer
 from jobflow.engine.maintenance.heartbeat import Heartbeat
@@ -42,6 +43,7 @@ def assemble(runtime: Runtime, loader: JobLoader) -> list[Service]:
         Pollers(runtime, loader, locks, mounts, idle_scanner),
         idle_scanner,
         Scheduler(runtime),
+        Alerts(runtime),
         # are run,
         Dispatcher(runtime, runner, lanes),
         runner,

@@ -127,7 +127,7 @@ class Drain:
         for job in filter(eligibility.may_run, overview.tallies):
             states = ["running"] if eligibility.is_held_by_lane(job) else ["running", "waiting"]
             count = overview.count(job, "running") + (overview.due(job) if "waiting" in states else 0)
-            if count and not await self._are_of_later_slots(Where(job=job, states=states), count):
+            if count and not await self._are_of_later_slots(Where(job, states=states, behind=False), count):
                 return False
         return not self._busy() and self._looked_after == self._runtime.activity.work_done
 
@@ -167,6 +167,10 @@ class Drain:
             if await service.catch_up():
                 self._looked_after = None
                 return _RECHECK
+        for job, wait in list(runtime.eligibility.closed_gates.items()):
+            if wait.until and runtime.jobs.runs(job) and (self._retries or runtime.eligibility.may_run(job)):
+                ready = await runtime.store.find(Where(job, ready=True), 1)
+                later += [wait.until] if await self._awaited(ready) else []
         if self._busy() or work_done != runtime.activity.work_done:
             return 0
         return max(0, min(later) - runtime.clock.time()) if later else None
@@ -176,7 +180,7 @@ class Drain:
         runtime, now = self._runtime, self._runtime.clock.time()
         if not (self._retries or any(isinstance(job.poller, FilePoller) for job in runtime.jobs.values())):
             return []
-        where = Where(states=["waiting"], file_states=None if self._retries else _MAY_SETTLE)
+        where = Where(states=["waiting"], behind=False, file_states=None if self._retries else _MAY_SETTLE)
         return [
             record
             async for page in pages(runtime.store, where)

@@ -53,6 +53,8 @@ class Engine(Client):
         poll: The jobs whose pollers and schedules this engine runs. Default: all.
         slots: The most items that this engine runs at once. Default: 64.
         on_error: The job for failed items whose own job names none. Default: none.
+        on_alert: The job that gets one item for each alert, with its `kind`, `job` and `message`. Default:
+            none.
         kinds: The handlers and other classes that stored jobs may name: a dict of handlers or `Kind`s by
             name, or a `Registry`. Default: only the built-in ones and those of installed plugins.
         roles: Functions that give a context manager, by the names that `Job(role=...)` uses. Default: none.
@@ -97,6 +99,7 @@ class Engine(Client):
         lease: Duration = "30s",
         grace: Duration = "10s",
         on_error: Job | str | None = None,
+        on_alert: Job | str | None = None,
         keep_records: Duration = "30d",
         poll_interval: Duration = 0.5,
         max_per_poll: int = 100,
@@ -124,6 +127,7 @@ class Engine(Client):
             lease=duration(lease, "lease", positive=True).total_seconds(),
             grace=duration(grace, "grace").total_seconds(),
             on_error=None if on_error is None else checks.job_name(on_error, "on_error"),
+            on_alert=None if on_alert is None else checks.job_name(on_alert, "on_alert"),
             keep_records=keep.total_seconds() if isinstance(keep, timedelta) else None,
             poll_interval=duration(poll_interval, "poll_interval", positive=True).total_seconds(),
             max_per_poll=max_per_poll,

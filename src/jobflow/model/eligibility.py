@@ -25,6 +25,7 @@ class Situation(NamedTuple):
     slots: int  # the engine's
     busy_slots: int
     lane_room: float = math.inf  # how many its lane lets it start
+    gate: Wait | None = None  # a pause, an open breaker, or its rate
 
 
 class Allowance(NamedTuple):
@@ -46,6 +47,10 @@ def _seat(it: Situation) -> float | Wait:
     return math.inf if it.seated else Wait("no_seat", f"the host {it.host!r} waits for a seat")
 
 
+def _gate(it: Situation) -> float | Wait:
+    return it.gate or math.inf
+
+
 def _held_back(it: Situation) -> float | Wait:
     return it.held_back or it.lane_room
 
@@ -65,6 +70,7 @@ def _slots(it: Situation) -> float | Wait:
 #: Each gives the room that it leaves, or why there is none. The first reason is the one that is shown.
 LIMITS: tuple[Callable[[Situation], float | Wait], ...] = (
     _job_state,
+    _gate,
     _seat,
     _held_back,
     _concurrency,

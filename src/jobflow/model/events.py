@@ -91,6 +91,20 @@ class ProblemResolved(Event):
 
 
 @attrs.frozen
+class AlertRaised(ProblemRaised):
+    """An episode of this `kind` has begun: "overdue", "missing" or "breaker". Only one engine says so."""
+
+    kind: str
+
+
+@attrs.frozen
+class AlertResolved(ProblemResolved):
+    """That episode has ended."""
+
+    kind: str
+
+
+@attrs.frozen
 class EventsDropped(Event):
     """The subscriber fell behind, and missed this many events."""
 

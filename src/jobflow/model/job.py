@@ -13,11 +13,12 @@ import attrs
 from jobflow.model.condition import AllOf, AnyOf, Condition, check_condition
 from jobflow.model.notes import SYSTEM_PREFIX
 from jobflow.model.poller import Poller
-from jobflow.model.retry import RetryPolicy
+from jobflow.model.retry import Breaker, RetryPolicy
 from jobflow.model.schedule import Schedule
 from jobflow.values import checks
 from jobflow.values.checks import Named, job_name
 from jobflow.values.errors import ConfigError
+from jobflow.values.rates import rate_of
 from jobflow.values.times import Duration, Forever, duration, retention
 
 Handler: TypeAlias = Callable[..., Any]
@@ -36,11 +37,11 @@ def _listed(value: object) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else (value,)
 
 
-def _schedule(value: Schedule | Iterable[Schedule] | None) -> Schedule | None:
+def _schedule(value: Schedule | Iterable[Schedule] | None, name: str = "schedule") -> Schedule | None:
     if value is None or isinstance(value, Schedule):
         return value
     example = "Every('5m') or Cron('30 2 * * *', tz=...)"
-    entries = [checks.instance(entry, "schedule", Schedule, example) for entry in _listed(value)]
+    entries = [checks.instance(entry, name, Schedule, example) for entry in _listed(value)]
     return reduce(operator.or_, entries) if entries else None
 
 
@@ -63,6 +64,18 @@ def _timeout(value: Duration | None) -> timedelta | None:
 
 def _poll_interval(value: Duration | None) -> timedelta | None:
     return None if value is None else duration(value, "poll_interval", positive=True)
+
+
+def _overdue(value: Duration | None) -> timedelta | None:
+    return None if value is None else duration(value, "overdue", positive=True)
+
+
+def _expect(value: Schedule | Iterable[Schedule] | None) -> Schedule | None:
+    schedule = _schedule(value, "expect")
+    if schedule is not None and (schedule.events or schedule.needs_poller):
+        message = f"expect='{schedule}' has no fixed times. Use a schedule such as Daily('09:00', tz=...)."
+        raise ConfigError(message, setting="expect")
+    return schedule
 
 
 def _then(value: str | Named | None) -> str | None:
@@ -93,7 +106,7 @@ class Job:
     What it does:
         name: Identifies the job in the store, in up to 200 printable characters.
         handler: A plain or async function that takes the `Item`, or nothing. It may return new data for the
-            item, `Hold` or `Goto`, and may raise `Retry`, `Fail` or `Snooze`.
+            item, `Hold`, `Goto` or `Split`, and may raise `Retry`, `Fail`, `Snooze` or `Pause`.
         run_in: Where a plain handler runs: "thread" (the default), "process", or an `Executor`.
         config: Any value, which the handler reads as `item.config`. Default: None.
         role: The name of one of the engine's `roles`. Each attempt runs inside that context manager. Default:
@@ -117,6 +130,17 @@ class Job:
         max_per_turn: A turn ends once this many attempts have started. Default: no limit.
         turn: A function that gives a plain or async context manager, which stays open for each turn. The
             handler reads its value as `item.resource`. Default: none.
+
+    How it spares the system that it calls, over all engines:
+        rate: The most attempts that start in any such span, as in "10/s", "600/h" or "5/30s". Default: no
+            limit.
+        ordered_by: The name of a tag. Items with one value of it run one at a time, in the order in which
+            they reached this job. Default: none.
+        breaker: A `Breaker`, which pauses the job during an outage. Default: none.
+
+    When it raises an alert:
+        overdue: When an unfinished item has been in this job for longer than this duration. Default: never.
+        expect: When no item has arrived between two slots of this schedule. Default: never.
 
     What follows an attempt:
         then: The job, or its name, that an item goes to after success. Default: none, so the item is done.
@@ -150,6 +174,11 @@ class Job:
     role: str | None = attrs.field(default=None, kw_only=True)
     run_in: Literal["thread", "process"] | Executor = attrs.field(default="thread", kw_only=True)
     config: Any = attrs.field(default=None, kw_only=True)
+    rate: str | None = attrs.field(default=None, kw_only=True)
+    ordered_by: str | None = attrs.field(default=None, kw_only=True)
+    breaker: Breaker | None = attrs.field(default=None, kw_only=True)
+    overdue: timedelta | None = attrs.field(default=None, kw_only=True, converter=_overdue)
+    expect: Schedule | None = attrs.field(default=None, kw_only=True, converter=_expect)
 
     takes_item: bool = attrs.field(init=False)
     is_async: bool = attrs.field(init=False)
@@ -191,13 +220,20 @@ class Job:
             checks.label(self.role, "role")
         if self.run_in != "thread" and not isinstance(self.run_in, Executor):
             checks.choice(self.run_in, "run_in", ("thread", "process"))
+        if self.rate is not None and not ((number := rate_of(self.rate).number) and number.is_integer()):
+            message = f"rate={self.rate!r} is not allowed. Use a whole number of 1 or more, as in '1/2s'."
+            raise ConfigError(message, setting="rate")
+        if self.ordered_by is not None:
+            checks.label(self.ordered_by, "ordered_by")
+        if self.breaker is not None:
+            checks.instance(self.breaker, "breaker", Breaker, "Breaker(failures=5, pause='1m')")
         if self.on_error == self.name:
             raise ConfigError(f"on_error={self.name!r} is the job itself. To run it again, use retry=.")
 
     @classmethod
-    def manual(cls, name: str, *, then: str | Named | None = None) -> "Job":
+    def manual(cls, name: str, *, then: str | Named | None = None, overdue: Duration | None = None) -> "Job":
         """A step that people do. Its items arrive held, and `release` sends them to `then`, or ends them."""
-        return cls(name, _by_people, then=then)
+        return cls(name, _by_people, then=then, overdue=overdue)
 
     @property
     def is_manual(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 SYSTEM_PREFIX = "jobflow."
 
@@ -39,9 +39,9 @@ class JobEntry(NamedTuple):
     definition: dict[str, Any] | None = None  # for a stored job
     schedule_identity: str | None = None  # `Schedule.identity`; `schedule` is its wording, for display
     ran_out: float | None = None  # when it finished because its schedule had no more slots
-    folders: tuple[
-        str, ...
-    ] = ()  # the addresses of its folder, and of its `done` and `failed` if it has them
+    folders: tuple[str, ...] = ()  # the addresses of its folder, and of any `done` and `failed`
+    rate: str | None = None
+    ordered_by: str | None = None
     ignore: tuple[str, ...] | None = None  # its folder's, unless that is the default
 
     @property
@@ -70,3 +70,16 @@ class Signal(NamedTuple):
     job: str | None = None
     adopt: bool = False
     drain: bool = False  # answered by one try, even if the source is down
+
+
+AlertKind: TypeAlias = Literal["overdue", "missing", "breaker"]
+
+
+class Alert(NamedTuple):
+    """One job's state for one kind of alert."""
+
+    since: float | None = None  # when its episode began, while there is one
+    message: str = ""
+    is_sent: bool = False  # to an `on_alert` job
+    item: str = ""  # one that is overdue
+    arrived: float | None = None  # when an item last did, to within a slot of `expect`

@@ -77,14 +77,17 @@ class Split:
 class Retry(Exception):
     """Raise this to fail the attempt with a `reason`, and be retried if the policy has retries left.
 
-    `code` picks a delay from the retry policy's `delays`.
+    `code` picks a delay from the retry policy's `delays`. `after`, a duration, is the delay itself.
     """
 
-    def __init__(self, reason: str = "", *, code: int | str | None = None) -> None:
+    def __init__(
+        self, reason: str = "", code: int | str | None = None, after: Duration | None = None
+    ) -> None:
         if not isinstance(code, int | str | None):
             raise ConfigError(f"code={code!r} is not allowed. Use an int or a str.")
         super().__init__(reason)
         self.code = code
+        self.after = None if after is None else duration(after, "after")
 
 
 class Fail(Exception):
@@ -104,3 +107,15 @@ class Snooze(Exception):
     def __init__(self, delay: Duration) -> None:
         self.delay: timedelta = duration(delay, "delay")
         super().__init__(self.delay)
+
+
+class Pause(Exception):
+    """Raise this to stop the whole job, on all engines, for `delay`, a duration.
+
+    The item keeps its place, and spends no attempt. `explain` shows the `reason`.
+    """
+
+    def __init__(self, delay: Duration, reason: str = "") -> None:
+        self.delay: timedelta = duration(delay, "delay", positive=True)
+        self.reason = str(reason)
+        super().__init__(self.delay, self.reason)

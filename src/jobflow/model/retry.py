@@ -128,12 +128,38 @@ class RetryPolicy:
             retries=retries, delay=delay, delays={1: 0, 2: 60, 3: 240, 4: 900, **_delays(delays or {})}
         )
 
+    def covers(self, error: BaseException) -> bool:
+        """Whether such an error is retried, while there are retries left."""
+        return isinstance(error, (Retry, *self.on))
+
     def delay_after(self, error: BaseException, failures: int, chance: float = 0) -> timedelta | None:
         """The wait after a step's `failures`-th failure, or None to give up. `chance` is random, 0 to 1."""
-        if failures > self.retries or not isinstance(error, (Retry, *self.on)):
+        if failures > self.retries or not self.covers(error):
             return None
         code = getattr(error, "code", None)
         causes: list[Cause] = [_as_number(code)] if isinstance(code, int | str) else []
         causes += type(error).__mro__
         delay = next((self.delays[cause] for cause in causes if cause in self.delays), self.delay)
         return delay.after(failures, chance) if isinstance(delay, Exponential) else delay
+
+
+def _pause(value: Duration) -> timedelta:
+    return duration(value, "pause", positive=True)
+
+
+@attrs.frozen
+class Breaker:
+    """Pauses a job while the system that it calls is down, so that an outage fails no item.
+
+    Settings:
+        failures: It opens after this many failures in a row, of different items, up to 1,000. Default: 5.
+        pause: While it is open, one item is tried after each such duration, until one succeeds. Default:
+            "1m".
+    """
+
+    failures: int = 5
+    pause: timedelta = attrs.field(default=timedelta(minutes=1), converter=_pause)
+
+    def __attrs_post_init__(self) -> None:
+        if count(self.failures, "failures") > 1000:
+            raise ConfigError(f"failures={self.failures} is too many. Use at most 1000.", setting="failures")

@@ -23,7 +23,7 @@ from jobflow.values.times import instant
 MAX_LONE_CRASHES = 3
 MANUAL_STEP = "it is a manual step"
 
-_NEW_STEP: Mapping[str, Any] = {"attempt": 0, "failures": 0, "crashes": 0, "ended": None}
+_NEW_STEP: Mapping[str, Any] = {"attempt": 0, "failures": 0, "crashes": 0, "ended": None, "waits_for": None}
 
 
 class Routes(NamedTuple):
@@ -101,7 +101,9 @@ def sent_on(record: Record, job: str | None, routes: Routes, now: float, history
         return ended(record, "failed", now, job=record.failed_in, failed_in=None, history=history)
     if job is None:
         return ended(record, "done", now, error=None, reason=None, history=history)
-    return record._replace(due=now, error=None, history=history, **_NEW_STEP, **routes.arrival(job))
+    return record._replace(
+        due=now, entered=now, error=None, history=history, **_NEW_STEP, **routes.arrival(job)
+    )
 
 
 def succeeded(record: Record, job: Job, to: str | None, routes: Routes, now: float) -> Record:
@@ -154,7 +156,7 @@ def failed(
             continue
         arrival = routes.arrival(handler)
         return record._replace(
-            due=now, error=error, failed_in=record.job, history=history, **_NEW_STEP, **arrival
+            due=now, entered=now, error=error, failed_in=record.job, history=history, **_NEW_STEP, **arrival
         )
     return ended(record, "failed", now, error=error, reason=None, history=history)
 
@@ -261,16 +263,16 @@ def started_over(record: Record, change: FileCheck, now: float) -> Record:
     files = change.files._replace(refs=tuple(r for r in change.files.refs if not OUTPUT.match(r.name)))
     return checked(record, files, now)._replace(
         progress=None,
+        entered=record.entered and now,
         job=record.origin,
         state="waiting",
         due=now + change.wait,
         data=NO_DATA,
         error=None,
         reason=reason,
-        waits_for="not_ready",
         failed_in=None,
         history=with_entry(record, "started over", now, error=reason),
-        **_NEW_STEP,
+        **{**_NEW_STEP, "waits_for": "not_ready"},
     )
 
 
@@ -357,13 +359,18 @@ def retried(record: Record, routes: Routes, now: float, by: str | None) -> Recor
         record = record._replace(reason=None)
     else:
         error = record.error if record.failed_in else None
-        record = record._replace(due=now, error=error, **_NEW_STEP, **routes.arrival(record.job))
+        entered = record.entered if record.ended is None else now
+        record = record._replace(
+            due=now, entered=entered, error=error, **_NEW_STEP, **routes.arrival(record.job)
+        )
     return _with_readiness(advanced(record, "retried", now), now) if record.files else record
 
 
 def cancelled(record: Record, now: float, by: str | None) -> Record:
-    _require(record, "cancelled", "waiting", "running", "held")
+    _require(record, "cancelled", "waiting", "running", "held", "failed")
     history = with_entry(record, "cancelled", now, by=by)
+    if record.state == "failed":  # its files are in `failed` already, or on their way
+        return record._replace(state="cancelled", ended=now, history=history)
     return ended(record, "cancelled", now, due=min(now, record.due), reason=None, history=history)
 
 

@@ -22,6 +22,8 @@ class Record(NamedTuple):
     A part is *open* until it has ended, and while its `file_state` is "filing" or "publishing". A waiting
     record that `waits_for` "parts" is due as soon as it has no open part: the transaction that writes it, or
     closes its last part, sets its `due` to that time and makes it ready. Its version stays.
+
+    A record of an ordered job may be *behind* others, and is then not ready: see `Store.order`.
     """
 
     id: str
@@ -42,9 +44,7 @@ class Record(NamedTuple):
     crashes: int = 0
     error: str | None = None
     reason: str | None = None  # why it is delayed or held
-    waits_for: str | None = (
-        None  # the code for that while it is delayed: "retry_delay", "not_ready" or "parts"
-    )
+    waits_for: str | None = None  # a code for that while it is delayed, such as "retry_delay" or "parts"
     failed_in: str | None = None  # the step that failed, while an `on_error` job has the item
     station: str | None = None  # the engine that claimed it last
     started: float | None = None
@@ -56,6 +56,7 @@ class Record(NamedTuple):
     history: str = ""  # JSON lines
     parent: str | None = None  # the id of the item that it is a part of, which never changes
     progress: str | None = None  # JSON; opaque to the store
+    entered: float | None = None  # when it reached its present step, if that was after it was created
 
     seq: int = 0  # set by the store: the order of arrival, never reused
     version: int = 0  # set by the store: one more with each claim and update, so it is an attempt's token
@@ -110,8 +111,14 @@ class Where(NamedTuple):
     finalize_by: float | None = None  # `finalize_at` is set and no later than this
     files_contain: str | None = None  # a literal part of `files`, not empty; may scan
     file_states: Collection[str] | None = None  # may scan
-    after_seq: int = 0
+    after_seq: int = 0  # in the order that is asked for
     parent: str | None = None
+    behind: bool = True  # False leaves out the waiting records that are behind others
+    holding_up: bool = False  # only those that have their line's turn, with another record behind them
+    waits_for: str | None = None
+    entered_before: float | None = None  # by `entered`, or else by `created`
+    entered_after: float | None = None
+    newest_first: bool = False
 
 
 class Tally(NamedTuple):
@@ -122,6 +129,7 @@ class Tally(NamedTuple):
     total: int
     due: int  # of waiting records, those that are ready or whose time has come
     oldest_due: float | None  # of waiting records, the earliest `due`
+    behind: int = 0  # of waiting records, those that are behind others. The two fields above leave them out
 
 
 class Note(NamedTuple):
@@ -228,6 +236,18 @@ class Store(Protocol):
         A claimed record becomes `running`, with `attempt` and `version` one higher, `station`, `started=now`
         and `deadline=now + timeout`. A station without a live lease gets none.
         """
+
+    async def order(self, tags: Mapping[str, str]) -> None:
+        """From now on these jobs, and no others, are ordered, each by its tag.
+
+        The records of such a job that have one value of the tag form a line, unless they are done or
+        cancelled. One with `failed_in` stays in that job's line. They stand in the order in which they
+        joined, and at first by `seq`. The first gets the turn by the next `exchange` or `survey`, and keeps
+        it until it leaves the line. Any other that is waiting is *behind*. None of this changes a version.
+        """
+
+    async def ahead_of(self, item_id: str) -> Record | None:
+        """The first of a record's line, if the record is behind it."""
 
     async def delete(self, records: Sequence[Record]) -> None:
         """Delete each record whose `seq` and `version` are still the stored ones."""

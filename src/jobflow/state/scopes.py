@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jobflow.model.notes import JobEntry, Position, Signal
+from jobflow.model.gate import Gate
+from jobflow.model.notes import Alert, JobEntry, Position, Signal
 from jobflow.model.reports import Profile, Report
 from jobflow.state.codec import Scope
 
@@ -121,6 +122,8 @@ JOBS = Scope("job", JobEntry(source="stored", state="hold", since=0, active_sinc
 POSITIONS = Scope("position", Position())  # job
 EVENTS = Scope("event", Signal(0))  # a fresh id
 LOCKS = Scope("lock", Holder())  # the job that is polled
+GATES = Scope("gate", Gate())  # job
+ALERTS = Scope("alert", Alert())  # its kind, and the job
 CLOCK = Scope("clock", Moment())  # "clock": about the latest time that an engine has seen
 SEATS = Scope("seats", Seats())  # "seats"
 

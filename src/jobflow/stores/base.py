@@ -108,6 +108,13 @@ class SqlStore(ABC):
     ) -> Exchange:
         return await self.write(lambda session: session.exchange(updates, claims, station, now), station)
 
+    async def order(self, tags: Mapping[str, str]) -> None:
+        if await self.read(SqlSession.orders) != tags:
+            await self.write(lambda session: session.order(tags))
+
+    async def ahead_of(self, item_id: str) -> Record | None:
+        return await self.read(lambda session: session.ahead_of(item_id))
+
     async def delete(self, records: Sequence[Record]) -> None:
         await self.write(lambda session: session.delete([(each.seq, each.version) for each in records]))
 

@@ -58,7 +58,8 @@ def _copy_tables(old: SqlSession, new: SqlSession, cancelled: Event) -> None:
             new.load(table, columns, rows)
             after, key = f"WHERE ({order}) > ({', '.join('?' * key_length)})", rows[-1][:key_length]
 
-    copy_table("jobflow_records", f"seq, phase, {COLUMNS.replace(' seq,', '')}", "seq")
+    new.order(old.orders())  # first, so that each record finds its line
+    copy_table("jobflow_records", f"seq, phase, place, {COLUMNS.replace(' seq,', '')}", "seq")
     copy_table("jobflow_notes", "scope, name, revision, body", "scope, name")
     # Lapsed leases tell the next engine whose running records to take back.
     new.execute("DELETE FROM jobflow_leases")

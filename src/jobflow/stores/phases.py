@@ -7,10 +7,11 @@ from collections.abc import Collection
 
 from jobflow.protocols.store import SUSPECT_CRASHES, Record
 
-READY, SUSPECT, DELAYED, RUNNING, HELD, FAILED, CANCELLED, DONE = range(8)
+#: Only the schema's triggers make a record BEHIND.
+BEHIND, READY, SUSPECT, DELAYED, RUNNING, HELD, FAILED, CANCELLED, DONE = range(-1, 8)
 
-STATES = ("waiting", "waiting", "waiting", "running", "held", "failed", "cancelled", "done")
-_PHASES = {state: phase for phase, state in enumerate(STATES)} | {"waiting": DELAYED}
+STATES = dict(enumerate(("waiting",) * 4 + ("running", "held", "failed", "cancelled", "done"), BEHIND))
+_PHASES = {state: phase for phase, state in STATES.items()} | {"waiting": DELAYED}
 
 
 def phase_of(record: Record, now: float) -> int:
@@ -20,4 +21,4 @@ def phase_of(record: Record, now: float) -> int:
 
 
 def phases_of(states: Collection[str]) -> list[int]:
-    return [phase for phase, state in enumerate(STATES) if state in states]
+    return [phase for phase, state in STATES.items() if state in states]

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 from jobflow.protocols.store import (
     Claim,
@@ -23,7 +23,7 @@ from jobflow.protocols.store import (
     Transition,
     Where,
 )
-from jobflow.stores.phases import DELAYED, DONE, FAILED, READY, STATES, SUSPECT, phases_of
+from jobflow.stores.phases import BEHIND, DELAYED, DONE, FAILED, READY, RUNNING, STATES, SUSPECT, phases_of
 from jobflow.values.data import Tag
 
 COLUMNS = ", ".join(Record._fields)
@@ -41,6 +41,13 @@ INDEXES = {
     "open": f"phase < {DONE}",
     "ended": f"phase >= {FAILED}",
 }
+
+_HOLDING_UP = """
+    place = ? AND (
+        SELECT 1 FROM jobflow_records AS later
+        WHERE later.line = jobflow_records.line AND later.place > 0 LIMIT 1
+    ) = 1
+"""
 
 compact_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
 
@@ -159,7 +166,7 @@ class SqlSession(ABC):
 
     @abstractmethod
     def promote(self, now: float, limit: int) -> int:
-        """Make up to `limit` due records ready, and return how many."""
+        """Give lines their turns, and make up to `limit` due records ready. Return how many of those."""
 
     @abstractmethod
     def delete_notes(self, notes: Sequence[Note]) -> None: ...
@@ -185,8 +192,9 @@ class SqlSession(ABC):
 
     def find(self, where: Where, limit: int | None) -> list[Record]:
         limit = NO_LIMIT if limit is None else limit
-        phases = phases_of(STATES if where.states is None else where.states)
-        phases = [phase for phase in phases if phase <= SUSPECT or not where.ready]
+        phases = phases_of(STATES.values() if where.states is None else where.states)
+        phases = [phase for phase in phases if phase in (READY, SUSPECT) or not where.ready]
+        phases = [phase for phase in phases if phase != BEHIND or where.behind]
         if not phases:
             return []
         filters = {
@@ -197,27 +205,62 @@ class SqlSession(ABC):
             "finalize_at <= ?": where.finalize_by,
             "(replace(files, ?, '') <> files)": where.files_contain,
             self._one_of("file_state"): None if where.file_states is None else as_list(where.file_states),
+            "waits_for = ?": where.waits_for,
+            "coalesce(entered, created) < ?": where.entered_before,
+            "coalesce(entered, created) > ?": where.entered_after,
+            _HOLDING_UP: 0 if where.holding_up else None,
         }
         filters = {condition: value for condition, value in filters.items() if value is not None}
         index = "keys" if where.keys is not None else "finalizing" if where.finalize_by is not None else None
         index = index if where.parent is None else "parts"
+        order, beyond = (" DESC", "<") if where.newest_first else ("", ">")
+        after = where.after_seq or (NO_LIMIT if where.newest_first else 0)
 
         if index is None and DONE not in phases:
             heads, jobs = self._heads("open", phases, None if where.job is None else [where.job])
-            seqs = self.first_of_each_group("open", " AND ".join(["seq > ?", *filters]), "seq")
-            first = self.among("seq", f"{seqs} ORDER BY 1 LIMIT ?")
-            sql = f"{heads} SELECT {COLUMNS} FROM jobflow_records WHERE {first} ORDER BY seq"
-            return self.records(sql, *jobs, where.after_seq, *filters.values(), limit, limit)
+            seqs = self.first_of_each_group(
+                "open", " AND ".join([f"seq {beyond} ?", *filters]), f"seq{order}"
+            )
+            first = self.among("seq", f"{seqs} ORDER BY 1{order} LIMIT ?")
+            sql = f"{heads} SELECT {COLUMNS} FROM jobflow_records WHERE {first} ORDER BY seq{order}"
+            with self.scanning():
+                return self.records(sql, *jobs, after, *filters.values(), limit, limit)
 
         if where.job is not None:
             filters["job = ?"] = where.job
         # Adding 0 hides a column from the planner, which would otherwise pick the wrong index.
         table = self.records_by(index) if index else "jobflow_records"
         seq = "seq" if index in (None, "parts") else "seq + 0"
-        conditions = " AND ".join([f"phase + 0 IN ({_numbers(phases)})", f"{seq} > ?", *filters])
-        sql = f"SELECT {COLUMNS} FROM {table} WHERE {conditions} ORDER BY {seq} LIMIT ?"
+        conditions = " AND ".join([f"phase + 0 IN ({_numbers(phases)})", f"{seq} {beyond} ?", *filters])
+        sql = f"SELECT {COLUMNS} FROM {table} WHERE {conditions} ORDER BY {seq}{order} LIMIT ?"
         with self.scanning():
-            return self.records(sql, where.after_seq, *filters.values(), limit)
+            return self.records(sql, after, *filters.values(), limit)
+
+    def orders(self) -> dict[str, str]:
+        return dict(self.rows("SELECT job, tag FROM jobflow_orders"))
+
+    def order(self, tags: Mapping[str, str]) -> None:
+        with self.scanning(), self.exclusively():
+            before = self.orders()
+            jobs = as_list(job for job in {*before, *tags} if before.get(job) != tags.get(job))
+            self.execute("DELETE FROM jobflow_orders")
+            for job, tag in tags.items():
+                self.execute("INSERT INTO jobflow_orders VALUES (?, ?)", job, tag)
+            # What has begun keeps its turn. The rest is delayed, and so is looked at anew by the triggers.
+            sql = f"""
+                UPDATE jobflow_records SET
+                    line = (SELECT line FROM jobflow_lines WHERE jobflow_lines.seq = jobflow_records.seq),
+                    place = CASE WHEN phase = {RUNNING} OR waits_for = 'parts' THEN 0 ELSE seq END,
+                    phase = CASE WHEN phase = {BEHIND} THEN {DELAYED} ELSE phase END
+                WHERE {INDEXES["open"]} AND tags <> '{{}}' AND {self._one_of("coalesce(failed_in, job)")}
+            """
+            self.execute(sql, jobs)
+        self.changed = True
+
+    def ahead_of(self, item_id: str) -> Record | None:
+        line = f"SELECT line FROM jobflow_records WHERE id = ? AND phase + 0 = {BEHIND}"
+        sql = f"SELECT {COLUMNS} FROM jobflow_records WHERE line = ({line}) ORDER BY place, seq LIMIT 1"
+        return next((first for first in self.records(sql, item_id) if first.id != item_id), None)
 
     def expired(
         self, jobs: Collection[str], states: Collection[str], before: float, limit: int
@@ -274,8 +317,9 @@ class SqlSession(ABC):
                 WHERE {INDEXES["ready"]} AND phase = head_phase AND job = head_job
                 ORDER BY priority DESC LIMIT 1
             ), CAST(NULL AS DOUBLE PRECISION) FROM heads WHERE head_job IS NOT NULL
-            UNION ALL SELECT {DELAYED}, NULL, NULL, (
-                SELECT due FROM {self.records_by("delayed")} WHERE {INDEXES["delayed"]} ORDER BY due LIMIT 1
+            UNION ALL SELECT {DELAYED}, NULL, NULL, coalesce(
+                (SELECT 0 FROM jobflow_stirred_lines LIMIT 1),
+                (SELECT due FROM {self.records_by("delayed")} WHERE {INDEXES["delayed"]} ORDER BY due LIMIT 1)
             )
             UNION ALL SELECT NULL, list.value, (
                 SELECT revision FROM jobflow_notes WHERE scope = list.value AND revision > 0
@@ -301,15 +345,15 @@ class SqlSession(ABC):
             rows = self.rows(sql, now)
         tallies: dict[tuple[str, str], Tally] = {}
         for phase, job, total, due, oldest in rows:
-            state = STATES[phase]
-            if phase > DELAYED:
-                due, oldest = 0, None
-            elif phase < DELAYED:
-                due = total
-            if other := tallies.get((job, state)):
-                total, due = total + other.total, due + other.due
-                oldest = min(oldest, cast(float, other.oldest_due))
-            tallies[job, state] = Tally(job, state, total, due, oldest)
+            tally = tallies.get((job, STATES[phase])) or Tally(job, STATES[phase], 0, 0, None)
+            if phase == BEHIND:
+                tally = tally._replace(behind=total)
+            elif phase <= DELAYED:
+                oldest = oldest if tally.oldest_due is None else min(oldest, tally.oldest_due)
+                tally = tally._replace(
+                    due=tally.due + (due if phase == DELAYED else total), oldest_due=oldest
+                )
+            tallies[job, tally.state] = tally._replace(total=tally.total + total)
         return list(tallies.values())
 
     def notes(self, scope: str, names: Collection[str] | None, after: int) -> list[Note]:

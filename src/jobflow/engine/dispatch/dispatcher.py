@@ -1,6 +1,7 @@
 """The engine's hot path: one transaction records the items that finished and claims the next ones."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -9,6 +10,7 @@ from itertools import filterfalse
 import anyio
 import anyio.lowlevel
 
+from jobflow.engine.dispatch.gates import Gates
 from jobflow.engine.dispatch.lanes import Lanes
 from jobflow.engine.dispatch.planner import Planner
 from jobflow.engine.execute.attempt import Attempt
@@ -19,11 +21,11 @@ from jobflow.model import rules
 from jobflow.model.progress import has_split
 from jobflow.protocols.clock import ROUNDING, Bell
 from jobflow.protocols.store import Claim, Record, Transition, Where
-from jobflow.state.scopes import EVENTS, JOBS, LOCKS, SEATS
+from jobflow.state.scopes import EVENTS, GATES, JOBS, LOCKS, SEATS
 
 logger = logging.getLogger("jobflow.engine")
 
-WATCHED_SCOPES = (JOBS.name, EVENTS.name, LOCKS.name, SEATS.name)
+WATCHED_SCOPES = (JOBS.name, EVENTS.name, LOCKS.name, SEATS.name, GATES.name)
 
 
 class Dispatcher(Service):
@@ -40,6 +42,7 @@ class Dispatcher(Service):
         self._lanes = lanes
         self._bell = Bell()
         self._planner = Planner(runtime, runner, lanes)
+        self._gates = Gates(runtime, lanes)
         self._outdated = True  # whether the last survey may no longer be true
         self._resting = False
         self._newcomer: str | None = None  # the job that got an item, if that is all the news
@@ -107,8 +110,7 @@ class Dispatcher(Service):
         self._lanes.conditions.next_round()
         if self._must_reconcile:
             await self._reconcile()
-        next_due = self._runtime.outlook.survey.next_due
-        delay_is_over = next_due is not None and next_due <= clock.time() + ROUNDING
+        delay_is_over = self._next_due() <= clock.time() + ROUNDING
         newcomer, self._newcomer = self._newcomer, None
         if newcomer and not delay_is_over and (claims := self._planner.claims_if_unrivalled(newcomer)):
             await self._exchange(claims)  # the survey follows, a round trip later
@@ -125,8 +127,12 @@ class Dispatcher(Service):
             while self._after_survey:
                 self._after_survey.pop().set()
             self._runtime.activity.changed()
-        self._resting, next_due = True, self._runtime.outlook.survey.next_due
-        await clock.wait(None if next_due is None else next_due - clock.time(), self._bell)
+        self._resting, next_due = True, self._next_due()
+        await clock.wait(None if next_due == math.inf else next_due - clock.time(), self._bell)
+
+    def _next_due(self) -> float:
+        next_due = self._runtime.outlook.survey.next_due
+        return self._gates.next_opening if next_due is None else min(next_due, self._gates.next_opening)
 
     async def _survey(self) -> None:
         runtime, lanes = self._runtime, self._lanes
@@ -135,6 +141,7 @@ class Dispatcher(Service):
             survey = await runtime.store.survey(runtime.clock.time() + ROUNDING, WATCHED_SCOPES)
             if survey.revisions[JOBS.name] > runtime.catalog.revision:
                 await runtime.catalog.refresh()
+            await self._gates.refresh(survey.revisions[GATES.name])
         except BaseException:
             self._outdated = True
             raise
@@ -154,8 +161,13 @@ class Dispatcher(Service):
             runtime.activity.changed()
 
     async def _exchange(self, claims: Sequence[Claim]) -> None:
-        runtime, runner = self._runtime, self._runner
+        runtime, runner, gates = self._runtime, self._runner, self._gates
         finished = runner.outcomes[:]
+        if gates.concern(finished, claims):
+            finished = runner.outcomes[: len(finished)] = await gates.review(finished)
+            claims = await gates.admit(claims)
+            if not (finished or claims):
+                return
         updates = [outcome for _, outcome in finished if outcome is not None]
         changes = [
             Transition(outcome, attempt.parts) if attempt.parts and has_split(outcome) else outcome
@@ -172,6 +184,8 @@ class Dispatcher(Service):
         finally:
             self._exchanging = False
         runner.forget_outcomes(len(finished))
+        if gates.has_bookings and (in_time := gates.in_time(claimed)) is not claimed:
+            claimed, self._must_reconcile = in_time, True
 
         if stale:
             logger.warning(
@@ -191,8 +205,10 @@ class Dispatcher(Service):
         if not runtime.activity.count_awaited(claimed) or runtime.activity.leaving:  # or no end is in sight
             runtime.activity.changed()
         # A quick attempt ends meanwhile, which saves a plan. Many would hold up the next claim.
-        if len(claimed) == 1:
+        if len(claimed) == 1 or gates.has_bookings:
             await anyio.lowlevel.checkpoint()
+        if gates.has_bookings:
+            await gates.settle(claimed)
 
     def _start(self, claims: Sequence[Claim], claimed: Sequence[Record]) -> None:
         runtime, lanes = self._runtime, self._lanes
@@ -205,6 +221,7 @@ class Dispatcher(Service):
             turn = lane.started(record.job) if lane else None
             self._runner.run(Attempt(record, job, turn, runtime))
 
+        runtime.topics.items_claimed.publish(claimed)
         short = len(claimed) < sum(claim.limit for claim in claims)
         counts = Counter(record.job for record in claimed) if short else None
         for claim in claims:
@@ -224,9 +241,9 @@ class Dispatcher(Service):
             if attempt.turn is not None:
                 lanes.attempt_ended(job)
                 self._outdated = True
-            elif attempt.job.concurrency is not None:
+            elif attempt.job.concurrency is not None or attempt.job.breaker:
                 runtime.outlook.exhausted.discard(job)  # it may have been full rather than empty
-            if outcome is None or outcome.state == "waiting" or outcome.parent is not None:
+            if outcome is None or outcome.state == "waiting" or outcome.parent or attempt.job.ordered_by:
                 self._outdated = True
             if outcome is not None and (outcome.ended is not None or outcome.job != job):
                 passed.append(job)

@@ -9,6 +9,8 @@ import anyio
 
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.model.job import Job
+from jobflow.model.outages import Setback
+from jobflow.model.outcomes import Pause
 from jobflow.model.progress import Progress
 from jobflow.model.workspace import Workspace
 from jobflow.protocols.store import STORE_RETRY, Record
@@ -34,7 +36,17 @@ class Attempt:
 
     __slots__ = (
         *("_runtime", "_stopped", "_workspace", "beside", "cause", "claimed", "concluded", "deadline"),
-        *("in_thread", "job", "parts", "reached_handler", "record", "scope", "turn"),
+        *(
+            "has_succeeded",
+            "in_thread",
+            "job",
+            "parts",
+            "reached_handler",
+            "record",
+            "scope",
+            "setback",
+            "turn",
+        ),
     )
 
     def __init__(self, record: Record, job: Job, turn: Turn | None, runtime: Runtime) -> None:
@@ -48,6 +60,9 @@ class Attempt:
         self.reached_handler = False
         self.in_thread = False
         self.concluded = False
+        # For its job's gate:
+        self.has_succeeded = False
+        self.setback: Setback | Pause | None = None
         self.beside: Mapping[str, str] | None = None  # what lay beside its inputs when it began
         self.parts: Sequence[Record] = ()  # to add with its outcome
         self._workspace: Workspace | None = None

@@ -7,8 +7,8 @@ from typing import Any
 from jobflow.engine.execute.attempt import Attempt
 from jobflow.engine.shared.logs import log_error
 from jobflow.engine.shared.runtime import Runtime
-from jobflow.model import parts, rules
-from jobflow.model.outcomes import Fail, Goto, Hold, Snooze, Split
+from jobflow.model import outages, parts, rules
+from jobflow.model.outcomes import Fail, Goto, Hold, Pause, Retry, Snooze, Split
 from jobflow.protocols.store import Record
 from jobflow.values.data import describe_error, encode_data, storable, without_passwords
 from jobflow.values.errors import ConfigError, ungrouped
@@ -19,7 +19,7 @@ MAX_TRACEBACK = 8000
 
 def after_return(runtime: Runtime, attempt: Attempt, record: Record, result: Any) -> Record:
     """Raises `ConfigError` for a result that cannot be stored."""
-    to = attempt.job.then
+    to, attempt.has_succeeded = attempt.job.then, True
     if isinstance(result, BaseException):
         raise ConfigError(f"it returned {result!r}. Raise it instead.")
     if isinstance(result, Split):
@@ -39,6 +39,11 @@ def after_error(runtime: Runtime, attempt: Attempt, record: Record, error: BaseE
     job, now, error = attempt.job, runtime.clock.time(), ungrouped(error)
     if isinstance(error, Snooze):
         return rules.returned(record, now + error.delay.total_seconds(), "its handler snoozed it")
+    if isinstance(error, Pause):
+        attempt.setback = error
+        return rules.returned(record)
+    if job.breaker and (gate := runtime.eligibility.gates.get(job.name)):
+        record = outages.refunded(gate, record)
     trace = None
     if error.__traceback__:
         trace = storable(without_passwords("".join(traceback.format_exception(error))), MAX_TRACEBACK)
@@ -47,14 +52,20 @@ def after_error(runtime: Runtime, attempt: Attempt, record: Record, error: BaseE
     else:
         summary, to = describe_error(error), None
         delay = job.retry.delay_after(error, record.failures + 1, runtime.random.random())
+        if delay is not None and isinstance(error, Retry) and error.after is not None:
+            delay = error.after
     fields = {"job": job.name, "item_id": record.id, "attempt": record.attempt, "summary": summary}
     if delay is None:
         message = "Item %s failed in %r, attempt %d: %r"
         log_error(logging.WARNING, error, message, record.id, job.name, record.attempt, summary, **fields)
-        return rules.failed(record, job, runtime.routes, now, summary, trace, to)
-    message, wait = "Item %s of %r is retried in %s: %r", format_duration(delay)
-    log_error(logging.INFO, error, message, record.id, job.name, wait, summary, **fields)
-    return rules.delayed_for_retry(record, now, delay.total_seconds(), summary, trace)
+        outcome = rules.failed(record, job, runtime.routes, now, summary, trace, to)
+    else:
+        message, wait = "Item %s of %r is retried in %s: %r", format_duration(delay)
+        log_error(logging.INFO, error, message, record.id, job.name, wait, summary, **fields)
+        outcome = rules.delayed_for_retry(record, now, delay.total_seconds(), summary, trace)
+    if job.breaker and not isinstance(error, Fail) and job.retry.covers(error):
+        attempt.setback = outages.Setback(record, summary, trace, outcome)
+    return outcome
 
 
 def after_stop(runtime: Runtime, attempt: Attempt, record: Record) -> Record:

@@ -120,6 +120,8 @@ class Products:
             raise ConfigError("an on_error job cannot split the item that it is told of.")
         if refusal := self._runtime.routes.refusal(split.to):
             raise Fail(f"Its parts cannot go to {split.to!r}. {refusal}")
+        if split.to == self._record.job and self._attempt.job.ordered_by in self._item.tags:
+            raise Fail(f"Its parts cannot go to {split.to!r}, where ordered_by would put them behind it.")
         if len(await self._ancestors()) > MAX_DEPTH:
             raise Fail(
                 f"It cannot be split: it is a part {MAX_DEPTH} levels deep already, which is the limit."

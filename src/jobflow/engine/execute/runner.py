@@ -18,7 +18,8 @@ from jobflow.engine.shared.logs import log_error
 from jobflow.engine.shared.mounts import Mounts
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import STOP_TIMEOUT, Service
-from jobflow.model import rules
+from jobflow.model import outages, rules
+from jobflow.model.gate import Gate
 from jobflow.model.item import NO_FILES, Item
 from jobflow.model.outcomes import Fail
 from jobflow.protocols.clock import ROUNDING, Bell
@@ -62,6 +63,8 @@ class Runner(Service):
                 outcome = rules.returned(attempt.record)
             elif attempt.job.is_manual:
                 outcome = rules.left_to_people(attempt.record)
+            elif attempt.record.waits_for == "verdict" and (verdict := self._verdict(attempt)):
+                outcome = verdict
             elif attempt.record.files is None and attempt.record.progress is None:
                 attempt.scope = scope
                 outcome = await self._handle(attempt, Item(attempt.record, NO_FILES, attempt))
@@ -80,6 +83,11 @@ class Runner(Service):
             raise
         finally:
             self._conclude(attempt, outcome)
+
+    def _verdict(self, attempt: Attempt) -> Record | None:
+        runtime, job = self._runtime, attempt.job
+        gate = runtime.eligibility.gates.get(job.name, Gate())
+        return outages.verdict(gate, attempt.record, job, runtime.routes, runtime.clock.time())
 
     def _conclude(self, attempt: Attempt, outcome: Record | None) -> None:
         if attempt.concluded:

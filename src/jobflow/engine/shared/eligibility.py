@@ -6,6 +6,7 @@ from jobflow.client.catalog import Catalog
 from jobflow.engine.shared.jobs import LoadedJobs
 from jobflow.engine.shared.settings import Settings
 from jobflow.model.eligibility import Situation, allowance
+from jobflow.model.gate import Gate
 from jobflow.model.reports import Wait
 
 
@@ -19,9 +20,14 @@ class Eligibility:
         self._seated = settings.seats is None or settings.run == frozenset()
         self._pauses: dict[str, dict[str, Wait]] = {}  # by job and reason
         self._lane_waits: dict[str, Wait] = {}
+        self.gates: dict[str, Gate] = {}  # as they were last read
+        self.closed_gates: dict[str, Wait] = {}
 
     def room(self, name: str, running: int = 0, busy_slots: int = 0, lane_room: float = math.inf) -> int:
         """How many more items of a job may start here."""
+        return self._room(name, running, busy_slots, lane_room, self.closed_gates.get(name))
+
+    def _room(self, name: str, running: int, busy_slots: int, lane_room: float, gate: Wait | None) -> int:
         entry, settings = self._catalog.entries.get(name), self._settings
         if entry is None or not self._jobs.runs(name):
             return 0
@@ -37,12 +43,14 @@ class Eligibility:
             slots=settings.slots,
             busy_slots=busy_slots,
             lane_room=lane_room,
+            gate=gate,
         )
         return int(allowance(situation).items)
 
     def may_run(self, name: str) -> bool:
-        """Whether it could start an item if nothing were running, its lane aside."""
-        return self.room(name) > 0
+        """Whether it could start an item if nothing were running, its lane and its rate aside."""
+        gate = self.closed_gates.get(name)
+        return self._room(name, 0, 0, math.inf, None if gate and gate.reason == "rate" else gate) > 0
 
     @property
     def seated(self) -> bool:

@@ -42,6 +42,7 @@ class Settings:
     lease: float
     grace: float
     on_error: str | None
+    on_alert: str | None
     keep_records: float | None
     poll_interval: float
     max_per_poll: int
@@ -73,11 +74,17 @@ class Settings:
         faults = check([*self.jobs, *self.lanes], elsewhere=known)
         errors = [fault.message for fault in faults if fault.certain]
         errors += filter(None, map(self.missing_role, self.jobs))
-        for setting, names in (("run", self.run), ("poll", self.poll), ("on_error", {self.on_error})):
+        takers = {"on_error": self.on_error, "on_alert": self.on_alert}
+        for setting, names in (
+            ("run", self.run),
+            ("poll", self.poll),
+            *((s, {n}) for s, n in takers.items()),
+        ):
             for name in sorted(name for name in names or () if name and name not in known):
                 errors.append(f"{setting} names the unknown job {name!r}.{did_you_mean(name, known)}")
-        if self.on_error in jobs and jobs[self.on_error].slots_only:
-            errors.append(f"on_error: {refusal_of_items(self.on_error)}")
+        errors += [
+            f"{s}: {refusal_of_items(n)}" for s, n in takers.items() if n in jobs and jobs[n].slots_only
+        ]
         if errors:
             raise ConfigError("\n".join(errors))
         return [fault.message for fault in faults] + [

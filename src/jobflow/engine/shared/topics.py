@@ -37,6 +37,9 @@ class Topics:
         self.stations_changed: Topic[()] = Topic()
         #: A folder that was out of reach is back.
         self.folder_returned: Topic[()] = Topic()
+        #: The job whose breaker has opened or closed.
+        self.breaker_changed: Topic[str] = Topic()
+        self.items_claimed: Topic[Sequence[Record]] = Topic()
         self.attempt_ended: Topic[()] = Topic()
         #: A lane has news, and must decide again.
         self.lane_changed: Topic[()] = Topic()

@@ -114,12 +114,13 @@ class PostgresSession(SqlSession):
 
     def first_of_each_group(self, index: str, conditions: str, order: str) -> str:
         # A range keeps `job` in the ordering, so that the primary key cannot serve an order by seq.
-        same_job = "job BETWEEN head_job AND head_job" if order == "seq" else "job = head_job"
+        same_job = "job BETWEEN head_job AND head_job" if order != "ended" else "job = head_job"
+        order = f"job DESC, {order}" if order.endswith("DESC") else f"job, {order}"
         return f"""
             SELECT member.seq FROM heads, LATERAL (
                 SELECT seq FROM jobflow_records WHERE {INDEXES[index]}
                 AND phase = head_phase AND {same_job} AND {conditions}
-                ORDER BY job, {order} LIMIT ?
+                ORDER BY {order} LIMIT ?
             ) AS member
         """
 
@@ -253,6 +254,7 @@ class PostgresSession(SqlSession):
         return self._delete(sql, sorted(versions))
 
     def promote(self, now: float, limit: int) -> int:
+        self._wrote(len(self.rows("SELECT jobflow_notify() WHERE jobflow_pass_turns(?)", float(now))))
         sql = f"""
             UPDATE jobflow_records
             SET phase = CASE WHEN crashes < {SUSPECT_CRASHES} THEN {READY} ELSE {SUSPECT} END

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 DEAD_ROWS = 20_000
 #: The rest after a VACUUM, as a multiple of the time that it took, which grows with the table.
 _REST = 5
-_TABLES = "jobflow_records, jobflow_ready_tags, jobflow_notes"
+_TABLES = "jobflow_records, jobflow_ready_tags, jobflow_notes, jobflow_stirred_lines"
 
 
 class Vacuum:

@@ -17,7 +17,7 @@ from jobflow.protocols.store import (
     Revision,
     Transition,
 )
-from jobflow.stores.phases import CANCELLED, DELAYED, DONE, FAILED, READY, RUNNING, SUSPECT, phase_of
+from jobflow.stores.phases import BEHIND, CANCELLED, DELAYED, DONE, FAILED, READY, RUNNING, SUSPECT, phase_of
 from jobflow.stores.session import (
     COLUMNS,
     FIRST_MUTABLE,
@@ -93,7 +93,7 @@ _COUNT_RUNNING = f"""
     WHERE {INDEXES["open"]} AND phase = {RUNNING} AND job = ?
 """
 # RETURNING gives a whole REAL as an integer, unless it is part of a sum.
-_TIMES = {"created", "slot", "due", "started", "deadline", "ended", "finalize_at"}
+_TIMES = {"created", "slot", "due", "started", "deadline", "ended", "finalize_at", "entered"}
 _CLAIM = f"""
     UPDATE jobflow_records SET phase = {RUNNING}, state = 'running', attempt = attempt + 1,
         version = version + 1, station = ?1, started = ?2, deadline = ?2 + ?3
@@ -111,6 +111,15 @@ _WAKE_PARENTS = f"""
     AND NOT EXISTS (
         SELECT 1 FROM jobflow_records AS part INDEXED BY jobflow_open_parts WHERE parent = jobflow_records.id
         AND parent IS NOT NULL AND (phase < {FAILED} OR file_state IN ('filing', 'publishing'))
+    )
+"""
+_PASS_TURNS = f"""
+    UPDATE jobflow_records SET place = 0, phase = CASE
+        WHEN phase <> {BEHIND} THEN phase WHEN due > ? THEN {DELAYED}
+        WHEN crashes < {SUSPECT_CRASHES} THEN {READY} ELSE {SUSPECT} END
+    WHERE place > 0 AND seq IN (
+        SELECT (SELECT seq FROM jobflow_records WHERE line = stirred.line ORDER BY place, seq LIMIT 1)
+        FROM jobflow_stirred_lines AS stirred
     )
 """
 _PROMOTE = f"""
@@ -304,6 +313,7 @@ class SQLiteSession(SqlSession):
             stale = refused_ids(transitions, self.commit(transitions, now))
         else:
             stale = self.update(cast("Sequence[Record]", updates), now)
+        self._pass_turns(now)
         claimed: list[Record] = []
         for job, limit, concurrency, timeout, suspects in claims:
             if concurrency is not None:
@@ -320,7 +330,13 @@ class SQLiteSession(SqlSession):
         self.changed |= deleted > 0
         return deleted
 
+    def _pass_turns(self, now: float) -> None:
+        if self.rows("SELECT 1 FROM jobflow_stirred_lines LIMIT 1"):
+            self.changed |= self.execute(_PASS_TURNS, now) > 0
+            self.execute("DELETE FROM jobflow_stirred_lines")
+
     def promote(self, now: float, limit: int) -> int:
+        self._pass_turns(now)
         promoted = self.execute(_PROMOTE, now, limit)
         self.changed |= promoted > 0
         return promoted

@@ -91,6 +91,10 @@ class SimulatedStore(SQLiteStore):
         await self._announce(now)
         return stored
 
+    async def order(self, tags: Mapping[str, str]) -> None:
+        await super().order(tags)
+        self._survey = None
+
     async def update(self, records: Sequence[Record], now: float) -> Collection[str]:
         stale = await super().update(records, now)
         await self._announce(now)

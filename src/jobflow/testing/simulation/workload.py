@@ -1,7 +1,6 @@
 """What a simulation is told: how work arrives, how long it takes, and which stations there are."""
 
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from itertools import count
@@ -15,6 +14,7 @@ from jobflow.model.lane import Lane
 from jobflow.values import checks
 from jobflow.values.data import MAX_TAGS, Tag, check_priority, encode_tags
 from jobflow.values.errors import ConfigError
+from jobflow.values.rates import rate_of
 from jobflow.values.times import Duration, duration
 
 #: A fixed time, or a function that draws one with the generator that it is given.
@@ -26,14 +26,8 @@ MAX_STATIONS = 200
 def _per_second(rate: str | None) -> float:
     if rate is None:
         return 0
-    text = rate.strip().lower() if isinstance(rate, str) and len(rate) < 100 else ""
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:/|per) *(\d.*|[a-z]+)", text):
-        period = match[2] if match[2][0].isdigit() else f"1{match[2]}"
-        try:
-            return float(match[1]) / duration(period, positive=True).total_seconds()
-        except ConfigError:
-            pass
-    raise ConfigError(f"rate={rate!r} is not a rate. Use a number and a time: '400/h', '2/s' or '1/5m'.")
+    number, span = rate_of(rate)
+    return number / span
 
 
 def _after(value: Duration) -> timedelta:

@@ -1,6 +1,7 @@
 """The tests that every `Store` must pass."""
 
 from jobflow.testing.store_contract.claims import ClaimContract
+from jobflow.testing.store_contract.lines import LineContract
 from jobflow.testing.store_contract.parts import PartsContract
 from jobflow.testing.store_contract.queries import QueryContract
 from jobflow.testing.store_contract.records import RecordContract
@@ -11,7 +12,13 @@ __all__ = ["StoreContract"]
 
 
 class StoreContract(
-    RecordContract, TransitionContract, PartsContract, ClaimContract, QueryContract, SharingContract
+    RecordContract,
+    TransitionContract,
+    PartsContract,
+    LineContract,
+    ClaimContract,
+    QueryContract,
+    SharingContract,
 ):
     """Subclass this in a pytest module, and supply a fixture `store` that gives a new, empty store.
 

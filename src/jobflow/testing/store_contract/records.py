@@ -21,7 +21,7 @@ from jobflow.testing.store_contract.support import (
 def _full(name: str, shift: int) -> Record:
     """A record in which no two fields are alike, and no time is round."""
     numbers = {"priority", "attempt", "failures", "crashes"}
-    times = {"created", "slot", "due", "started", "deadline", "ended", "finalize_at"}
+    times = {"created", "slot", "due", "started", "deadline", "ended", "finalize_at", "entered"}
     values: dict[str, object] = {}
     for n, field in enumerate(Record._fields[:-2], shift):
         values[field] = n if field in numbers else NOW + n / 7 if field in times else f"{field}{n}{AWKWARD}"

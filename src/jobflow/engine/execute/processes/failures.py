@@ -13,8 +13,8 @@ from jobflow.values.data import describe_error, storable
 from jobflow.values.errors import ungrouped
 
 _MAX_TRACEBACK = 6000
-#: What steers the engine: a retry's code, and the arguments of `Fail` and `Snooze`.
-_STEERING = ("code", "to", "delay")
+#: What steers the engine: the arguments of `Retry`, `Fail`, `Snooze` and `Pause`.
+_STEERING = ("code", "after", "to", "delay", "reason")
 
 
 class WorkerTraceback(Exception):

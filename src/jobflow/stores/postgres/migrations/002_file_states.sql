@@ -14,6 +14,113 @@ ALTER INDEX jobflow_chores RENAME TO jobflow_finalizing;
 CREATE INDEX jobflow_parts ON jobflow_records (parent, seq) WHERE parent IS NOT NULL;
 CREATE INDEX jobflow_open_parts ON jobflow_records (parent)
 WHERE parent IS NOT NULL AND (phase < 5 OR file_state IN ('filing', 'publishing'));
+ALTER TABLE jobflow_records ADD COLUMN entered float8;
+UPDATE jobflow_records SET entered = due WHERE phase < 5 AND job <> origin;
+
+-- The records of an ordered job that have one value of its tag form a line. The one with the place 0 has the
+-- turn, and the others wait in the phase -1. Triggers keep this, apart from passing on the turn.
+ALTER TABLE jobflow_records ADD COLUMN line uuid;
+ALTER TABLE jobflow_records ADD COLUMN place bigint;
+CREATE INDEX jobflow_in_line ON jobflow_records (line, place, seq) WHERE line IS NOT NULL;
+CREATE TABLE jobflow_orders (job text COLLATE "C" PRIMARY KEY, tag text NOT NULL);
+-- The lines that somebody has joined or left, and in which the turn may have to pass. Each transaction has
+-- rows of its own, so that none waits for another, such as a long one of the host's.
+CREATE TABLE jobflow_stirred_lines (
+    line uuid, writer xid8 DEFAULT pg_current_xact_id(), PRIMARY KEY (line, writer)
+) WITH (vacuum_truncate = false);
+
+-- The line that each record belongs in. It is hashed, since the longest values would not fit in an index entry.
+CREATE VIEW jobflow_lines AS
+SELECT seq, encode(substr(sha256(convert_to(
+    jsonb_build_array(orders.job, tag, tags::jsonb->tag)::text, 'UTF8'
+)), 1, 16), 'hex')::uuid AS line
+FROM jobflow_records AS record JOIN jobflow_orders AS orders ON orders.job = coalesce(failed_in, record.job)
+WHERE phase + 0 < 6 AND tags::jsonb ? tag;
+
+CREATE FUNCTION jobflow_line_up() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    own uuid := (SELECT line FROM jobflow_lines WHERE seq = new.seq);
+    spot bigint := new.place;
+BEGIN
+    IF own IS DISTINCT FROM new.line AND (TG_OP = 'UPDATE' OR spot IS NULL) THEN
+        spot := coalesce((SELECT place + 1 FROM jobflow_records WHERE line = own ORDER BY place DESC LIMIT 1), 1);
+    END IF;
+    IF own IS DISTINCT FROM new.line OR own IS NOT NULL AND spot > 0 AND new.phase <= 2 THEN
+        UPDATE jobflow_records SET line = own, place = spot,
+            phase = CASE WHEN own IS NOT NULL AND spot > 0 AND phase <= 2 THEN -1 ELSE phase END
+        WHERE seq = new.seq;
+    END IF;
+    RETURN NULL;
+END $$;
+
+CREATE FUNCTION jobflow_stir() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    INSERT INTO jobflow_stirred_lines
+    SELECT line FROM unnest(ARRAY[old.line, new.line]) AS line WHERE line IS NOT NULL ON CONFLICT DO NOTHING;
+    RETURN NULL;
+END $$;
+
+CREATE FUNCTION jobflow_is_ordered(step text) RETURNS boolean LANGUAGE plpgsql STABLE
+SET search_path FROM CURRENT AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM jobflow_orders WHERE job = step);
+END $$;
+
+-- Triggers fire in the order of their names, and the tags must be indexed before these change the phase.
+CREATE TRIGGER then_line_added AFTER INSERT ON jobflow_records FOR EACH ROW
+WHEN (new.tags <> '{}' AND jobflow_is_ordered(coalesce(new.failed_in, new.job))) EXECUTE FUNCTION jobflow_line_up();
+CREATE TRIGGER then_line_updated AFTER UPDATE OF phase ON jobflow_records FOR EACH ROW
+WHEN (
+    new.phase NOT IN (-1, 3) AND (old.phase <> -1 OR new.place > 0 OR new.version > old.version)
+    AND (new.line IS NOT NULL OR new.phase < 6 AND new.tags <> '{}' AND jobflow_is_ordered(coalesce(new.failed_in, new.job)))
+) EXECUTE FUNCTION jobflow_line_up();
+CREATE TRIGGER line_changed AFTER UPDATE OF line ON jobflow_records FOR EACH ROW
+WHEN (old.line IS DISTINCT FROM new.line) EXECUTE FUNCTION jobflow_stir();
+CREATE TRIGGER line_deleted AFTER DELETE ON jobflow_records FOR EACH ROW
+WHEN (old.line IS NOT NULL) EXECUTE FUNCTION jobflow_stir();
+
+CREATE OR REPLACE FUNCTION jobflow_index_tags() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    IF old.phase IN (0, 1) THEN
+        DELETE FROM jobflow_ready_tags WHERE seq = old.seq;
+    END IF;
+    IF new.phase IN (0, 1) THEN
+        INSERT INTO jobflow_ready_tags SELECT term, new.seq FROM jobflow_terms(new.job, new.tags) AS term;
+    END IF;
+    RETURN NULL;
+END $$;
+
+-- Returns whether a record got a turn. It waits for no lock, and leaves stirred what it could not do.
+CREATE FUNCTION jobflow_pass_turns(now float8) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    passed boolean;
+BEGIN
+    IF (SELECT 1 FROM jobflow_stirred_lines LIMIT 1) IS NULL THEN
+        RETURN false;
+    ELSIF NOT pg_try_advisory_xact_lock('jobflow_orders'::regclass::oid::integer, 0) THEN
+        RETURN false;
+    END IF;
+    WITH stirred AS (
+        DELETE FROM jobflow_stirred_lines RETURNING line
+    ), firsts AS MATERIALIZED (
+        SELECT line, first.ctid FROM (SELECT DISTINCT line FROM stirred) AS lines, LATERAL (
+            SELECT ctid, place FROM jobflow_records WHERE line = lines.line ORDER BY place, seq LIMIT 1
+        ) AS first WHERE first.place > 0
+    ), given AS (
+        UPDATE jobflow_records SET place = 0, phase = CASE
+            WHEN phase <> -1 THEN phase WHEN due > now THEN 2 WHEN crashes < 2 THEN 0 ELSE 1 END
+        WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM jobflow_records WHERE ctid = ANY (ARRAY(SELECT ctid FROM firsts))
+            FOR NO KEY UPDATE SKIP LOCKED
+        ))
+        RETURNING line
+    ), again AS (
+        INSERT INTO jobflow_stirred_lines
+        SELECT line, '0'::xid8 FROM (SELECT line FROM firsts EXCEPT SELECT line FROM given) AS rest
+    )
+    SELECT count(*) > 0 INTO passed FROM given;
+    RETURN passed;
+END $$;
 
 DROP FUNCTION jobflow_exchange, jobflow_write_notes;
 
@@ -26,8 +133,8 @@ CREATE TYPE jobflow_columns AS (
     key text[], slot float8[], trace text[], job text[], state text[], due float8[], data text[], tags text[],
     attempt integer[], failures integer[], crashes integer[], error text[], reason text[], failed_in text[],
     station text[], started float8[], deadline float8[], ended float8[], files text[], file_state text[],
-    finalize_at float8[], waits_for text[], history text[], parent text[], progress text[], seq bigint[],
-    version bigint[]
+    finalize_at float8[], waits_for text[], history text[], parent text[], progress text[], entered float8[],
+    seq bigint[], version bigint[]
 );
 
 CREATE OR REPLACE FUNCTION jobflow_insert(records jsonb) RETURNS bigint[] LANGUAGE plpgsql AS $$
@@ -39,7 +146,7 @@ BEGIN
         INSERT INTO jobflow_records (
             phase, id, origin, created, priority, key, slot, trace, job, state, due, data, tags, attempt,
             failures, crashes, error, reason, failed_in, station, started, deadline, ended, files, file_state,
-            finalize_at, waits_for, history, parent, progress
+            finalize_at, waits_for, history, parent, progress, entered
         )
         SELECT
             unnest(c.phase), unnest(c.id), unnest(c.origin), unnest(c.created), unnest(c.priority),
@@ -47,7 +154,7 @@ BEGIN
             unnest(c.data), unnest(c.tags), unnest(c.attempt), unnest(c.failures), unnest(c.crashes),
             unnest(c.error), unnest(c.reason), unnest(c.failed_in), unnest(c.station), unnest(c.started),
             unnest(c.deadline), unnest(c.ended), unnest(c.files), unnest(c.file_state), unnest(c.finalize_at),
-            unnest(c.waits_for), unnest(c.history), unnest(c.parent), unnest(c.progress)
+            unnest(c.waits_for), unnest(c.history), unnest(c.parent), unnest(c.progress), unnest(c.entered)
         ON CONFLICT DO NOTHING
         RETURNING seq
     )
@@ -157,7 +264,8 @@ BEGIN
                     crashes = r.crashes, error = r.error, reason = r.reason, failed_in = r.failed_in,
                     station = r.station, started = r.started, deadline = r.deadline, ended = r.ended,
                     files = r.files, file_state = r.file_state, finalize_at = r.finalize_at,
-                    waits_for = r.waits_for, history = r.history, progress = r.progress
+                    waits_for = r.waits_for, history = r.history, parent = r.parent,
+                    progress = r.progress, entered = r.entered
                 FROM (
                     SELECT
                         unnest(c.place) AS place, unnest(c.seq) AS seq, unnest(c.version) AS version,
@@ -170,7 +278,7 @@ BEGIN
                         unnest(c.ended) AS ended, unnest(c.files) AS files,
                         unnest(c.file_state) AS file_state, unnest(c.finalize_at) AS finalize_at,
                         unnest(c.waits_for) AS waits_for, unnest(c.history) AS history,
-                        unnest(c.progress) AS progress
+                        unnest(c.parent) AS parent, unnest(c.progress) AS progress, unnest(c.entered) AS entered
                 ) AS r
                 WHERE stored.seq = ANY (ARRAY[r.seq]) AND stored.version = r.version
                 AND r.place <> ALL (refused)
@@ -245,6 +353,8 @@ BEGIN
             RETURN NEXT revisions;
         END IF;
     END IF;
+
+    changed := jobflow_pass_turns(now) OR changed;
 
     IF claims <> '[]' AND (SELECT expires FROM jobflow_leases WHERE station = claimer) > jobflow_clock() THEN
         -- One station at a time counts and claims a limited job. Taking the locks in a fixed order, after

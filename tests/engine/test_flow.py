@@ -1,0 +1,316 @@
+"""Rates, order, pauses and breakers."""
+
+from collections import Counter, defaultdict
+from contextlib import asynccontextmanager
+
+import pytest
+from support.flows import nothing, problems, states
+
+from jobflow import (
+    Breaker,
+    Client,
+    ConfigError,
+    Engine,
+    Fail,
+    Hold,
+    Job,
+    Lane,
+    Pause,
+    Retry,
+    RetryPolicy,
+    check,
+    load_jobs,
+    stores,
+)
+from jobflow.schedules import Always, Every
+from jobflow.stores import SQLiteStore, copy_store
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def two_engines(store, clock):
+    @asynccontextmanager
+    async def start(*jobs, **settings):
+        settings |= {"store": store, "clock": clock, "lease": "1d"}
+        async with Engine(jobs, **settings) as engine, Engine(jobs, **settings):
+            yield engine
+
+    return start
+
+
+def shortest_span(times, count):
+    """In which more than `count` of them fall."""
+    return min(later - earlier for earlier, later in zip(sorted(times), sorted(times)[count:], strict=False))
+
+
+@pytest.mark.parametrize(("rate", "count", "span"), [("5/30s", 5, 30), ("10/s", 10, 1), ("300/h", 300, 3600)])
+@pytest.mark.parametrize("concurrency", [1, None])
+async def test_a_backlog_reaches_its_rate_and_never_passes_it(
+    two_engines, clock, rate, count, span, concurrency
+):
+    starts = []
+
+    async def call():
+        starts.append(clock.time())
+
+    async with two_engines(Job("call", call, rate=rate, concurrency=concurrency)) as engine:
+        await engine.submit_many("call", range(3 * count))
+        await engine.drain()
+        assert {item.record.version for item in await engine.items()} == {2}  # a claim, and its outcome
+    assert (len(starts), shortest_span(starts, count) >= span) == (3 * count, True)
+    assert starts[-1] - starts[0] <= 2 * span / 0.95 + 1
+
+
+async def test_a_rate_outlasts_a_restart_and_says_until_when(store, clock):
+    job, start = Job("call", nothing, rate="2/h"), clock.now()
+    for _ in range(3):
+        async with Engine([job], store=store, clock=clock) as engine:
+            item = await engine.submit(job)
+            await clock.advance("1s")
+    async with Client(store, clock=clock) as client:
+        why = await client.explain(item)
+        assert await states(client) == ["done", "done", "waiting"]
+    assert (why.reason, "2/h" in why.sentence) == ("rate", True)
+    assert 3600 <= (why.until - start).total_seconds() <= 3602
+
+
+async def test_a_job_at_its_rate_leaves_its_lane_to_the_next(clock):
+    jobs = [Job("slow", nothing, rate="1/h"), Job("other", nothing)]
+    async with Engine([Lane(jobs, share={"other": 0.01})], store=":memory:", clock=clock) as engine:
+        for job in jobs:
+            await engine.submit_many(job, range(3))
+        await clock.advance("61m")
+        assert await states(engine) == ["done", "done", "waiting", "done", "done", "done"]
+
+
+async def test_a_rate_goes_on_when_the_clock_is_set_back(clock):
+    async with Engine([Job("call", nothing, rate="1/m")], store=":memory:", clock=clock) as engine:
+        await engine.submit_many("call", range(2))
+        await clock.advance("1s")
+        await clock.jump(clock.now().replace(year=2029))
+        await clock.advance("70s")
+        assert await states(engine) == ["done", "done"]
+
+
+async def test_one_value_runs_in_order_through_retries_while_others_go_on(two_engines, clock):
+    booked, running = defaultdict(list), Counter()
+
+    async def book(item):
+        running[supplier := item.tags["supplier"]] += 1
+        await clock.sleep(1)
+        running[supplier] -= 1
+        if item.data % 4 == 0 and item.attempt == 1:
+            raise Retry("busy")
+        booked[supplier].append((item.data, running[supplier]))
+
+    async with two_engines(Job("book", book, ordered_by="supplier", concurrency=None)) as engine:
+        for number in range(15):
+            await engine.submit("book", number, tags={"supplier": number % 3}, priority=number)
+        await engine.drain(retries=True)
+    assert booked == {supplier: [(n, 0) for n in range(supplier, 15, 3)] for supplier in range(3)}
+
+
+async def test_the_order_is_that_in_which_items_reach_the_step(store, clock):
+    booked = []
+    jobs = [
+        Job.manual("check", then="book"),
+        Job("book", lambda i: booked.append(i.data), ordered_by="supplier"),
+    ]
+    async with Engine(jobs, store=store, clock=clock, run=[]) as engine:
+        for item in reversed(await engine.submit_many("check", range(3))):
+            await engine.release(item, tags={"supplier": "a"})
+    await Engine(jobs, store=store, clock=clock).drain()
+    assert booked == [2, 1, 0]
+
+
+@pytest.mark.parametrize(("ending", "cure"), [("held", "release"), ("failed", "retry"), ("failed", "cancel")])
+async def test_a_value_that_waits_for_a_person_is_a_problem(store, ending, cure):
+    def book(item):
+        if item.data == "bad" and not item.history:
+            if ending == "failed":
+                raise Fail("no such supplier")
+            return Hold("no such supplier")
+        return None
+
+    async with Client(store) as client:  # before any engine has said that the job is ordered
+        bad, behind = await client.submit_many("book", ["bad", "good"], tags={"supplier": "a"})
+        await client.submit("book", tags={"supplier": "b"})
+        await client.submit("book")
+    jobs = [Job("book", book, ordered_by="supplier", on_error="tell"), Job("tell", nothing)]
+    async with Engine(jobs, store=store) as engine:
+        await engine.drain()
+        assert await states(engine) == [ending, "waiting", "done", "done"]
+        why, status = await engine.explain(behind), (await engine.status()).jobs["book"]
+        assert (why.reason, why.blocker, "no such supplier" in why.sentence) == ("ordered", bad.id, True)
+        assert f"supplier='a' wait for item {bad.id}" in await problems(engine)
+        assert [item.id for item in (status.oldest_held, *status.recent_failures) if item] == [bad.id]
+        assert await engine.item(behind) == behind
+        await getattr(engine, cure)(bad.id)
+        await engine.drain()
+        assert ((await engine.item(behind)).state, await problems(engine)) == ("done", "")
+
+
+async def test_a_copy_of_a_store_keeps_its_lines(store, tmp_path):
+    booked, source = [], SQLiteStore(tmp_path / "source.db")
+    jobs = [
+        Job.manual("check", then="book"),
+        Job("book", lambda i: booked.append(i.data), ordered_by="supplier"),
+    ]
+    async with Engine(jobs, store=source, run=[]) as engine:
+        for item in reversed(await engine.submit_many("check", range(3), tags={"supplier": "a"})):
+            await engine.release(item)
+    await copy_store(source, target := (stores.PostgresStore if "://" in store else SQLiteStore)(store))
+    await Engine(jobs, store=target).drain()
+    await source.close()
+    await target.close()
+    assert booked == [2, 1, 0]
+
+
+async def test_retry_after_sets_the_delay_and_spends_an_attempt(clock):
+    def call():
+        raise Retry("busy", after="90s")
+
+    async with Engine(
+        [Job("call", call, retry=RetryPolicy(retries=1))], store=":memory:", clock=clock
+    ) as engine:
+        await engine.submit("call")
+        await engine.drain(retries=True)
+        [item] = await engine.items()
+    assert (item.state, (item.ended_at - item.created_at).total_seconds()) == ("failed", pytest.approx(90))
+
+
+async def test_a_pause_stops_the_job_everywhere_and_costs_its_item_nothing(two_engines, clock):
+    calls, start = [], clock.time()
+
+    async def call(item):
+        calls.append((item.data, item.attempt, clock.time() - start >= 600))
+        if len(calls) == 1:
+            raise Pause("10m", "maintenance")
+
+    async with two_engines(Job("call", call, retry=RetryPolicy(retries=0))) as engine:
+        _, second = await engine.submit_many("call", range(2))
+        [why] = (await engine.drain()).reasons
+        assert (why.reason, "maintenance" in why.sentence, why.until.timestamp() - start) == (
+            "paused",
+            True,
+            pytest.approx(600, abs=5),
+        )
+        assert (await engine.explain(second)).reason == "paused"
+        await engine.drain(retries=True)
+    assert calls == [(0, 1, False), (0, 1, True), (1, 1, True)]
+
+
+class Erp:
+    """Down for an hour. It always refuses the items whose data is "bad"."""
+
+    def __init__(self, clock, down_for=3600):
+        self._clock, self._up_at, self.refused = clock, clock.time() + down_for, 0
+
+    async def __call__(self, item):
+        if item.data == "bad" or self._clock.time() < self._up_at:
+            self.refused += 1
+            raise OSError("refused")
+
+
+@pytest.mark.parametrize("retries", [0, 5])
+async def test_an_hours_outage_fails_no_item_and_costs_a_call_for_each_pause(two_engines, clock, retries):
+    erp, alerts = Erp(clock), []
+    jobs = [
+        Job(
+            "book",
+            erp,
+            breaker=Breaker(failures=5, pause="5m"),
+            retry=RetryPolicy(retries=retries),
+            concurrency=2,
+        ),
+        Job("alert", lambda item: alerts.append(item.data)),
+    ]
+    async with two_engines(*jobs, on_alert="alert") as engine:
+        *_, last = await engine.submit_many("book", range(30))
+        await clock.advance("30m")
+        why = await engine.explain(last)
+        assert (why.reason, why.until > clock.now(), "refused" in await problems(engine)) == (
+            "breaker",
+            True,
+            True,
+        )
+        await clock.advance("36m")
+        assert (await states(engine, "book"), await problems(engine)) == (["done"] * 30, "")
+    assert 5 + 11 <= erp.refused <= 7 + 12
+    assert [(alert["kind"], alert["job"]) for alert in alerts] == [("breaker", "book")]
+
+
+async def test_nor_does_one_that_meets_a_trickle_of_items(clock):
+    async with Engine([Job("book", Erp(clock), breaker=Breaker())], store=":memory:", clock=clock) as engine:
+        for _ in range(10):
+            await engine.submit("book")
+            await clock.advance("20s")
+        await clock.advance("1h")
+        assert await states(engine) == ["done"] * 10
+
+
+@pytest.mark.parametrize(("bad", "good"), [(1, 0), (1, 9), (2, 0), (3, 9), (7, 9)])
+@pytest.mark.parametrize("retries", [0, 2])
+async def test_bad_items_run_out_of_retries_and_keep_no_good_one_waiting(clock, bad, good, retries):
+    job = Job("book", Erp(clock, 0), breaker=Breaker(failures=3), retry=RetryPolicy(retries=retries))
+    async with Engine([job], store=":memory:", clock=clock) as engine:
+        await engine.submit_many(job, ["bad"] * bad + ["good"] * good)
+        await engine.drain(retries=True, timeout="1h")
+        items = await engine.items()
+        assert (await states(engine), await problems(engine)) == (["failed"] * bad + ["done"] * good, "")
+    assert (items[0].error, bad > 2 or len(items[0].attempts) == retries + 1) == ("OSError: refused", True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"rate": "fast"}, "is not a rate"),
+        ({"rate": 10}, "is not a rate"),
+        ({"rate": "0.5/s"}, "'1/2s'"),
+        ({"rate": "0/s"}, "1 or more"),
+        ({"ordered_by": 7}, "ordered_by"),
+        ({"breaker": 5}, "Breaker"),
+        ({"overdue": 0}, "no time at all"),
+        ({"expect": Always()}, "no fixed times"),
+    ],
+)
+def test_bad_settings_are_named(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        Job("book", nothing, **settings)
+
+
+@pytest.mark.parametrize("settings", [{"schedule": Every("1h")}, {"then": "book"}])
+def test_check_refuses_an_order_that_cannot_work(settings):
+    fault = check([Job("book", nothing, ordered_by="supplier", **settings)])[0]
+    assert (fault.certain, "ordered_by" in fault.message) == (True, True)
+
+
+async def test_all_of_it_works_in_toml_and_in_stored_jobs(tmp_path):
+    (path := tmp_path / "jobs.toml").write_text("""
+        jobs.check = { kind = "manual", overdue = "4h" }
+        [jobs.book]
+        kind = "book"
+        rate = "10/s"
+        ordered_by = "supplier"
+        breaker = { failures = 3, pause = "30s" }
+        expect.every = "1d"
+    """)
+    manual, job = load_jobs(path, kinds={"book": nothing})
+    assert (manual.overdue.seconds, job.rate, job.breaker, job.expect) == (
+        14400,
+        "10/s",
+        Breaker(3, 30),
+        Every("1d"),
+    )
+    async with Engine(store=":memory:", kinds={"book": lambda: Hold("look")}) as engine:
+        await engine.define(
+            "book", "book", ordered_by="supplier", breaker=job.breaker, expect=job.expect, rate="9/s"
+        )
+        await engine.set_state("book", "active")
+        await engine.submit_many("book", range(2), tags={"supplier": "a"})
+        await engine.drain()
+        assert await states(engine) == ["held", "waiting"]
