@@ -203,6 +203,7 @@ DAY = ours("simulation.working_day", n=10_000)
 CASES = {
     **_sqlite(),
     **_postgres(),
+    **_flow(),
     **_scheduling(),
     "import": _imports(),
     "million": _million("SQLite"),

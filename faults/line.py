@@ -244,11 +244,11 @@ class Line(World):
         return owed
 
     def _check_order(self, items):
-        """No part was tried until the one before it had been for the last time. A cancel gives up its place."""
+        """No part was tried before the last try of the one ahead. A cancel gives up its place."""
         parts = [item for item in items if item.parent and "cancelled" not in [e.what for e in item.history]]
         for ahead, behind in itertools.combinations(parts if "ordered_by" in self._flow else (), 2):
             is_in_line = ahead.tags["line"] == behind.tags["line"]
-            if is_in_line and self._first_tries[behind.id] < int(ahead.data.strip("text .")):
+            if is_in_line and self._first_tries[behind.id] < int(ahead.data[5:-1]):
                 self.scheduler.fail("out of order", f"{behind.id} before {ahead.id}")
 
     def _is_filed(self, path):

@@ -120,6 +120,27 @@ async def test_it_delivers_to_a_server(server, anyio_backend):
     assert server.files() == {f"in/{name}": content for name, content in expected.items()}
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_items_that_deliver_to_one_name_at_once_all_arrive(ftp_server, anyio_backend):
+    handler = Deliver(ftp_server.url, storage_options=ftp_server.storage_options)
+    async with Engine([Job("deliver", handler, concurrency=4)], store=":memory:") as engine:
+        await engine.set_state("deliver", "hold")
+        for number in range(24):
+            await engine.submit("deliver", files={str(number // 4): b"%d" % (number // 2)})
+        await engine.set_state("deliver", "active")
+        assert (await engine.drain()).done == 24
+    assert sorted(map(int, ftp_server.files().values())) == [number // 2 for number in range(24)]
+
+
+async def test_a_handler_may_deliver_to_several_places(deliver, out):
+    async def both(item):
+        for place in ("erp", "archive"):
+            await Deliver(out / place)(item)
+
+    await deliver(both)
+    assert set(files_in(out)) == {"erp/a.pdf", "archive/a.pdf"}
+
+
 async def test_it_is_a_kind_in_toml(deliver, tmp_path, out):
     text = '[jobs.deliver]\nkind = "deliver"\nconfig = { location = "out", name = "{created:%Y}/{name}" }'
     [job] = load_jobs(drop(tmp_path, "jobs.toml", text))

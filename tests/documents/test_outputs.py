@@ -92,6 +92,27 @@ async def test_a_failed_attempt_leaves_none_and_a_failed_item_keeps_the_earlier_
     assert (set(failed), failed["draft"]) == ({"a", "a.reason.txt", "draft"}, b"first")
 
 
+async def test_later_steps_find_what_was_committed_beside_the_input_and_may_delete_it(inbox, clock):
+    def first(item):
+        item.file.local_path().with_name("plain").write_text("good")
+
+    def second(item):
+        path = item.file.local_path().with_name("plain")
+        if item.attempt == 1:
+            path.write_text("half")
+            raise OSError("no")
+        text = path.read_text()
+        path.unlink()
+        return text
+
+    drop(inbox, "a")
+    jobs = [Job("first", first, poller=Folder(inbox, **NOW), then="second"), Job("second", second)]
+    async with Engine(jobs, store=":memory:", clock=clock) as engine:
+        await engine.drain(retries=True)
+        assert [item.data for item in await engine.items()] == ["good"]
+    assert list(filed_in(inbox)) == ["done/a"]
+
+
 async def test_a_cancelled_attempt_leaves_none(inbox):
     async def work(item):
         paths.append(item.output("draft"))

@@ -1,7 +1,9 @@
 """Splitting an item, and going on once its parts have ended."""
 
 import io
+import sqlite3
 import tracemalloc
+from contextlib import closing
 
 import pytest
 from support import heavy
@@ -84,6 +86,50 @@ async def test_retention_leaves_a_parts_files_until_its_parent_has_read_them(inb
         await clock.advance("1d")
         assert (await engine.item(parent)).data == [["done", 0, "X"]]
     assert filed_in(inbox) == {}
+
+
+async def test_so_do_the_records_and_files_of_parts_of_parts(inbox, clock):
+    def stacks():
+        return Split([Part(files={"stack": b"x"})], to="split")
+
+    drop(inbox, "batch")
+    jobs = [
+        Job("unpack", stacks, poller=Folder(inbox, ready=Immediately(), keep=0), then="check"),
+        Job("split", heavy.split_lines),
+        Job("convert", heavy.convert),
+        Job.manual("check"),
+    ]
+    async with Engine(jobs, store=":memory:", clock=clock, keep_records="1h") as engine:
+        await clock.advance("1d")
+        [batch] = await engine.items("check")
+        assert heavy.read_parts(batch.parts[0]) == [["done", 0, "X"]]
+        await engine.release(batch)
+        await clock.advance("2d")
+        assert (len(await engine.items()), filed_in(inbox)) == (0, {})
+
+
+async def test_a_timeout_stops_an_async_generator(clock, tmp_path):
+    async def parts():
+        yield Part(files={"a": b"1"})
+        await clock.sleep("1d")
+
+    split = Job("split", lambda: Split(parts(), to="work"), timeout="1m", retry=RetryPolicy(retries=0))
+    async with Engine([split, Job("work", nothing)], store=":memory:", clock=clock, files=tmp_path) as engine:
+        await engine.submit(split)
+        await clock.advance("2m")
+        assert (await states(engine), filed_in(tmp_path)) == (["failed"], {})
+
+
+async def test_a_generator_stays_in_one_thread():
+    def parts():
+        with closing(sqlite3.connect(":memory:")) as database:
+            for (number,) in database.execute("VALUES (1), (2), (3)"):
+                yield Part(files={"a": b"%d" % number})
+
+    jobs = [Job("split", lambda: Split(parts(), to="work"), concurrency=4), Job("work", nothing)]
+    async with Engine(jobs, store=":memory:") as engine:
+        await engine.submit_many("split", range(12))
+        assert (await engine.drain()).done == 48
 
 
 async def test_with_no_next_step_a_failed_part_fails_its_parent_and_a_retry_takes_it_up(store):

@@ -77,6 +77,11 @@ async def test_the_three_ways_of_writing_priorities_run_the_same_items_in_the_sa
             assert len(passed_it) <= 1
 
 
+def test_the_erp_gets_every_invoice_in_order():
+    # Whether a call is refused for the rate depends on how promptly a busy machine delivers it.
+    assert "Booked: 60. Failed: 0.\nSuppliers out of order: 0." in run("erp_booking")
+
+
 def stack(*texts):
     writer = pypdf.PdfWriter()
     font = {"/Type": "/Font", "/Subtype": "/Type1", "/BaseFont": "/Helvetica"}

@@ -235,7 +235,7 @@ def test_a_breaker_holds():
     settings = {"arrivals": {"book": Arrivals(backlog=50)}, "handling": {"book": 0}, "duration": "1h"}
     result = simulate([Job("book", print, breaker=Breaker(5, "10m"))], failures={"book": 1}, **settings)
 
-    assert (result.jobs["book"].failed, result.stations["station"].attempts) == (0, 5 + 6)
+    assert (result.jobs["book"].failed, result.stations["station"].attempts) == (0, 5 + 5)
 
 
 def test_branches_and_manual_steps_route_items():

@@ -1,7 +1,7 @@
 """How one client or engine reaches the files of items, wherever they are."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import chain
 
@@ -68,10 +68,10 @@ class Homes:
             )
         return home
 
-    def handles(self, record: Record) -> Handles | None:
+    def handles(self, record: Record, copies: ExitStack | None) -> Handles | None:
         """None if their folder is not known here."""
         try:
-            return files_of(record, self._files_in).handles(record)
+            return files_of(record, self._files_in).handles(record, copies)
         except ConfigError:
             return None
 

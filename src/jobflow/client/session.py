@@ -1,7 +1,8 @@
 """What all of a client's operations share."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import cache, partial
+from contextlib import ExitStack
+from functools import partial
 from typing import TypeVar
 
 from jobflow.client.catalog import Catalog
@@ -79,29 +80,28 @@ class Session:
     def operated(self) -> None:
         """Called after an operator changed an item."""
 
-    def files_of(self, record: Record) -> Handles | None:
-        return self.homes.handles(record)
+    def files_of(self, record: Record, copies: ExitStack | None) -> Handles | None:
+        return self.homes.handles(record, copies)
 
     def own_reports(self) -> Mapping[str, Report]:
         """Reports that are fresher than the store's, by station."""
         return {}
 
-    def item(self, record: Record, families: Families | None = None) -> Item:
-        return Item(
-            record, self.files_of(record) if record.files else None, None, self.parts(record, families)
-        )
+    def item(self, record: Record, families: Families | None = None, copies: ExitStack | None = None) -> Item:
+        """`copies` keeps the temporary copies of remote files, since a list makes its items anew each time."""
+        files = self.files_of(record, copies) if record.files else None
+        return Item(record, files, None, self.parts(record, families, copies))
 
-    def parts(self, record: Record, families: Families | None) -> Sequence[Item]:
+    def parts(self, record: Record, families: Families | None, copies: ExitStack | None) -> Sequence[Item]:
         parts = families.get(record.id) if families else None
-        # Each is made once, since a temporary copy of its file lasts only as long as the item.
-        return Items(parts, cache(partial(self.item, families=families))) if parts else ()
+        return Items(parts, partial(self.item, families=families, copies=copies)) if parts else ()
 
     async def items(self, records: Sequence[Record]) -> Items:
         """With all that reading their parts and files needs to know."""
         families = await families_of(self.store, records)
         if families or any(record.files for record in records):
             await self.homes.find()
-        return Items(records, partial(self.item, families=families))
+        return Items(records, partial(self.item, families=families, copies=ExitStack()))
 
     async def record(self, item: str | Item) -> Record:
         item_id = item.id if isinstance(item, Item) else item

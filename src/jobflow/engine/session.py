@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from anyio.abc import TaskGroup
@@ -64,12 +64,12 @@ class EngineSession(Session):
         if self.supervisor and self.running:
             self.supervisor.runtime.topics.item_changed.publish()
 
-    def files_of(self, record: Record) -> Handles | None:
+    def files_of(self, record: Record, copies: ExitStack | None) -> Handles | None:
         """A stored job's credentials are known only where it was built."""
         if self.loader is not None:
             with suppress(FolderUnavailableError):
-                return files_of(record, self.loader.files_in).handles(record)
-        return super().files_of(record)
+                return files_of(record, self.loader.files_in).handles(record, copies)
+        return super().files_of(record, copies)
 
     def own_reports(self) -> Mapping[str, Report]:
         runtime = self.supervisor.runtime if self.supervisor and self.running else None

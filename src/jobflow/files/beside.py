@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from jobflow.files.handles import StoredFile
 from jobflow.files.names import join, parent
 from jobflow.files.spool import Spool, Unique
-from jobflow.model.fileset import OUTPUT, FileSet
+from jobflow.model.fileset import OUTPUT, FileRef, FileSet
 from jobflow.model.history import was_cut_short
 from jobflow.model.item import File
 from jobflow.model.sources import Source
@@ -41,22 +41,35 @@ def tidy(spool: Spool, record: Record) -> dict[str, str]:
     for name, entry in unlisted(files, present).items():
         if OUTPUT.match(name):  # it may be a later attempt's, if this one is late
             continue
-        if files.name_of(name) in outputs:
-            committed[name] = entry.fingerprint
+        if output := outputs.get(files.name_of(name)):
+            is_spoilt = is_debris(record, present) and output.name in present
+            committed[name] = (_restored(spool, files, output, entry) if is_spoilt else entry).fingerprint
         elif is_debris(record, present):
             spool.remove(files.unique, name)
     return committed
 
 
-def written(spool: Spool, files: FileSet, before: Mapping[str, str]) -> dict[str, Source]:
-    """What a step has added to the item's folder, or changed there, by name."""
+def _restored(spool: Spool, files: FileSet, output: FileRef, entry: Entry) -> Entry:
+    """A failed attempt may have written to the file that was committed as this output."""
+    with spool.filesystem.open(spool.path_of(files.unique, output.name)) as content:
+        spool.remove(files.unique, entry.name)
+        spool.write(files.unique, entry.name, content)
+    return spool.stat(files.unique, entry.name) or entry
+
+
+def changes(
+    spool: Spool, files: FileSet, before: Mapping[str, str]
+) -> tuple[dict[str, Source], list[FileRef]]:
+    """What a step has added to the item's folder or changed, by name, and the outputs that it deleted."""
     fixed = {ref.name: ref.fingerprint if ref.role == "output" else None for ref in files.refs}
-    return {
+    present, outputs = spool.contents(files.unique), files.outputs
+    written: dict[str, Source] = {
         files.name_of(name): StoredFile(spool.filesystem, spool.path_of(files.unique, name), name, entry.size)
-        for name, entry in spool.contents(files.unique).items()
+        for name, entry in present.items()
         if entry.kind == "file" and not OUTPUT.match(name)
         if fixed.get(name, before.get(name, "")) not in (None, entry.fingerprint)
     }
+    return written, [outputs[files.name_of(name)] for name in before.keys() - present.keys()]
 
 
 def written_beside_copies(files: FileSet, inputs: Sequence[File]) -> dict[str, Source]:

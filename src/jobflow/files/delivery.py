@@ -13,7 +13,7 @@ import logging
 import os
 import re
 import socket
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -25,9 +25,9 @@ from jobflow.files.transfer import publish
 from jobflow.model.builtin import Step
 from jobflow.model.item import File, Item
 from jobflow.model.progress import Progress
-from jobflow.protocols.store import Record
+from jobflow.protocols.store import Record, Transition
 from jobflow.runtime.ids import random_hex
-from jobflow.state.scopes import MOUNTS, KnownMount
+from jobflow.state.scopes import DELIVERIES, MOUNTS, ItemId, KnownMount
 from jobflow.values.errors import FolderUnavailableError, StateError, StoreUnavailableError
 
 logger = logging.getLogger(__name__)
@@ -43,6 +43,7 @@ class Plan(NamedTuple):
     names: list[str]  # the draft of each is called by its place here
     marker: str | None
     is_over: bool = False
+    claims: Sequence[str] = ()
 
 
 class Delivery:
@@ -70,7 +71,7 @@ class Delivery:
             if not (files := await step.run_sync(named_files)):
                 return
             await self._require_mount()
-            plan = await step.run_sync(self._write, files)
+            plan = await self._named(await step.run_sync(self._write, files))
             try:
                 await step.save(plan)
             except StateError:
@@ -81,7 +82,30 @@ class Delivery:
             await step.save(plan)
         with suppress(OSError):
             await step.run_sync(remove_tree, self._filesystem, join(self._drafts, plan.folder))
+        with suppress(StoreUnavailableError):
+            claims = await DELIVERIES.read(step.store, plan.claims)
+            await step.store.delete_notes(
+                [each.to_delete() for each in claims if each.value.item == self._item.id]
+            )
         await self._sweep()
+
+    async def _named(self, plan: Plan) -> Plan:
+        """With names that are free. They are claimed first, since on FTP a rename may replace a file."""
+        store, own, names = (
+            self._step.store,
+            self._item.id,
+            [*plan.names, *self._markers(plan.names, plan.marker)],
+        )
+        place = self._place.address if "://" in self._place.origin else self._item.job  # hosts' paths differ
+        notes = await DELIVERIES.read_each(store, {digest(f"{place} {name}".casefold()) for name in names})
+        rivals = await store.get({note.value.item for note in notes.values()} - {"", own})
+        if not any(rival.state == "running" or _plans(rival) for rival in rivals.values()):
+            claim = Transition(notes=[note.replaced_by(ItemId(own)) for note in notes.values()])
+            if await store.commit([claim], self._item.now.timestamp()) != [None]:
+                plan = plan._replace(claims=list(notes))
+                if not await self._step.run_sync(lambda: any(map(self._is_taken, names))):
+                    return plan
+        return plan._replace(names=self._tagged(plan.names))
 
     async def _require_mount(self) -> None:
         """A marker file would not outlast a receiver that empties the folder, so the store has the mount."""
@@ -111,9 +135,12 @@ class Delivery:
         filesystem, record = self._filesystem, self._item.record
         folder = join(self._drafts, name := f"{record.id}-{record.version}-{random_hex(4)}")
         try:
-            with suppress(FileNotFoundError):  # another delivery may just have removed the empty parent
+            for _ in range(5):
+                with suppress(OSError):  # another delivery may just have removed the empty parent
+                    make_folder_and_parents(filesystem, folder)
+                    break
+            else:
                 make_folder_and_parents(filesystem, folder)
-            make_folder_and_parents(filesystem, folder)
             for number, file in enumerate(files.values()):
                 with file.open() as content:
                     filesystem.write(draft := f"{folder}/{number}", content)
@@ -124,14 +151,11 @@ class Delivery:
             for number in range(len(files)) if self._marker else ():
                 filesystem.write(f"{folder}/{number}.marker", io.BytesIO())
             filesystem.sync([folder, self._drafts, self._place.path, parent(self._place.path)])
-            names = list(files)
-            if any(map(self._is_taken, [*names, *self._markers(names, self._marker)])):
-                names = self._tagged(names)
         except Exception:
             with suppress(OSError):
                 remove_tree(filesystem, folder)
             raise
-        return Plan(name, names, self._marker)
+        return Plan(name, list(files), self._marker)
 
     def _tagged(self, names: Collection[str]) -> list[str]:
         spares = tagged(names, self._item.id)
@@ -186,7 +210,11 @@ class Delivery:
             records = await step.store.get([match[1] for match in tries]) if tries else {}
             for match in tries:
                 record = records.get(match[1])
-                if record and record.version > int(match[2]) and match[0] not in _planned(record):
+                if (
+                    record
+                    and record.version > int(match[2])
+                    and all(p.folder != match[0] for p in _plans(record))
+                ):
                     logger.info("Removing the drafts in %s, which were never committed", match[0])
                     await step.run_sync(remove_tree, self._filesystem, join(self._drafts, match[0]))
             await step.run_sync(self._filesystem.remove_folder, self._drafts)
@@ -197,5 +225,5 @@ def _mount_point(folder: str) -> str:
     return str(next(each for each in (path, *path.parents) if each == each.parent or os.path.ismount(each)))
 
 
-def _planned(record: Record) -> list[str]:
-    return [Plan(*checkpoint).folder for checkpoint in Progress.of(record).checkpoints.values()]
+def _plans(record: Record) -> list[Plan]:
+    return [Plan(*saved) for calls in Progress.of(record).checkpoints.values() for saved in calls.values()]

@@ -14,7 +14,9 @@ from jobflow.values.times import from_timestamp
 
 Location: TypeAlias = str | os.PathLike[str]
 
-_DATED = re.compile(r"[^/]*\{(created\b|\w+:%|(id|name|stem|suffix)\}|(data|tags)\[).*")
+_DATED = re.compile(
+    r"(?i)[^/]*\{(created\b|\w+:%|(id|name|stem|suffix|date|year|month|day)\}|(data|tags)\[).*"
+)
 
 
 @attrs.frozen(repr=False)

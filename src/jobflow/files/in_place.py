@@ -52,10 +52,10 @@ class InPlaceFiles:
     def _path_of(self, files: FileSet, ref: FileRef) -> str:
         return join(self._root.path, ref.name)
 
-    def handles(self, record: Record, attempt: ExitStack | None = None) -> Handles:
+    def handles(self, record: Record, copies: ExitStack | None, *, is_held: bool = False) -> Handles:
         files, filesystem = FileSet.of(record), self._root.filesystem
         return Handles(
-            [StoredFile(filesystem, self._path_of(files, r), r.name, r.size, attempt) for r in files.inputs]
+            [StoredFile(filesystem, self._path_of(files, r), r.name, r.size, copies) for r in files.inputs]
         )
 
     def before_step(self, record: Record, now: float) -> FileCheck:
@@ -130,9 +130,9 @@ class WithInputsLeft:
         self._inputs = inputs
         self._outputs = outputs
 
-    def handles(self, record: Record, attempt: ExitStack | None = None) -> Handles:
-        inputs = self._inputs.handles(_inputs_alone(record), attempt).inputs
-        return Handles(inputs, self._outputs.handles(record, attempt).outputs)
+    def handles(self, record: Record, copies: ExitStack | None, *, is_held: bool = False) -> Handles:
+        inputs = self._inputs.handles(_inputs_alone(record), copies).inputs
+        return Handles(inputs, self._outputs.handles(record, copies, is_held=is_held).outputs)
 
     def before_step(self, record: Record, now: float) -> FileCheck:
         check = _with_outputs(record, self._inputs.before_step(_inputs_alone(record), now))

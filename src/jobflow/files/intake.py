@@ -193,8 +193,13 @@ class Intake:
 
     async def _seize_token(self) -> None:
         context, ours = self._context, Holder(self._context.station)
+        await self._require_lock(ours)
         self._token = await INTAKE.put(context.store, context.job.name, ours, context.clock.time())
-        # After the write: whoever gets the poll lock later will sweep, and so seize the token in turn.
+        # Again after the write: whoever gets the poll lock later will sweep, and so seize the token in turn.
+        await self._require_lock(ours)
+
+    async def _require_lock(self, ours: Holder) -> None:
+        context = self._context
         if context.job.poller and (await LOCKS.get(context.store, context.job.name)).value != ours:
             raise OvertakenError
 

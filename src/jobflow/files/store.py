@@ -100,14 +100,13 @@ class FileStore:
 
     # For attempts.
 
-    def handles(self, record: Record, attempt: ExitStack | None = None) -> Handles:
+    def handles(self, record: Record, copies: ExitStack | None, *, is_held: bool = False) -> Handles:
         spool, files = self.spool, FileSet.of(record)
 
         def handle(name: str, ref: FileRef) -> StoredFile:
             stored = StoredFile(
-                spool.filesystem, spool.path_of(files.unique, ref.name), name, ref.size, attempt
+                spool.filesystem, spool.path_of(files.unique, ref.name), name, ref.size, copies
             )
-            is_held = attempt is not None and record.state == "running" and record.file_state in RUNNABLE
             return stored if is_held else MovedFile(stored, partial(self._locate, record, ref))
 
         outputs = {name: handle(name, ref) for name, ref in files.outputs.items()}

@@ -56,7 +56,7 @@ class Deliver:
             Marker(self.marker)
 
     async def __call__(self, item: Item) -> None:
-        if item.run is None or (step := item.run.step) is None:
+        if item.run is None or (step := item.run.new_step()) is None:
             raise Fail("Deliver works only in the engine's own process. Leave out its job's run_in.")
         await Delivery(self.place, self.marker, item, step).run(lambda: self._named_files(item))
 

@@ -10,14 +10,14 @@ Args = TypeVarTuple("Args")
 
 
 class Step(Protocol):
-    """The attempt in progress."""
+    """The attempt in progress, for one call of such a handler. Calls are told apart by their order."""
 
     @property
     def store(self) -> Store: ...
 
     @property
     def checkpoint(self) -> Any:
-        """What any attempt at this step saved last, or None. It lasts until the step has succeeded."""
+        """What this call saved last, in any attempt, or None. It lasts until the step has succeeded."""
 
     async def save(self, checkpoint: Any) -> None:
         """Commit a JSON value, or raise `StateError` if this attempt is no longer the valid one."""

@@ -50,8 +50,8 @@ class ItemFiles(Protocol):
     async def connect(self, *, create: bool) -> None:
         """Make sure that this is the job's real folder, or raise `FolderUnavailableError`."""
 
-    def handles(self, record: Record, attempt: ExitStack | None = None) -> Handles:
-        """Handles on an item's files. Their temporary copies are removed when `attempt` ends."""
+    def handles(self, record: Record, copies: ExitStack | None, *, is_held: bool = False) -> Handles:
+        """Handles on an item's files. Temporary ones last as long as `copies`. An attempt holds them in place."""
 
     def before_step(self, record: Record, now: float) -> FileCheck:
         """Compare the files with what passed readiness."""

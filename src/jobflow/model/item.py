@@ -128,8 +128,7 @@ class Run(Protocol):
     @property
     def workspace(self) -> Workspace: ...
 
-    @property
-    def step(self) -> Step | None:
+    def new_step(self) -> Step | None:
         """None in another process."""
 
     def wait_for_stop(self, seconds: float | None) -> bool: ...

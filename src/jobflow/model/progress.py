@@ -13,7 +13,7 @@ class Progress(NamedTuple):
 
     parts: int | None = None  # how many its latest split made
     split_in: str | None = None  # the job that made them, until the item has gone on from there
-    checkpoints: Mapping[str, Any] = {}  # by job: how far a built-in handler has got
+    checkpoints: Mapping[str, dict[str, Any]] = {}  # by job and call: how far a built-in handler has got
 
     @staticmethod
     def of(record: Record) -> "Progress":

@@ -255,7 +255,8 @@ class Store(Protocol):
     async def prune(self, jobs: Collection[str], states: Collection[str], before: float, limit: int) -> int:
         """Delete up to `limit` records that ended before a time and have no `finalize_at`. Return how many.
 
-        A part is kept while its parent is there and is not done. There may be thousands of jobs.
+        A part is kept while its parent is there, unless that is done and is no part itself. There may be
+        thousands of jobs.
         """
 
     async def get(self, ids: Collection[str]) -> Mapping[str, Record]:

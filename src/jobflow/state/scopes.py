@@ -134,6 +134,7 @@ RETENTION = Scope("retention", RetentionSettings())  # station
 FOLDERS = Scope("folder", KnownFolder())  # job
 ARCHIVES = Scope("archive", KnownArchive())  # "done" or "failed", the folder's id and the job
 MOUNTS = Scope("mount", KnownMount())  # a digest of the host and of a folder that it delivers to
+DELIVERIES = Scope("delivery", ItemId())  # a digest of a name that the item is delivering to
 INTAKE = Scope("intake", Holder())  # the job whose spool that station swept last
 CLAIMS = Scope("claim", NameClaim())  # a digest of the archive and the name
 UNREADY = Scope("sightings", UnreadyFiles())  # job

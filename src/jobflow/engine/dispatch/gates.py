@@ -20,6 +20,7 @@ from jobflow.model.job import Job
 from jobflow.model.outages import Setback
 from jobflow.model.outcomes import Pause
 from jobflow.model.progress import has_split
+from jobflow.model.reports import Wait
 from jobflow.protocols.clock import ROUNDING
 from jobflow.protocols.store import Claim, Record, Where
 from jobflow.state.codec import Stored
@@ -33,6 +34,8 @@ Finished: TypeAlias = tuple[Attempt, Record | None]
 BOOKING = 5
 #: The most other items that are tried before one that failed behind an open breaker is tried again.
 _ROUND = 1000
+#: The seconds before a job is booked for again after a claim that got nothing, as for want of a lease.
+_REST = 0.1
 
 
 class Gates:
@@ -44,6 +47,7 @@ class Gates:
         self._notes: dict[str, Stored[Gate]] = {}
         self._revision = 0
         self._booked: dict[str, tuple[float, int]] = {}  # by job: the time by which so many will start
+        self._rests: dict[str, float] = {}
         self._orders_due = True
         self.next_opening = math.inf
         runtime.topics.jobs_changed.subscribe(lambda names, redefined: setattr(self, "_orders_due", True))
@@ -79,9 +83,11 @@ class Gates:
             return
         earlier = runtime.eligibility.gates.get(name, Gate())
         self._notes[name], runtime.eligibility.gates[name] = note, note.value
-        if (wait := note.value.wait(name, job.rate if job else None, runtime.clock.time())) != closed.pop(
-            name, None
-        ):
+        wait = note.value.wait(name, job.rate if job else None, now := runtime.clock.time())
+        if wait is None and self._rests.get(name, 0) > now + ROUNDING:
+            self._rests[name] = min(self._rests[name], now + _REST)  # the clock may be set back
+            wait = Wait("rate", "its last claim got no item", self._rests[name])
+        if wait != closed.pop(name, None):
             self._lanes.refresh(name)
             runtime.activity.changed()
         if wait is not None:
@@ -216,6 +222,7 @@ class Gates:
         counts = Counter(record.job for record in started if not has_split(record))
         for name, (until, count) in booked.items():
             if count and (job := runtime.jobs.get(name)) and job.rate:
+                self._rests[name] = 0 if counts[name] else runtime.clock.time() + _REST
                 await self._change(name, partial(_settled, rate_of(job.rate), until, count, counts[name]))
 
 

@@ -1,8 +1,9 @@
 """One attempt at one item."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
+from itertools import count
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar, TypeVarTuple
 
 import anyio
@@ -35,7 +36,17 @@ class Attempt:
     """A claimed item from its claim to its outcome. It is the `Run` that its handler sees."""
 
     __slots__ = (
-        *("_runtime", "_stopped", "_workspace", "beside", "cause", "claimed", "concluded", "deadline"),
+        *(
+            "_runtime",
+            "_steps",
+            "_stopped",
+            "_workspace",
+            "beside",
+            "cause",
+            "claimed",
+            "concluded",
+            "deadline",
+        ),
         *(
             "has_succeeded",
             "in_thread",
@@ -66,6 +77,7 @@ class Attempt:
         self.beside: Mapping[str, str] | None = None  # what lay beside its inputs when it began
         self.parts: Sequence[Record] = ()  # to add with its outcome
         self._workspace: Workspace | None = None
+        self._steps: tuple[Iterator[int], anyio.Lock] | None = None
         self._runtime = runtime
         self._stopped: threading.Event | None = None
 
@@ -78,9 +90,9 @@ class Attempt:
     def has_workspace(self) -> bool:
         return self._workspace is not None
 
-    @property
-    def step(self) -> "Checkpoints":
-        return Checkpoints(self, self._runtime)
+    def new_step(self) -> "Checkpoints":
+        calls, saving = self._steps = self._steps or (count(), anyio.Lock())
+        return Checkpoints(self, self._runtime, str(next(calls)), saving)
 
     def as_saved(self, record: Record) -> Record:
         """A form of its record from before any checkpoint, brought up to date."""
@@ -133,19 +145,26 @@ class Attempt:
 class Checkpoints:
     """An attempt's `Step`. A checkpoint is a write to its record, so it is refused as an outcome would be."""
 
-    def __init__(self, attempt: Attempt, runtime: Runtime) -> None:
+    def __init__(self, attempt: Attempt, runtime: Runtime, call: str, saving: anyio.Lock) -> None:
         self._attempt = attempt
+        self._call = call
+        self._saving = saving
         self._runtime = runtime
         self.store = runtime.store
 
     @property
     def checkpoint(self) -> Any:
-        return Progress.of(self._attempt.record).checkpoints.get(self._attempt.record.job)
+        return Progress.of(self._attempt.record).checkpoints.get(self._attempt.record.job, {}).get(self._call)
 
     async def save(self, checkpoint: Any) -> None:
+        async with self._saving:
+            await self._save(checkpoint)
+
+    async def _save(self, checkpoint: Any) -> None:
         record, clock = self._attempt.record, self._runtime.clock
         progress = Progress.of(record)
-        progress = progress._replace(checkpoints={**progress.checkpoints, record.job: checkpoint})
+        calls = progress.checkpoints.get(record.job, {}) | {self._call: checkpoint}
+        progress = progress._replace(checkpoints={**progress.checkpoints, record.job: calls})
         saved = record._replace(progress=progress.encode())
         while True:
             try:

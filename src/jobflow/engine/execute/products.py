@@ -1,10 +1,9 @@
 """Keeping what a step made: its outputs and its parts. They count once its outcome is committed."""
 
-from collections.abc import AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack
 from inspect import isasyncgen, isgenerator
-from itertools import chain
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple
 
 import anyio
 
@@ -25,6 +24,9 @@ from jobflow.protocols.store import Record
 from jobflow.runtime.ids import new_ids
 from jobflow.runtime.threads import Threads
 from jobflow.values.errors import ConfigError, StateError
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
 def may_have_made(attempt: Attempt, item: Item, result: Any) -> bool:
@@ -52,6 +54,7 @@ class Products:
         self._record = item.record
         self._next_id = new_ids()
         self._staging: Staging | None = None
+        self._no_staging: Exception = StateError("A part was given files too late.")
         self._parts: list[Record] = []
         self._size = 0
 
@@ -59,11 +62,21 @@ class Products:
         """Write the files, and give the item's record with its outputs, and the records of its parts."""
         if isinstance(result, Split):  # first, since a generator may write outputs too
             await self._split(result)
-        if outputs := await self._threads.run(self._outputs):
-            self._record = await self._threads.run(self._with_outputs, await self._open(), outputs)
+        if outputs := await self._in_thread(self._outputs):
+            self._record = await self._in_thread(self._with_outputs, await self._open(), outputs)
         if self._staging is not None:
-            await self._threads.run(self._staging.sync)
+            await self._in_thread(self._staging.sync)
         return self._record, self._parts
+
+    async def _in_thread(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        """The attempt keeps its slot, and is not cancelled, while a thread writes."""
+        self._attempt.in_thread = True
+        try:
+            return await self._threads.run(function, *args)
+        finally:
+            self._attempt.in_thread = False
+            if self._attempt.should_stop:
+                self._attempt.cancel()
 
     async def discard(self) -> None:
         if self._staging is not None:
@@ -96,7 +109,9 @@ class Products:
         if attempt.beside is not None:
             files = FileSet.of(record)
             if files.unique and isinstance(store := self._loader.files_in(home_of(record)), FileStore):
-                found |= beside.written(store.spool, files, attempt.beside)
+                found, removed = beside.changes(store.spool, files, attempt.beside)
+                kept = tuple(ref for ref in files.refs if ref not in removed)
+                self._record = record._replace(files=files._replace(refs=kept).encode())
             found |= beside.written_beside_copies(files, self._item.files)
         outputs = {name: (source, True) for name, source in found.items()}
         if attempt.has_workspace:
@@ -127,35 +142,30 @@ class Products:
                 f"It cannot be split: it is a part {MAX_DEPTH} levels deep already, which is the limit."
             )
         self._record = self._record._replace(tags=self._item.encoded_tags())
+        try:
+            # Beforehand, so that a generator stays in one thread, as one that holds a cursor must.
+            if not isinstance(split.parts, list | tuple) or any(
+                getattr(p, "files", None) for p in split.parts
+            ):
+                await self._open()
+        except (ConfigError, OSError) as error:
+            self._no_staging = error
         if isinstance(parts := split.parts, AsyncIterable):
             async with AsyncExitStack() as stack:
                 if isasyncgen(parts):
                     stack.push_async_callback(parts.aclose)
                 async for part in parts:
-                    await self._add_all([part], split.to)
+                    await self._in_thread(self._add, part, split.to)
         else:
-            await self._add_all(parts, split.to)
+            await self._in_thread(self._add_all, parts, split.to)
 
-    async def _add_all(self, parts: Iterable[Part], to: str) -> None:
-        """In one thread as far as it can be, since a generator may hold a cursor or an open archive."""
-        rest = iter(parts)
-
-        def add(first: Part | None) -> Part | None:
-            """Gives the first part that has files, if there is nowhere to write them yet."""
-            for part in chain([first] if first else [], rest):
-                if isinstance(part, Part) and part.files and self._staging is None:
-                    return part
-                self._add(part, to)
-            return None
-
+    def _add_all(self, parts: Iterable[Part], to: str) -> None:
         try:
-            if (first := await self._threads.run(add, None)) is not None:
-                await self._open()
-                await self._threads.run(add, first)
-        except Exception:
+            for part in parts:
+                self._add(part, to)
+        finally:
             if isgenerator(parts):
-                await self._threads.run(parts.close)
-            raise
+                parts.close()
 
     def _add(self, part: object, to: str) -> None:
         if self._attempt.should_stop:
@@ -168,6 +178,8 @@ class Products:
         if len(self._parts) >= MAX_PARTS or self._size > MAX_PARTS_BYTES:
             limit = f"{MAX_PARTS:,} parts, and {MAX_PARTS_BYTES >> 20} MiB of their data"
             raise Fail(f"Its split is over the limit of {limit}. Split it in stages.")
-        if part.files and self._staging is not None:
+        if part.files:
+            if self._staging is None:
+                raise self._no_staging
             record = rules.with_files(record, self._staging.new_item(record.id, part.files), now)
         self._parts.append(record)

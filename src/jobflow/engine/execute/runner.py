@@ -161,16 +161,13 @@ class Runner(Service):
     async def _keep_products(self, attempt: Attempt, item: Item, result: Any) -> Record:
         """Gives the item's record with its outputs."""
         products = Products(self._runtime, self._loader, self._invoker.threads, attempt, item)
-        attempt.in_thread = True  # so it keeps its slot, and is not cancelled while a thread writes
         try:
             record, attempt.parts = await products.keep(result)
-        except Exception as error:
+        except BaseException as error:
             await products.discard()
             if isinstance(error, ConfigError):
                 raise _unstorable(error) from error
             raise
-        finally:
-            attempt.in_thread = False
         return record
 
     def _set_deadline(self, attempt: Attempt, seconds: float) -> None:

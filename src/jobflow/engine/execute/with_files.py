@@ -67,8 +67,8 @@ class WithFiles:
 
         outcome = None
         with ExitStack() as cleanup:
-            handles = NO_FILES if files is None else files.handles(record, cleanup)
-            item = Item(record, handles, attempt, runtime.session.parts(record, families))
+            handles = NO_FILES if files is None else files.handles(record, cleanup, is_held=True)
+            item = Item(record, handles, attempt, runtime.session.parts(record, families, cleanup))
             # A scope of its own, since its files must still be looked at after a timeout.
             with anyio.CancelScope() as attempt.scope:
                 outcome = await self._handle(attempt, item)

@@ -106,17 +106,19 @@ class Retention(Service):
         return _longest([each.keep_failed.get(job) for each in self._declared_for(job)])
 
     async def lifetimes_in(self, records: Sequence[Record]) -> LifetimesOf:
-        """A part's files are kept until its parent has ended, since the next step may read them."""
-        ids = (
-            {record.parent for record in records if record.parent}
-            if self._own.keep or self._own.keep_failed
-            else ()
-        )
-        parents = await self._runtime.store.get(ids) if ids else {}
+        """A part's files are kept until all above it have ended, since their next steps may read them."""
+        above: dict[str, Record] = {}
+        level = records if self._own.keep or self._own.keep_failed else ()
+        while ids := {record.parent for record in level if record.parent}:
+            level = list((await self._runtime.store.get(ids)).values())
+            above.update((record.id, record) for record in level)
+
+        def is_needed(record: Record) -> bool:
+            parent = above.get(record.parent or "")
+            return parent is not None and (parent.ended is None or is_needed(parent))
 
         def lifetimes(record: Record) -> Lifetimes:
-            own, parent = self._lifetimes(record), parents.get(record.parent or "")
-            if own.files is None or parent is None or parent.ended is not None:
+            if (own := self._lifetimes(record)).files is None or not is_needed(record):
                 return own
             age = self._runtime.clock.time() - (record.ended or 0)
             return own._replace(files=max(own.files, age + max(age / 4, _PARENT_REVIEW)))

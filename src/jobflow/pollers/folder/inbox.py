@@ -84,7 +84,7 @@ class Inbox:
         except BaseException as error:
             self._listed_at = -math.inf
             if isinstance(error, OvertakenError):
-                return context.look_again(0)
+                return context.look_again(0.1)  # the engine may be slow to hear that it has lost the lock
             raise
         await self._save_unready()
         context.report(self._intake())

@@ -65,8 +65,10 @@ class PartsContract:
 
     async def test_a_part_is_pruned_only_once_its_parent_is_done(self, store: Store) -> None:
         await store.update([_ended(part) for part in await _split(store, "p", 1)], NOW)
+        await add(store, record("part of a part", job="b", state="done", parent="p0"))
 
         for state, pruned in {"held": 0, "failed": 0, "done": 1}.items():
             parent = (await fetch(store, "p"))._replace(state=state, ended=None if state == "held" else NOW)
             await store.update([parent._replace(waits_for=None)], NOW)
             expect(await store.prune(["b"], ["done"], NOW + 1, 10), pruned)
+        expect(await store.prune(["b"], ["done"], NOW + 1, 10), 1)

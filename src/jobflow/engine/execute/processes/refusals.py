@@ -11,6 +11,7 @@ from typing import Any
 
 from jobflow.engine.execute.processes.executors import is_dask
 from jobflow.engine.execute.processes.serving import LOADING, SCRIPT_MODULES, script_location
+from jobflow.handlers.deliver import Deliver
 from jobflow.model.job import Job
 from jobflow.values.checks import function_name
 from jobflow.values.data import describe_error
@@ -32,6 +33,8 @@ def refusal(job: Job) -> str | None:
 def _why_not(job: Job) -> str | None:
     if isinstance(job.run_in, ThreadPoolExecutor):
         return "an async handler runs on the event loop. Make it plain." if job.is_async else None
+    if isinstance(job.handler, Deliver) or isinstance(job.config, Deliver):
+        return "Deliver works only in the engine's own process."
     if job.run_in == "process" and os.name != "posix":
         return "that needs Linux or another Unix. Use run_in=ProcessPoolExecutor()."
     if job.role is not None:

@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import pickle
 import shutil
 import threading
 import time
@@ -61,15 +62,15 @@ class LentItem(NamedTuple):
 
     record: Record
     files: Handles = NO_FILES
-    parts: Sequence["LentItem"] = ()
+    parts: Sequence[bytes] = ()  # each is pickled by itself, since thousands together need much more memory
 
     @classmethod
     def of(cls, item: Item) -> "LentItem":
         files = Handles(list(map(_lent, item.files)), {name: _lent(f) for name, f in item.outputs.items()})
-        return cls(item.record, files, list(map(cls.of, item.parts)))
+        return cls(item.record, files, [pickle.dumps(cls.of(part)) for part in item.parts])
 
     def item(self, run: "DistantRun | None" = None) -> Item:
-        return Item(self.record, self.files, run, [part.item() for part in self.parts])
+        return Item(self.record, self.files, run, [pickle.loads(part).item() for part in self.parts])
 
 
 @attrs.frozen
@@ -82,12 +83,14 @@ class DistantRun:
     workspace: Workspace
     should_stop = False
     resource = None
-    step = None
     _since: float = attrs.field(factory=time.time)  # a monotonic clock is not shared between machines
 
     @property
     def now(self) -> datetime:
         return self.began + timedelta(seconds=time.time() - self._since)
+
+    def new_step(self) -> None:
+        return None
 
     def wait_for_stop(self, seconds: float | None) -> bool:
         return threading.Event().wait(seconds)
@@ -177,7 +180,7 @@ class RemoteCall:
                 for name, path in paths.items():
                     with opened(part.files[name]) as source, path.open("wb") as target:
                         shutil.copyfileobj(source, target)
-                part = attrs.evolve(part, files=paths)
+                part = attrs.evolve(part, files={name: str(path) for name, path in paths.items()})
             parts.append(part)
             if len(parts) > MAX_PARTS:  # which the engine refuses
                 break
