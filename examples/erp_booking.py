@@ -90,9 +90,10 @@ def main() -> None:
             for number in range(INVOICES):
                 invoice = {"number": number, "supplier": number % SUPPLIERS}
                 engine.submit("book", invoice, tags={"supplier": invoice["supplier"]})
-            summary = engine.drain(retries=True)
+            engine.drain(retries=True)
+            counts = engine.status().jobs["book"].counts
         erp.shutdown()
-    print(f"Booked: {summary.done}. Failed: {summary.failed}.")
+    print(f"Booked: {counts['done']}. Failed: {counts['failed']}.")
     print(f"Suppliers out of order: {sum(numbers != sorted(numbers) for numbers in erp.booked.values())}.")
     print(f"Refused for the rate: {erp.answers[HTTPStatus.TOO_MANY_REQUESTS]}.")
     print(f"Calls while it was down: {erp.answers[HTTPStatus.SERVICE_UNAVAILABLE]}.")

@@ -88,7 +88,7 @@ class Session:
         return {}
 
     def item(self, record: Record, families: Families | None = None, copies: ExitStack | None = None) -> Item:
-        """`copies` keeps the temporary copies of remote files, since a list makes its items anew each time."""
+        """`copies` keeps temporary copies of remote files, since a list makes its items anew each time."""
         files = self.files_of(record, copies) if record.files else None
         return Item(record, files, None, self.parts(record, families, copies))
 

@@ -51,7 +51,7 @@ class ItemFiles(Protocol):
         """Make sure that this is the job's real folder, or raise `FolderUnavailableError`."""
 
     def handles(self, record: Record, copies: ExitStack | None, *, is_held: bool = False) -> Handles:
-        """Handles on an item's files. Temporary ones last as long as `copies`. An attempt holds them in place."""
+        """Handles on an item's files, which an attempt holds in place. `copies` keeps temporary ones."""
 
     def before_step(self, record: Record, now: float) -> FileCheck:
         """Compare the files with what passed readiness."""

@@ -23,7 +23,18 @@ from jobflow.protocols.store import (
     Transition,
     Where,
 )
-from jobflow.stores.phases import BEHIND, DELAYED, DONE, FAILED, READY, RUNNING, STATES, SUSPECT, phases_of
+from jobflow.stores.phases import (
+    BEHIND,
+    CANCELLED,
+    DELAYED,
+    DONE,
+    FAILED,
+    READY,
+    RUNNING,
+    STATES,
+    SUSPECT,
+    phases_of,
+)
 from jobflow.values.data import Tag
 
 COLUMNS = ", ".join(Record._fields)
@@ -42,10 +53,10 @@ INDEXES = {
     "ended": f"phase >= {FAILED}",
 }
 
-_HOLDING_UP = """
-    place = ? AND (
+_HOLDING_UP = f"""
+    place = ? AND phase + 0 < {CANCELLED} AND (
         SELECT 1 FROM jobflow_records AS later
-        WHERE later.line = jobflow_records.line AND later.place > 0 LIMIT 1
+        WHERE later.line = jobflow_records.line AND later.phase < {CANCELLED} AND later.place > 0 LIMIT 1
     ) = 1
 """
 
@@ -259,7 +270,8 @@ class SqlSession(ABC):
 
     def ahead_of(self, item_id: str) -> Record | None:
         line = f"SELECT line FROM jobflow_records WHERE id = ? AND phase + 0 = {BEHIND}"
-        sql = f"SELECT {COLUMNS} FROM jobflow_records WHERE line = ({line}) ORDER BY place, seq LIMIT 1"
+        others = f"line = ({line}) AND phase < {CANCELLED}"
+        sql = f"SELECT {COLUMNS} FROM jobflow_records WHERE {others} ORDER BY place, seq LIMIT 1"
         return next((first for first in self.records(sql, item_id) if first.id != item_id), None)
 
     def expired(

@@ -18,10 +18,11 @@ ALTER TABLE jobflow_records ADD COLUMN entered float8;
 UPDATE jobflow_records SET entered = due WHERE phase < 5 AND job <> origin;
 
 -- The records of an ordered job that have one value of its tag form a line. The one with the place 0 has the
--- turn, and the others wait in the phase -1. Triggers keep this, apart from passing on the turn.
+-- turn, and the others wait in the phase -1. Triggers keep this, apart from passing on the turn. A record
+-- that is done or cancelled has left its line, and is not written again to say so.
 ALTER TABLE jobflow_records ADD COLUMN line uuid;
 ALTER TABLE jobflow_records ADD COLUMN place bigint;
-CREATE INDEX jobflow_in_line ON jobflow_records (line, place, seq) WHERE line IS NOT NULL;
+CREATE INDEX jobflow_in_line ON jobflow_records (line, place, seq) WHERE line IS NOT NULL AND phase < 6;
 CREATE TABLE jobflow_orders (job text COLLATE "C" PRIMARY KEY, tag text NOT NULL);
 -- The lines that somebody has joined or left, and in which the turn may have to pass. Each transaction has
 -- rows of its own, so that none waits for another, such as a long one of the host's.
@@ -41,11 +42,14 @@ CREATE FUNCTION jobflow_line_up() RETURNS trigger LANGUAGE plpgsql SET search_pa
 DECLARE
     own uuid := (SELECT line FROM jobflow_lines WHERE seq = new.seq);
     spot bigint := new.place;
+    has_moved boolean := own IS DISTINCT FROM new.line OR coalesce(old.phase >= 6, false);
 BEGIN
-    IF own IS DISTINCT FROM new.line AND (TG_OP = 'UPDATE' OR spot IS NULL) THEN
-        spot := coalesce((SELECT place + 1 FROM jobflow_records WHERE line = own ORDER BY place DESC LIMIT 1), 1);
+    IF has_moved AND own IS NOT NULL AND (TG_OP = 'UPDATE' OR spot IS NULL) THEN
+        spot := 1 + coalesce(
+            (SELECT place FROM jobflow_records WHERE line = own AND phase < 6 ORDER BY place DESC LIMIT 1), 0
+        );
     END IF;
-    IF own IS DISTINCT FROM new.line OR own IS NOT NULL AND spot > 0 AND new.phase <= 2 THEN
+    IF has_moved OR own IS NOT NULL AND spot > 0 AND new.phase <= 2 THEN
         UPDATE jobflow_records SET line = own, place = spot,
             phase = CASE WHEN own IS NOT NULL AND spot > 0 AND phase <= 2 THEN -1 ELSE phase END
         WHERE seq = new.seq;
@@ -55,8 +59,12 @@ END $$;
 
 CREATE FUNCTION jobflow_stir() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
-    INSERT INTO jobflow_stirred_lines
-    SELECT line FROM unnest(ARRAY[old.line, new.line]) AS line WHERE line IS NOT NULL ON CONFLICT DO NOTHING;
+    IF old.line IS NOT NULL THEN
+        INSERT INTO jobflow_stirred_lines VALUES (old.line) ON CONFLICT DO NOTHING;
+    END IF;
+    IF new.line IS NOT NULL AND new.line IS DISTINCT FROM old.line THEN
+        INSERT INTO jobflow_stirred_lines VALUES (new.line) ON CONFLICT DO NOTHING;
+    END IF;
     RETURN NULL;
 END $$;
 
@@ -71,13 +79,14 @@ CREATE TRIGGER then_line_added AFTER INSERT ON jobflow_records FOR EACH ROW
 WHEN (new.tags <> '{}' AND jobflow_is_ordered(coalesce(new.failed_in, new.job))) EXECUTE FUNCTION jobflow_line_up();
 CREATE TRIGGER then_line_updated AFTER UPDATE OF phase ON jobflow_records FOR EACH ROW
 WHEN (
-    new.phase NOT IN (-1, 3) AND (old.phase <> -1 OR new.place > 0 OR new.version > old.version)
-    AND (new.line IS NOT NULL OR new.phase < 6 AND new.tags <> '{}' AND jobflow_is_ordered(coalesce(new.failed_in, new.job)))
+    new.phase IN (0, 1, 2, 4, 5) AND (old.phase <> -1 OR new.place > 0 OR new.version > old.version)
+    AND (new.line IS NOT NULL OR new.tags <> '{}' AND jobflow_is_ordered(coalesce(new.failed_in, new.job)))
 ) EXECUTE FUNCTION jobflow_line_up();
-CREATE TRIGGER line_changed AFTER UPDATE OF line ON jobflow_records FOR EACH ROW
-WHEN (old.line IS DISTINCT FROM new.line) EXECUTE FUNCTION jobflow_stir();
+CREATE TRIGGER line_changed AFTER UPDATE ON jobflow_records FOR EACH ROW
+WHEN (coalesce(old.line, new.line) IS NOT NULL AND (old.line IS DISTINCT FROM new.line OR (old.phase < 6) <> (new.phase < 6)))
+EXECUTE FUNCTION jobflow_stir();
 CREATE TRIGGER line_deleted AFTER DELETE ON jobflow_records FOR EACH ROW
-WHEN (old.line IS NOT NULL) EXECUTE FUNCTION jobflow_stir();
+WHEN (old.line IS NOT NULL AND old.phase < 6) EXECUTE FUNCTION jobflow_stir();
 
 CREATE OR REPLACE FUNCTION jobflow_index_tags() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
@@ -104,7 +113,7 @@ BEGIN
         DELETE FROM jobflow_stirred_lines RETURNING line
     ), firsts AS MATERIALIZED (
         SELECT line, first.ctid FROM (SELECT DISTINCT line FROM stirred) AS lines, LATERAL (
-            SELECT ctid, place FROM jobflow_records WHERE line = lines.line ORDER BY place, seq LIMIT 1
+            SELECT ctid, place FROM jobflow_records WHERE line = lines.line AND phase < 6 ORDER BY place, seq LIMIT 1
         ) AS first WHERE first.place > 0
     ), given AS (
         UPDATE jobflow_records SET place = 0, phase = CASE
