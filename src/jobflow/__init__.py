@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from jobflow.client.check import Fault, check
     from jobflow.client.client import Client
+    from jobflow.client.erasing import Erasure
     from jobflow.client.explain import Explanation
     from jobflow.client.items import Items
     from jobflow.client.status_values import Status
@@ -15,13 +16,15 @@ if TYPE_CHECKING:
     from jobflow.handlers.deliver import Deliver
     from jobflow.model.condition import Condition
     from jobflow.model.context import Context, JobInfo, Slot
+    from jobflow.model.files import File
     from jobflow.model.found import Found
-    from jobflow.model.item import File, Item, State
+    from jobflow.model.item import Item, State
     from jobflow.model.job import Job
     from jobflow.model.lane import Lane
     from jobflow.model.notes import JobState
     from jobflow.model.outcomes import Fail, Goto, Hold, Part, Pause, Retry, Snooze, Split
     from jobflow.model.poller import Poller
+    from jobflow.model.progress import Progress
     from jobflow.model.retry import Breaker, Exponential, RetryPolicy
     from jobflow.model.schedule import Schedule
     from jobflow.protocols.clock import Bell, Clock, Pace
@@ -49,6 +52,7 @@ __all__ = [
     "Deliver",
     "Engine",
     "Entry",
+    "Erasure",
     "Explanation",
     "Exponential",
     "Fail",
@@ -73,6 +77,7 @@ __all__ = [
     "Part",
     "Pause",
     "Poller",
+    "Progress",
     "Registry",
     "Retry",
     "RetryPolicy",
@@ -108,7 +113,10 @@ _HOMES = {
         ConfigError FolderUnavailableError JobflowError NotFoundError StateError StoreUnavailableError
     """,
     "protocols.filesystem": "Entry FileChangedError FileSystem",
-    "model.item": "File Item State",
+    "model.files": "File",
+    "model.item": "Item State",
+    "model.progress": "Progress",
+    "client.erasing": "Erasure",
     "model.job": "Job",
     "model.lane": "Lane",
     "model.notes": "JobState",

@@ -16,6 +16,7 @@ from jobflow.model.events import (
     ItemRetrying,
     ItemReturned,
     ItemSplit,
+    OperatorActed,
     ProblemRaised,
     ProblemResolved,
 )
@@ -36,6 +37,7 @@ __all__ = [
     "ItemRetrying",
     "ItemReturned",
     "ItemSplit",
+    "OperatorActed",
     "ProblemRaised",
     "ProblemResolved",
 ]

@@ -144,3 +144,8 @@ def split_lines(item):
 
 def read_parts(item):
     return [[part.state, part.data, part.outputs["a.txt"].read_bytes().decode()] for part in item.parts]
+
+
+def half_way(item):
+    item.progress(1, of=2)
+    time.sleep(600)

@@ -8,6 +8,7 @@ from jobflow.files.patterns import TEMPORARY
 from jobflow.files.view import view_of
 from jobflow.model.job import Job
 from jobflow.model.notes import JobEntry, Position
+from jobflow.model.reports import Profile
 from jobflow.model.schedule import Schedule
 from jobflow.model.slots import next_slot
 from jobflow.protocols.clock import Clock
@@ -68,6 +69,8 @@ def entry_for(
         manual=job.is_manual,
         then=job.then,
         concurrency=job.concurrency,
+        formerly=job.formerly,
+        stored_as=earlier and earlier.stored_as,
         rate=job.rate,
         ordered_by=job.ordered_by,
         definition=definition,
@@ -76,6 +79,13 @@ def entry_for(
         folders=tuple(place.address for place in places_of(job)),
         ignore=view.ignore.globs if view and view.ignore.globs != TEMPORARY else None,
     )
+
+
+def running_then(job: str, entry: JobEntry | None, live: Iterable[Profile | None]) -> str | None:
+    """A job's `then` by the code of the live engines. The entry has that of whichever started last."""
+    stated = entry.then if entry else None
+    running = [each.then.get(job) for each in live if each and (job in each.run or job in each.jobs)]
+    return running[0] if running and stated not in running else stated
 
 
 def _entry(stored: Stored[JobEntry]) -> JobEntry:
@@ -135,6 +145,18 @@ class Catalog:
             raise NotFoundError(f"There is no job named {name!r}.{did_you_mean(name, self.entries)}")
         return self.entries[name]
 
+    def current(self, name: str) -> str:
+        """The present name of a job that may have been renamed."""
+        for _ in self.removed:
+            if (entry := self.removed.get(name)) is None or entry.renamed_to is None:
+                break
+            name = entry.renamed_to
+        return name
+
+    def stored_as(self, name: str) -> str:
+        entry = self.entries.get(name) or self.removed.get(name)
+        return (entry and entry.stored_as) or name
+
     def is_active(self, name: str) -> bool:
         entry = self.entries.get(name)
         return entry is not None and entry.state == "active"
@@ -186,7 +208,14 @@ class Catalog:
         for name in names:
             # The revision first: if the entry is newer, the write is refused and the edit is repeated.
             revision, earlier = self._revisions.get(name, 0), self.entries.get(name)
-            if (entry := edit(name, earlier)) != earlier:
+            entry = edit(name, earlier)
+            if entry.stored_as is None and name in self.removed and self.removed[name].renamed_to:
+                entry = entry._replace(
+                    stored_as=f"{name} {revision}"
+                )  # its successor has its folder and notes
+            elif earlier is None and name in self.removed:
+                entry = entry._replace(stored_as=entry.stored_as or self.removed[name].stored_as)
+            if entry != earlier:
                 wanted[name] = entry
                 changes.append(Stored(JOBS, name, entry, revision).changed_to(entry))
         return changes, wanted

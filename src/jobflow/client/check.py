@@ -74,6 +74,13 @@ def _repeats(jobs: Sequence[Job], lanes: Sequence[Lane]) -> Iterator[Fault]:
     for name, count in Counter(job.name for job in jobs).items():
         if count > 1:
             yield Fault(f"{count} jobs are named {name!r}. Give each a name of its own.", (name,))
+    formerly = Counter(name for job in jobs for name in job.formerly)
+    for job in jobs:
+        if job.name in formerly or any(formerly[name] > 1 for name in job.formerly):
+            message = (
+                f"{job.name!r} shares a name with another job, by way of formerly. One job may have each."
+            )
+            yield Fault(message, (job.name,))
     for name, count in Counter(name for lane in lanes for name in lane.names).items():
         if count > 1:
             yield Fault(f"{name!r} is in {count} lanes. Put it in one.", (name,))

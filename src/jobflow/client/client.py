@@ -1,37 +1,42 @@
 """The `Client`: submits, inspects and operates. It runs nothing."""
 
+import math
 import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias, Unpack
 
 import anyio
 import anyio.lowlevel
 
 from jobflow.client import operating
+from jobflow.client.erasing import Erasure, erase
 from jobflow.client.explain import Explanation, explain
 from jobflow.client.items import Items
-from jobflow.client.monitored_store import PAGE, pages
+from jobflow.client.monitored_store import PAGE
+from jobflow.client.repairing import Repair
+from jobflow.client.search import Filters, Search
 from jobflow.client.session import Session
 from jobflow.client.status import gather_status
 from jobflow.client.status_values import Status
 from jobflow.client.submitter import Submitter
+from jobflow.client.waiting import wait
 from jobflow.config import Kinds, Registry, as_registry, resolve_store
 from jobflow.files.destination import Destination, Location
 from jobflow.files.homes import shared_place
 from jobflow.model import rules
-from jobflow.model.item import Item, State
+from jobflow.model.item import Item
 from jobflow.model.job import Job
 from jobflow.model.lane import Lane, flatten
 from jobflow.model.notes import JobState, Signal
+from jobflow.model.repairs import Order
 from jobflow.model.sources import Sources, named_sources
 from jobflow.protocols.clock import Clock, SystemClock
-from jobflow.protocols.store import Record, Store, Where
+from jobflow.protocols.store import Record, Store
 from jobflow.values import checks
 from jobflow.values.checks import job_name
-from jobflow.values.data import Tag, encode_data
-from jobflow.values.errors import StateError
+from jobflow.values.data import Tag, encode_data, storable
 from jobflow.values.times import Duration, duration
 
 StoreLocation: TypeAlias = Store | str | os.PathLike[str]
@@ -174,21 +179,47 @@ class Client:
         return (await self._session.do(read))[0]
 
     async def items(
-        self, job: Job | str | None = None, state: str | None = None, limit: int | None = None
+        self,
+        job: Job | str | None = None,
+        state: str | None = None,
+        limit: int | None = None,
+        *,
+        newest_first: bool = False,
+        after: Item | None = None,
+        **filters: Unpack[Filters],
     ) -> Items:
-        """Read items in order of arrival: all, or only those of a `job` or in a `state`, up to `limit`."""
-        where = Where(
-            job=None if job is None else job_name(job),
-            states=None if state is None else [str(checks.choice(state, "state", [s.value for s in State]))],
-        )
+        """Read items in order of arrival: all, or only those of a `job` or in a `state`, up to `limit`.
+
+        `newest_first` turns the order round, and `after` is the last item of the page before. The `filters`
+        must all hold:
+
+        tags: A value, or a set of allowed values, for each of these tags.
+        key: The key that it was added with.
+        file: The name of one of its inputs, or a pattern with `*` and `?`.
+        error: A part of its error's text.
+        parent: The item that it is a part of.
+        since, until: It arrived at the first or later, and before the second.
+        """
+        search = Search.of(job, state, **filters).after(after, newest_first=newest_first)
         if limit is not None:
             checks.count(limit, "limit", least=0)
 
         async def read() -> Items:
-            found = [record async for page in pages(self._session.store, where, limit) for record in page]
+            found = [record async for page in search.pages(self._session.store, limit) for record in page]
             return await self._session.items(found)
 
         return await self._session.do(read)
+
+    async def count(
+        self, job: Job | str | None = None, state: str | None = None, **filters: Unpack[Filters]
+    ) -> int:
+        """How many items `items` would give for that `job`, `state` and `filters`."""
+        return await self._session.do(partial(Search.of(job, state, **filters).count, self._session.store))
+
+    async def wait(self, item: str | Item, timeout: Duration | None = None) -> Item:
+        """Give the `item` once it has ended or is held. Raises `TimeoutError` after `timeout`, a duration."""
+        seconds = math.inf if timeout is None else duration(timeout, "timeout").total_seconds()
+        return await wait(self._session, item, seconds)
 
     async def release(
         self,
@@ -198,42 +229,139 @@ class Client:
         tags: Mapping[str, Tag] | None = None,
         to: Job | str | None = None,
         by: str | None = None,
+        reason: str | None = None,
     ) -> Item:
         """Send a held item on to its job's `then`, or to the job `to`. With neither, it is done.
 
         Without `to`, an item that was held after a crash runs its step again. `data` replaces the item's
-        data, `tags` are added to its tags, and `by` names the person in its history.
+        data, and `tags` are added to its tags. `by` and `reason` say who and why, in its history.
         """
-        session, target, person = self._session, None if to is None else job_name(to, "to"), _person(by)
-        seen = item_id.record if isinstance(item_id, Item) and item_id.state == "held" else None
+        repair, target = self._repair(by, reason, data, tags), None if to is None else job_name(to, "to")
+        return await self._session.do(partial(repair.release, item_id, target))
 
-        def release(record: Record, now: float) -> Record:
-            # The second of two people must not release the item from a later hold that they never saw.
-            nonlocal seen
-            seen = seen or record
-            if record.state == "held" and record.version != seen.version:
-                raise StateError(f"Item {record.id} was already released, and is now held in {record.job!r}.")
-            return rules.released(record, session.routes, now, data=data, tags=tags, to=target, by=person)
-
-        return await self._change(item_id, release)
-
-    async def retry(self, item_id: str | Item, *, by: str | None = None) -> Item:
+    async def retry(
+        self,
+        item_id: str | Item,
+        by: str | None = None,
+        *,
+        data: Any = None,
+        tags: Mapping[str, Tag] | None = None,
+        reason: str | None = None,
+    ) -> Item:
         """Run a failed, cancelled or held item's step again, or end a waiting item's delay.
 
         An item that has not got past its split is not split again: its failed and cancelled parts are retried
-        with it. `by` names the person in the item's history.
+        with it. `data`, `tags`, `by` and `reason` are as for `release`.
         """
-        return await self._session.do(partial(operating.retry, self._session, item_id, _person(by)))
+        return await self._session.do(partial(self._repair(by, reason, data, tags).retry, item_id))
 
-    async def cancel(self, item_id: str | Item, *, by: str | None = None) -> Item:
-        """End an unfinished item and its parts. A running attempt is told to stop. Files go to `failed`.
+    async def cancel(self, item_id: str | Item, by: str | None = None, *, reason: str | None = None) -> Item:
+        """End an unfinished item and its parts, or dismiss a failed one.
 
-        `by` names the person in the item's history.
+        A running attempt is told to stop, and files go to `failed`. `by` and `reason` are as for `release`.
         """
-        return await self._session.do(partial(operating.cancel, self._session, item_id, _person(by)))
+        return await self._session.do(partial(self._repair(by, reason).cancel, item_id))
 
-    def _change(self, item: str | Item, rule: Callable[[Record, float], Record]) -> Awaitable[Item]:
-        return self._session.do(partial(self._session.change, item, rule))
+    async def move(
+        self,
+        item: str | Item,
+        to: Job | str,
+        *,
+        data: Any = None,
+        by: str | None = None,
+        reason: str | None = None,
+    ) -> Item:
+        """Send an `item` in any state but running to the job `to`, with its files, outputs and history.
+
+        If its files are no longer where they were filed, this raises `StateError` and changes nothing.
+        `data`, `by` and `reason` are as for `release`.
+        """
+        repair, target = self._repair(by, reason, data), job_name(to, "to")
+        return await self._session.do(partial(repair.move, item, target), target)
+
+    async def retry_all(
+        self,
+        job: Job | str | None,
+        state: str,
+        *,
+        by: str | None = None,
+        reason: str | None = None,
+        **filters: Unpack[Filters],
+    ) -> int:
+        """`retry` the items of that `job`, `state` and `filters`, with `by` and `reason`. Gives how many."""
+        return await self._repair(by, reason).retry_all(Search.of(job, _in(state), **filters))
+
+    async def cancel_all(
+        self,
+        job: Job | str | None,
+        state: str,
+        *,
+        by: str | None = None,
+        reason: str | None = None,
+        **filters: Unpack[Filters],
+    ) -> int:
+        """`cancel` the items of that `job`, `state` and `filters`, with `by` and `reason`. Gives how many."""
+        return await self._repair(by, reason).cancel_all(Search.of(job, _in(state), **filters))
+
+    async def move_all(
+        self,
+        job: Job | str | None,
+        state: str,
+        *,
+        to: Job | str,
+        by: str | None = None,
+        reason: str | None = None,
+        **filters: Unpack[Filters],
+    ) -> int:
+        """`move` the items of that `job`, `state` and `filters` `to` a job, with `by` and `reason`.
+
+        Gives how many. Those whose files are gone are passed over.
+        """
+        return await self._repair(by, reason).move_all(
+            Search.of(job, _in(state), **filters), job_name(to, "to")
+        )
+
+    async def erase(self, item: str | Item, *, by: str | None = None, reason: str | None = None) -> Erasure:
+        """Delete an `item` in any state, with its parts and all their files that jobflow holds or filed.
+
+        Only a trace is kept, with its id, the time, `by` and `reason`. The result says what was out of reach.
+        """
+        order = _order(by, reason)
+        return await self._session.do(partial(erase, self._session, item, order.by, order.reason))
+
+    async def claim(
+        self,
+        job: Job | str,
+        *,
+        by: str,
+        tags: Mapping[str, Tag | Iterable[Tag]] | None = None,
+        lease: Duration = "15m",
+    ) -> Item | None:
+        """Give the person `by` the best held item of a `job` that nobody has, or None if there is none.
+
+        Only they can release it until the `lease`, a duration, is over. `tags` is as for `items`.
+        """
+        search, repair = Search.of(job_name(job), "held", tags=tags), self._repair(checks.label(by, "by"))
+        return await self._session.do(partial(repair.claim, search, _seconds(lease)))
+
+    async def extend_claim(self, item: str | Item, *, by: str, lease: Duration = "15m") -> Item:
+        """Give `by` a new `lease` on a held `item`. Raises `StateError` if somebody else has it."""
+        return await self._session.do(
+            partial(self._repair(checks.label(by, "by")).extend, item, _seconds(lease))
+        )
+
+    async def unclaim(self, item: str | Item, *, by: str) -> Item:
+        """Give back an `item` that `by` has claimed. It stays held."""
+        return await self._session.do(partial(self._repair(checks.label(by, "by")).unclaim, item))
+
+    def _repair(
+        self,
+        by: str | None,
+        reason: str | None = None,
+        data: Any = None,
+        tags: Mapping[str, Tag] | None = None,
+    ) -> Repair:
+        return Repair(self._session, _order(by, reason)._replace(data=data, tags=tags))
 
     async def run_now(self, job: Job | str) -> Item | None:
         """Run an active job once, outside its schedule, and return the new item.
@@ -283,12 +411,20 @@ class Client:
             self._session, job_name(job), checks.choice(items, "items", ("refuse", "cancel")), retired=retired
         )
 
-    async def unlock(self, job: Job | str, item_id: str | Item | None = None) -> int:
+    async def unlock(
+        self,
+        job: Job | str,
+        item_id: str | Item | None = None,
+        *,
+        by: str | None = None,
+        reason: str | None = None,
+    ) -> int:
         """Free a job's poll lock and running items, or one item, without waiting for a lease to expire.
 
-        The old attempts are told to stop, and their results are dropped. Returns how many were freed.
+        The old attempts are told to stop, and their results are dropped. Returns how many were freed. `by`
+        and `reason` are as for `release`.
         """
-        return await operating.unlock(self._session, job_name(job), item_id)
+        return await operating.unlock(self._session, job_name(job), item_id, _order(by, reason))
 
     async def status(self) -> Status:
         """The state of all jobs and engines, and any problems. An unreachable store is a problem, not an
@@ -296,10 +432,20 @@ class Client:
         """
         return await gather_status(self._session)
 
-    async def explain(self, subject: Job | Item | str | os.PathLike[str]) -> Explanation:
-        """Say what a job, an item or a file (given by name) is waiting for, and until when."""
+    async def explain(self, subject: object) -> Explanation:
+        """Say what a job, an item (given by id or key) or a file (by name) is waiting for, and until when."""
         return await self._session.do(partial(explain, self._session, subject))
 
 
-def _person(by: str | None) -> str | None:
-    return None if by is None else checks.label(by, "by")
+def _order(by: str | None, reason: str | None) -> Order:
+    why = None if reason is None else storable(checks.instance(reason, "reason", str, "'sent twice'"), 2000)
+    return Order(None if by is None else checks.label(by, "by"), why)
+
+
+def _in(state: str) -> str:
+    """It is required, so that no slip reaches every item."""
+    return checks.instance(state, "state", str, "'failed'")
+
+
+def _seconds(lease: Duration) -> float:
+    return duration(lease, "lease", positive=True).total_seconds()

@@ -3,31 +3,32 @@
 import os
 from collections.abc import Iterator
 from datetime import datetime
-from itertools import product
 from typing import Literal
 
 import attrs
 
-from jobflow.client.catalog import SYSTEM_JOBS
+from jobflow.client.catalog import SYSTEM_JOBS, running_then
 from jobflow.client.family import parts_of
 from jobflow.client.monitored_store import pages
 from jobflow.client.overview import Overview, read_overview
-from jobflow.client.session import Session
+from jobflow.client.session import ErasedError, Session
 from jobflow.display.blocks import Block, Facts
 from jobflow.display.characters import visible
+from jobflow.display.plain import as_json
 from jobflow.display.printable import Printable
-from jobflow.files.names import composed, leaf, spellings
+from jobflow.files.names import composed, leaf
 from jobflow.files.patterns import TEMPORARY, Patterns
 from jobflow.model import outages
 from jobflow.model.eligibility import allowance, inactive
-from jobflow.model.fileset import SPOOLED, TAKEN, FileSet, home_of
-from jobflow.model.item import NOT_DUE, UNFINISHED, Item
+from jobflow.model.fileset import SPOOLED, TAKEN, home_of, search_name
+from jobflow.model.item import NOT_DUE, UNFINISHED, Item, claimant
 from jobflow.model.job import Job
+from jobflow.model.journal import has_split
 from jobflow.model.parts import is_open, listed
-from jobflow.model.progress import has_split
-from jobflow.model.reports import Wait
+from jobflow.model.repairs import is_cut_short
+from jobflow.model.reports import Report, Wait
 from jobflow.protocols.store import Record, Where
-from jobflow.values.data import storable, to_json
+from jobflow.values.data import encode_key, storable
 from jobflow.values.errors import ConfigError, NotFoundError
 from jobflow.values.times import format_instant, from_timestamp
 
@@ -45,6 +46,10 @@ class Explanation(Printable):
     blocker: str | None = None
     until: datetime | None = None
 
+    def to_json(self) -> str:
+        """Its fields as JSON."""
+        return as_json(self)
+
     def _blocks(self) -> Iterator[Block]:
         yield self.sentence
         about = {"reason": self.reason, "job": self.job, "item": self.item_id, "blocker": self.blocker}
@@ -55,11 +60,13 @@ class Explanation(Printable):
         return visible(self.sentence)
 
 
-async def explain(session: Session, subject: Job | Item | str | os.PathLike[str]) -> Explanation:
+async def explain(session: Session, subject: object) -> Explanation:
     if not isinstance(subject, Job | Item | str | os.PathLike):
-        raise ConfigError(
-            f"{subject!r} cannot be explained. Give a job, an item, an item's id or a file name."
-        )
+        try:
+            subject = encode_key(subject)
+        except ConfigError:
+            message = f"{subject!r} cannot be explained. Give a job, an item, its id or key, or a file name."
+            raise ConfigError(message) from None
     overview = await read_overview(session)
     if isinstance(subject, Item):
         return await explain_item(session, overview, await session.record(subject))
@@ -69,8 +76,12 @@ async def explain(session: Session, subject: Job | Item | str | os.PathLike[str]
         return explain_job(overview, text)
     try:
         return await explain_item(session, overview, await session.record(text))
-    except NotFoundError:
-        return await _explain_file(session, overview, text.replace(os.sep, "/"))
+    except NotFoundError as error:
+        if isinstance(error, ErasedError):
+            return _explanation("item", text, Wait("erased", error.detail), error.job, text)
+    for keyed in await session.store.find(Where(keys=[storable(text)], newest_first=True), 1):
+        return await explain_item(session, overview, keyed)
+    return await _explain_file(session, overview, text.replace(os.sep, "/"))
 
 
 def _explanation(
@@ -192,17 +203,38 @@ def _obstacle(overview: Overview, job: str) -> Wait | None:
     return max(filter(None, waits), key=lambda wait: wait.reason == "no_slot") if all(waits) else None
 
 
+def _held_wait(overview: Overview, record: Record) -> Wait:
+    entry, clerk = overview.entries.get(record.job), claimant(record, overview.now)
+    then = running_then(record.job, entry, (overview.profiles.get(station) for station in overview.reports))
+    if is_cut_short(record):
+        release = "run its step again"
+    elif record.failed_in:
+        release = "end it as failed"
+    else:
+        release = f"send it to {then!r}" if then else "end it as done"
+    retry = "leave it here" if entry and entry.manual else f"run {record.job!r} again"
+    detail = f"is held until a person releases it: {record.reason}. "
+    detail += f"release would {release}, and retry would {retry}"
+    return (
+        Wait("held", f"{detail}. {clerk!r} has claimed it", record.deadline, clerk)
+        if clerk
+        else Wait("held", detail)
+    )
+
+
 def _item_wait(overview: Overview, record: Record) -> Wait:
     match record.state:
         case "running":
             lease = overview.leases.get(record.station or "")
             if lease is None or lease.remaining <= 0:
                 return Wait("lease_lapsed", f"was running on {record.station}, whose lease has lapsed")
+            progress = overview.reports.get(lease.station, Report()).progress.get(record.id)
+            detail = f"is running attempt {record.attempt} on {record.station}"
             return Wait(
-                "running", f"is running attempt {record.attempt} on {record.station}", record.deadline
+                "running", f"{detail}, and has done {progress}" if progress else detail, record.deadline
             )
         case "held":
-            return Wait("held", f"is held until a person releases it: {record.reason}")
+            return _held_wait(overview, record)
         case "waiting" if record.file_state in TAKEN and home_of(record) in overview.deserted:
             return Wait(
                 "no_engine", f"waits because no engine has {home_of(record)!r}, which keeps its files"
@@ -241,12 +273,13 @@ async def _explain_file(session: Session, overview: Overview, path: str) -> Expl
 
     if left := next((each for each in explain_left_files(overview) if is_meant(each.subject)), None):
         return left
-    for states, spelled in product((UNFINISHED, None), spellings(leaf(path))):
-        latest = None
-        async for page in pages(session.store, Where(states=states, files_contain=to_json(spelled)[1:])):
-            for record in page:
-                if any(is_meant(ref.name) for ref in (*FileSet.of(record).left, *FileSet.of(record).inputs)):
-                    latest = record
+    for states in (UNFINISHED, None):
+        where, latest = Where(states=states, name=search_name(path), newest_first=True), None
+        async for page in pages(session.store, where):
+            if latest := next(
+                (r for r in page if any(is_meant(f.relative_path) for f in Item(r).files)), None
+            ):
+                break
         if latest is not None:
             wait = await _wait_of(session, overview, latest)
             wait = wait._replace(detail=f"is item {latest.id} of {latest.job!r}, which {wait.detail}")

@@ -1,19 +1,18 @@
 """How one client or engine reaches the files of items, wherever they are."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 
 from jobflow.client.catalog import Catalog
-from jobflow.files.homes import Home, files_at, files_of, shared_places
+from jobflow.files.homes import Home, files_at, shared_places
 from jobflow.files.staging import Pending, Staging
 from jobflow.files.store import FileStore
 from jobflow.files.systems import Place, locate
 from jobflow.model import rules
 from jobflow.model.fileset import SHARED_HOME, FileSet
 from jobflow.model.filestore import FilePoller, ItemFiles
-from jobflow.model.item import Handles
 from jobflow.model.job import Job
 from jobflow.model.sources import Source
 from jobflow.protocols.clock import Clock
@@ -40,7 +39,7 @@ class Homes:
     def shared(self) -> Home | None:
         if self.place is not None and SHARED_HOME not in self._homes:
             make = partial(files_at, shared_places(self.place))
-            self._homes[SHARED_HOME] = Home(SHARED_HOME, self._store, self._clock, make)
+            self._homes[SHARED_HOME] = Home(SHARED_HOME, self._store, self._clock, make, SHARED_HOME)
         return self._homes.get(SHARED_HOME)
 
     def settle(self, place: Place | None, default: Place | None) -> None:
@@ -68,26 +67,21 @@ class Homes:
             )
         return home
 
-    def handles(self, record: Record, copies: ExitStack | None) -> Handles | None:
-        """None if their folder is not known here."""
-        try:
-            return files_of(record, self._files_in).handles(record, copies)
-        except ConfigError:
-            return None
-
-    def _files_in(self, name: str) -> ItemFiles:
+    def files_in(self, name: str) -> ItemFiles:
         if name == SHARED_HOME and (shared := self.shared):
             return shared.files
         job, entry = self.jobs.get(name), self._catalog.entries.get(name) or self._catalog.removed.get(name)
-        folders = entry.folders if entry else ()
-        if (home := self._homes.get((name, folders))) is None:
+        folders, stored_as = entry.folders if entry else (), self._catalog.stored_as(name)
+        if (home := self._homes.get((name, folders, stored_as))) is None:
             if job is not None and isinstance(job.poller, FilePoller):
-                home = Home(name, self._store, self._clock, job.poller.item_files)
+                home = Home(name, self._store, self._clock, job.poller.item_files, stored_as)
             elif folders:
-                home = Home(name, self._store, self._clock, partial(files_at, list(map(locate, folders))))
+                home = Home(
+                    name, self._store, self._clock, partial(files_at, list(map(locate, folders))), stored_as
+                )
             else:
                 raise ConfigError(f"The folders of {name!r} are not known.")
-            self._homes[name, folders] = home
+            self._homes[name, folders, stored_as] = home
         return home.files
 
     async def receive(self, arrivals: Sequence[tuple[Record, Mapping[str, Source]]]) -> "Received":

@@ -85,11 +85,17 @@ async def retry_while_unavailable(call: Callable[[], Awaitable[T]], seconds: flo
         await anyio.sleep(0.2)
 
 
-async def pages(store: Store, where: Where, limit: int | None = None) -> AsyncIterator[Sequence[Record]]:
-    """Matching records a page at a time, so that a large answer blocks neither the store nor the loop."""
-    while size := PAGE if limit is None else min(PAGE, limit):
+async def pages(
+    store: Store, where: Where, limit: int | None = None, *, first: int | None = None
+) -> AsyncIterator[Sequence[Record]]:
+    """Matching records a page at a time, so that a large answer blocks neither the store nor the loop.
+
+    `first` is a smaller size for the first page, for a caller who may need no more.
+    """
+    while size := min(first or PAGE, PAGE if limit is None else limit, PAGE):
         page = await store.find(where, size)
         yield page
         if len(page) < size:
             return
-        where, limit = where._replace(after_seq=page[-1].seq), limit and limit - size
+        where = where._replace(after_seq=page[-1].seq, after_created=page[-1].created)
+        first, limit = None, limit and limit - size

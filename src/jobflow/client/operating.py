@@ -6,20 +6,20 @@ from typing import Any
 
 from jobflow.client.catalog import entry_for
 from jobflow.client.check import check
-from jobflow.client.family import families_of
 from jobflow.client.monitored_store import PAGE
 from jobflow.client.overview import read_overview
+from jobflow.client.renaming import carry_over
 from jobflow.client.session import Session
 from jobflow.config import build_job, make_definition
-from jobflow.model import rules
+from jobflow.model import repairs, rules
 from jobflow.model.fileset import TAKEN
 from jobflow.model.history import with_entry
 from jobflow.model.item import UNFINISHED, Item
 from jobflow.model.notes import FINAL_STATES, SYSTEM_PREFIX, JobEntry, JobState, Position, Signal
-from jobflow.model.progress import has_split
+from jobflow.model.repairs import Order
 from jobflow.protocols.store import Record, Where
 from jobflow.runtime.ids import new_ids
-from jobflow.state.scopes import LOCKS, PROFILES, Holder
+from jobflow.state.scopes import LOCKS, PROFILES, Action, Holder
 from jobflow.values import checks
 from jobflow.values.errors import ConfigError, StateError, did_you_mean
 
@@ -124,6 +124,7 @@ async def define(
     async def store() -> None:
         if not session.registry.has_handler(kind):
             await _require_kind_elsewhere(session, kind)
+        await carry_over(session, [job], "stored")
         old = await session.catalog.old_positions([name])
         await session.catalog.edit([name], partial(edit, old.get(name)))
 
@@ -141,7 +142,7 @@ async def _require_kind_elsewhere(session: Session, kind: str) -> None:
 
 
 async def remove(session: Session, name: str, items: str, *, retired: bool) -> None:
-    store = session.store
+    store, why = session.store, f"{name!r} was removed"
 
     def edit(*_: object) -> JobEntry:
         entry = session.catalog.require(name)
@@ -172,48 +173,17 @@ async def remove(session: Session, name: str, items: str, *, retired: bool) -> N
             if items == "refuse":
                 raise StateError(f"{name!r} has unfinished items. Let them finish, or pass items='cancel'.")
             now = session.clock.time()
-            await store.update([rules.cancelled(record, now, None) for record in records], now)
-            session.operated()
+            await store.update([repairs.cancelled(record, Order(reason=why), now) for record in records], now)
+            await session.operated(
+                Action("cancelled", tuple(record.id for record in records), now, None, why)
+            )
         await session.catalog.edit([name], edit)
 
     _changeable(name)
     await session.do(delete, name)
 
 
-async def cancel(session: Session, item: str | Item, by: str | None) -> Item:
-    """The parts go in the same write as their parent, and again if one of them changed meanwhile."""
-    store, is_cancelled = session.store, False
-    while True:
-        record, now = await session.record(item), session.clock.time()
-        changed = [] if is_cancelled else [rules.cancelled(record, now, by)]
-        for parts in (await families_of(store, [record])).values():
-            changed += [rules.cancelled(part, now, by) for part in parts if part.ended is None]
-        stale = await store.update(changed, now) if changed else ()
-        is_cancelled |= record.id not in stale
-        session.operated()
-        if is_cancelled and record.progress is None:
-            return session.item(changed[0].as_updated())
-        if not changed:
-            return (await session.items([record]))[0]
-
-
-async def retry(session: Session, item: str | Item, by: str | None) -> Item:
-    def retried(record: Record, now: float) -> Record:
-        return rules.retried(record, session.routes, now, by)
-
-    def is_stuck_at_split(record: Record) -> bool:
-        return record.state in ("failed", "cancelled") and has_split(record)
-
-    # The parts first, or their parent would find them as they were, and fail again.
-    if is_stuck_at_split(record := await session.record(item)):
-        retried(record, now := session.clock.time())
-        for parts in reversed((await families_of(session.store, [record], is_stuck_at_split)).values()):
-            stopped = [part for part in parts if part.state in ("failed", "cancelled")]
-            await session.store.update([retried(part, now) for part in stopped], now)
-    return await session.change(item, retried)
-
-
-async def unlock(session: Session, name: str, item: str | Item | None) -> int:
+async def unlock(session: Session, name: str, item: str | Item | None, order: Order) -> int:
     store = session.store
 
     async def free() -> int:
@@ -227,11 +197,14 @@ async def unlock(session: Session, name: str, item: str | Item | None) -> int:
             lock = await LOCKS.get(store, name)
             freed = int(bool(lock.value.station and await lock.write(store, Holder(), now)))
         returned = [
-            rules.returned(r)._replace(history=with_entry(r, "unlocked", now, station=r.station))
+            rules.returned(r)._replace(
+                history=with_entry(r, "unlocked", now, station=r.station, by=order.by, reason=order.reason)
+            )
             for r in running
         ]
         stale = await store.update(returned, now)
-        session.operated()
+        ids = tuple(record.id for record in running if record.id not in stale)
+        await session.operated(Action("unlocked", ids, now, order.by, order.reason))
         return freed + len(running) - len(stale)
 
     return await session.do(free, name)

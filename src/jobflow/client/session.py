@@ -1,7 +1,7 @@
 """What all of a client's operations share."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -11,18 +11,35 @@ from jobflow.client.homes import Homes
 from jobflow.client.items import Items
 from jobflow.client.monitored_store import MonitoredStore, retry_while_unavailable
 from jobflow.config import Registry
-from jobflow.model.item import Handles, Item
-from jobflow.model.notes import Signal
+from jobflow.files.homes import files_of
+from jobflow.model.files import File, Handles
+from jobflow.model.filestore import ItemFiles
+from jobflow.model.item import Item
+from jobflow.model.notes import JobEntry, Signal
+from jobflow.model.progress import Progress
 from jobflow.model.reports import Report
 from jobflow.model.rules import Routes
 from jobflow.protocols.clock import Clock
 from jobflow.protocols.store import Record, Revision, Store
 from jobflow.runtime.ids import new_ids
 from jobflow.runtime.threads import Threads
-from jobflow.state.scopes import EVENTS, JOBS
-from jobflow.values.errors import NotFoundError
+from jobflow.state.scopes import ACTIONS, ERASED, EVENTS, JOBS, REPORTS, Action, Trace
+from jobflow.values.errors import ConfigError, JobflowError, NotFoundError, StoreUnavailableError
+from jobflow.values.times import format_instant
 
 T = TypeVar("T")
+
+
+class ErasedError(NotFoundError):
+    """There was such an item."""
+
+    def __init__(self, item_id: str, trace: Trace) -> None:
+        why = f": {trace.reason}" if trace.reason else ""
+        self.job, self.detail = (
+            trace.job,
+            f"was erased by {trace.by or 'someone'} at {format_instant(trace.at)}{why}",
+        )
+        super().__init__(f"Item {item_id} {self.detail}.")
 
 
 class Session:
@@ -35,10 +52,13 @@ class Session:
         self.registry = registry
         self.threads = Threads(1, clock)
         self.catalog = Catalog(self.store, clock, self.threads)
-        self.routes = Routes(self.catalog.entries.get)
+        self.routes = Routes(self.entry, self.catalog.current)
         self.homes = Homes(self.store, clock, self.catalog, self.threads)
         self._patience = patience
         self._introduced = False
+
+    def entry(self, job: str) -> JobEntry | None:
+        return self.catalog.entries.get(job)
 
     async def prepare(self, job: str | None = None) -> None:
         """Bring the catalog up to date, for an operation that may be about one job."""
@@ -77,20 +97,36 @@ class Session:
 
         return await retry_while_unavailable(quickly_if_possible, self._patience)
 
-    def operated(self) -> None:
-        """Called after an operator changed an item."""
+    async def operated(self, action: Action) -> None:
+        """Tell the engines what an operator has done, so that they send events."""
+        with suppress(StoreUnavailableError):
+            if action.items:
+                await ACTIONS.absent(new_ids()()).write(self.store, action, action.at)
+
+    def files_in(self, home: str) -> ItemFiles:
+        return self.homes.files_in(home)
 
     def files_of(self, record: Record, copies: ExitStack | None) -> Handles | None:
-        return self.homes.handles(record, copies)
+        """None if their folder is not known here."""
+        try:
+            return files_of(record, self.files_in).handles(record, copies)
+        except ConfigError:
+            return None
 
     def own_reports(self) -> Mapping[str, Report]:
         """Reports that are fresher than the store's, by station."""
         return {}
 
-    def item(self, record: Record, families: Families | None = None, copies: ExitStack | None = None) -> Item:
+    def item(
+        self,
+        record: Record,
+        families: Families | None = None,
+        copies: ExitStack | None = None,
+        progress: Mapping[str, Progress] = {},
+    ) -> Item:
         """`copies` keeps temporary copies of remote files, since a list makes its items anew each time."""
         files = self.files_of(record, copies) if record.files else None
-        return Item(record, files, None, self.parts(record, families, copies))
+        return Item(record, files, None, self.parts(record, families, copies), progress.get(record.id))
 
     def parts(self, record: Record, families: Families | None, copies: ExitStack | None) -> Sequence[Item]:
         parts = families.get(record.id) if families else None
@@ -101,23 +137,34 @@ class Session:
         families = await families_of(self.store, records)
         if families or any(record.files for record in records):
             await self.homes.find()
-        return Items(records, partial(self.item, families=families, copies=ExitStack()))
+        progress: dict[str, Progress] = {}
+        if stations := {record.station or "" for record in records if record.state == "running"}:
+            reports = {note.name: note.value for note in await REPORTS.read(self.store, stations)}
+            for report in (reports | dict(self.own_reports())).values():
+                progress |= report.progress
+        return Items(records, partial(self.item, families=families, copies=ExitStack(), progress=progress))
+
+    async def missing_files(self, record: Record) -> list[str]:
+        """The names of an item's inputs that are not where its record says, as far as this host can tell."""
+        [item] = await self.items([record._replace(journal=None)])
+
+        def is_missing(file: File) -> bool:
+            try:
+                file.open().close()
+            except (OSError, JobflowError) as error:
+                return isinstance(error, FileNotFoundError)
+            return False
+
+        return await self.threads.run(lambda: [file.relative_path for file in filter(is_missing, item.files)])
 
     async def record(self, item: str | Item) -> Record:
         item_id = item.id if isinstance(item, Item) else item
         plausible = isinstance(item_id, str) and item_id.isascii() and item_id.isalnum()
         if record := plausible and (await self.store.get([item_id])).get(item_id):
             return record
+        for trace in await ERASED.read(self.store, [item_id]) if plausible else ():
+            raise ErasedError(item_id, trace.value)
         raise NotFoundError(f"There is no item with the id {item_id!r}. It may have been pruned.")
-
-    async def change(self, item: str | Item, rule: Callable[[Record, float], Record]) -> Item:
-        """Apply a rule to an item as it is now, again if it changes meanwhile."""
-        while True:
-            now = self.clock.time()
-            changed = rule(await self.record(item), now)
-            if not await self.store.update([changed], now):
-                self.operated()
-                return (await self.items([changed.as_updated()]))[0]
 
     def signal_sender(self, signal: Signal) -> Callable[[], Awaitable[int]]:
         """A call that stores the signal once, however often it is repeated, and gives its revision."""

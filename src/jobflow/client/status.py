@@ -10,7 +10,7 @@ from jobflow.client.explain import job_wait, line_of
 from jobflow.client.overview import MAX_NAMED, Overview, read_overview
 from jobflow.client.session import Session
 from jobflow.client.status_values import JobStatus, Lock, Problem, StationStatus, Status
-from jobflow.model.item import State
+from jobflow.model.item import State, claimant
 from jobflow.model.notes import FINAL_STATES, JobState
 from jobflow.model.reports import ReportedProblem
 from jobflow.protocols.store import Where
@@ -35,6 +35,11 @@ async def _samples(session: Session, overview: Overview, job: str) -> dict[str, 
     if overview.count(job, "held"):
         held = await session.store.find(Where(job, states=["held"]), 1)
         found["oldest_held"] = next(map(session.item, held), None)
+        found["claims"] = [
+            Lock("claim", record.id, clerk, from_timestamp(record.deadline or 0))
+            for record in await session.store.find(Where(job, states=["held"], waits_for="clerk"))
+            if (clerk := claimant(record, overview.now))
+        ]
     if overview.count(job, "failed"):
         failed = await session.store.find(Where(job, states=["failed"], newest_first=True), MAX_NAMED)
         found["recent_failures"] = list(map(session.item, failed))
@@ -76,9 +81,10 @@ def _job(overview: Overview, name: str, samples: dict[str, Any]) -> JobStatus:
         backlog=overview.due(name) + overview.behind(name),
         oldest_wait=None if oldest is None else timedelta(seconds=max(0, overview.now - oldest)),
         per_minute=sum(report.recent.get(name, 0) for report in overview.reports.values()),
-        locks=locks,
         intake=overview.intake(name),
-        **samples,
+        locks=[*locks, *samples.get("claims", ())],
+        oldest_held=samples.get("oldest_held"),
+        recent_failures=samples.get("recent_failures", ()),
     )
 
 

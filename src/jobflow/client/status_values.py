@@ -7,6 +7,7 @@ from typing import Any, Literal
 import attrs
 
 from jobflow.display.blocks import Block, Cell, Marked, Table, counted, marked
+from jobflow.display.plain import as_json
 from jobflow.display.printable import Printable
 from jobflow.model.item import Item, State
 from jobflow.model.notes import JobState
@@ -28,9 +29,9 @@ class Problem:
 
 @attrs.frozen
 class Lock:
-    """An engine's hold on a job's poller, or on one of its running items. `holder` names the engine."""
+    """An engine's hold on a job's poller, or on a running item, or a person's claim on a held one."""
 
-    what: Literal["poller", "item"]
+    what: Literal["poller", "item", "claim"]
     item_id: str | None
     holder: str
     until: datetime  # unless its holder renews its lease
@@ -92,6 +93,13 @@ class Status(Printable):
     def to_records(self) -> list[dict[str, Any]]:
         """A plain dict for each job but the system's own, as `pandas.DataFrame` takes them."""
         return [job_record(job) for job in self.jobs.values() if job.source != "system"]
+
+    def to_json(self) -> str:
+        """All of it as JSON."""
+        return as_json(self)
+
+    def _plain(self) -> dict[str, Any]:
+        return {"healthy": self.healthy, **attrs.asdict(self, recurse=False)}
 
     def _blocks(self) -> Iterator[Block]:
         return status_blocks(self)
@@ -203,7 +211,7 @@ def _locks(jobs: Sequence[JobStatus]) -> Table:
         [(job.name, lock) for job in jobs for lock in job.locks],
         {
             "job": lambda each: each[0],
-            "lock": lambda each: "poller" if each[1].item_id is None else f"item {each[1].item_id}",
+            "lock": lambda each: "poller" if each[1].item_id is None else f"{each[1].what} {each[1].item_id}",
             "holder": lambda each: each[1].holder,
             "until": lambda each: each[1].until,
         },

@@ -16,7 +16,7 @@ def _job(value: str | Named | None) -> str | None:
     return None if value is None else checks.job_name(value)
 
 
-def _tags(tags: Mapping[str, Tag | Iterable[Tag]]) -> Mapping[str, Collection[Tag]]:
+def wanted_tags(tags: Mapping[str, Tag | Iterable[Tag]]) -> Mapping[str, Collection[Tag]]:
     wanted = {}
     for name, given in checks.instance(tags, "tags", Mapping, "{'status': 'scanned'}").items():
         values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
@@ -41,7 +41,7 @@ class ItemAvailable(Condition):
     """
 
     job: str | None = attrs.field(default=None, converter=_job)
-    tags: Mapping[str, Collection[Tag]] = attrs.field(factory=dict, kw_only=True, converter=_tags)
+    tags: Mapping[str, Collection[Tag]] = attrs.field(factory=dict, kw_only=True, converter=wanted_tags)
     at_least: int = attrs.field(default=1, kw_only=True)
 
     shared = True

@@ -77,10 +77,13 @@ def read_job(reader: Reader, name: str, table: dict[str, Any], place: Place) -> 
     settings = _job_settings()
     if kind is MANUAL:
         for setting in [
-            setting for setting in table if setting in settings and setting not in ("kind", "then", "overdue")
+            setting
+            for setting in table
+            if setting in settings and setting not in ("kind", "then", "overdue", "formerly")
         ]:
             reader.wrong(
-                (*place, setting), "A manual step runs nothing, so its only settings are then and overdue."
+                (*place, setting),
+                "A manual step runs nothing, so its only settings are then, overdue and formerly.",
             )
     values, places = reader.arguments(settings, {k: v for k, v in table.items() if k != "config"}, place)
     values.pop("kind", None)

@@ -7,6 +7,7 @@ from jobflow.engine.intake.idle_scanner import IdleScanner
 from jobflow.engine.intake.locks import Locks
 from jobflow.engine.intake.pollers import Pollers
 from jobflow.engine.intake.scheduler import Scheduler
+from jobflow.engine.maintenance.actions import Actions
 from jobflow.engine.maintenance.alerts import Alerts
 from jobflow.engine.maintenance.clock_watch import ClockWatch
 from jobflow.engine.maintenance.finalizer import Finalizer
@@ -14,6 +15,7 @@ from jobflow.engine.maintenance.heartbeat import Heartbeat
 from jobflow.engine.maintenance.pruner import Pruner
 from jobflow.engine.maintenance.reporter import Reporter
 from jobflow.engine.maintenance.retention import Retention
+from jobflow.engine.maintenance.stocktaking import Stocktaking
 from jobflow.engine.maintenance.subscribers import Subscribers
 from jobflow.engine.maintenance.sweeper import Sweeper
 from jobflow.engine.maintenance.ticker import Ticker
@@ -50,6 +52,8 @@ def assemble(runtime: Runtime, loader: JobLoader) -> list[Service]:
         # and are cleared away.
         Finalizer(runtime, loader, mounts, heartbeat, retention),
         Sweeper(runtime),
+        Stocktaking(runtime, loader),
+        Actions(runtime),
         lanes,  # after filing, since a turn may hold the mount
         Pruner(runtime, heartbeat, retention),
         Reporter(runtime),

@@ -111,7 +111,8 @@ class Auditor:
         owner = owner_of(await session.store.open())
         await session.catalog.refresh()
         jobs = self._with_stored(in_code)
-        sites = [site for job in jobs if (site := site_of(job))]
+        stored_as = session.catalog.stored_as
+        sites = [site._replace(stored_as=stored_as(job.name)) for job in jobs if (site := site_of(job))]
         if (await FOLDERS.get(session.store, SHARED_HOME)).value.id and (root := await session.homes.find()):
             _, done, failed = shared_places(root)
             sites.append(Site(SHARED_HOME, root, {"done": done, "failed": failed}, None, None))
@@ -149,7 +150,8 @@ class Auditor:
     ) -> tuple[dict[str, dict[str, int]], list[Discrepancy]]:
         store, census = self._session.store, Census(sites, owner, self._hashes, self._session.clock.time())
         folders = {note.name: note.value for note in await FOLDERS.read(store)}
-        await self._threads.run(census.list_folders, folders, list(self._session.catalog.entries))
+        catalog = self._session.catalog
+        await self._threads.run(census.list_folders, folders, list(map(catalog.stored_as, catalog.entries)))
         makers = await store.get(census.makers) if census.makers else {}
         if sites:
             async for page in pages(store, Where(file_states=TAKEN)):

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 
 from anyio.abc import TaskGroup
 
 from jobflow.client.catalog import entry_for
 from jobflow.client.monitored_store import retry_while_unavailable
+from jobflow.client.renaming import carry_over
 from jobflow.client.session import Session
 from jobflow.engine.assembly import assemble
 from jobflow.engine.audit import Audit, audit, tally_arrivals
@@ -18,10 +19,10 @@ from jobflow.engine.shared.loader import JobLoader
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.settings import Settings
 from jobflow.engine.supervisor import Supervisor
-from jobflow.files.homes import files_of
-from jobflow.model.item import Handles
+from jobflow.model.filestore import ItemFiles
+from jobflow.model.notes import JobEntry
 from jobflow.model.reports import Report
-from jobflow.protocols.store import Record
+from jobflow.state.scopes import Action
 from jobflow.values.errors import ConfigError, FolderUnavailableError
 
 logger = logging.getLogger("jobflow.engine")
@@ -49,27 +50,36 @@ class EngineSession(Session):
         for job in jobs:
             if (run is None or job.name in run) and (why := refusal(job)):
                 raise ConfigError(why)
+        await carry_over(self, jobs, "code")
         now, by_name = self.clock.time(), {job.name: job for job in jobs}
         old = await self.catalog.old_positions(by_name)
         await self.catalog.edit(
             by_name, lambda name, earlier: entry_for(by_name[name], earlier, now, position=old.get(name))
         )
 
+    def entry(self, job: str) -> JobEntry | None:
+        """This engine's code counts, even if another engine with other code has started since."""
+        entry, own = super().entry(job), self.homes.jobs.get(job)
+        if entry is None or own is None or (entry.then, entry.manual) == (own.then, own.is_manual):
+            return entry
+        return entry._replace(then=own.then, manual=own.is_manual)
+
     async def audit(self, arrived: Iterable[str | bytes] | None) -> Audit:
         """Not through `do`, which would register this engine's jobs."""
         tally = None if arrived is None else await self.threads.run(tally_arrivals, arrived)
         return await retry_while_unavailable(partial(audit, self, self.settings.jobs, tally), self._patience)
 
-    def operated(self) -> None:
+    async def operated(self, action: Action) -> None:
         if self.supervisor and self.running:
             self.supervisor.runtime.topics.item_changed.publish()
+        await super().operated(action)
 
-    def files_of(self, record: Record, copies: ExitStack | None) -> Handles | None:
+    def files_in(self, home: str) -> ItemFiles:
         """A stored job's credentials are known only where it was built."""
         if self.loader is not None:
             with suppress(FolderUnavailableError):
-                return files_of(record, self.loader.files_in).handles(record, copies)
-        return super().files_of(record, copies)
+                return self.loader.files_in(home)
+        return super().files_in(home)
 
     def own_reports(self) -> Mapping[str, Report]:
         runtime = self.supervisor.runtime if self.supervisor and self.running else None

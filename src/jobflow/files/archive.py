@@ -8,7 +8,7 @@ try can never be committed, and `sweep` undoes it.
 import errno
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple, TypeVar
 
@@ -25,7 +25,7 @@ from jobflow.model.filestore import FileContext
 from jobflow.protocols.filesystem import Entry
 from jobflow.protocols.store import Record
 from jobflow.runtime.ids import random_hex
-from jobflow.state.scopes import ARCHIVES, KnownArchive
+from jobflow.state.scopes import ARCHIVES, ERASED, KnownArchive
 from jobflow.values.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ class Archive:
             return self._marked_id
         if self._below is not None:
             return id_of(self._spool.sentinel.folder_id, self._below)
-        return f"{self.name} {self._context.job.name}"  # on a server, where it has no marker
+        return f"{self.name} {self._context.stored_as}"  # on a server, where it has no marker
 
     def folder_for(self, record: Record) -> str:
         """The subfolder that an item is filed in."""
@@ -130,7 +130,7 @@ class Archive:
         context, root = self._context, self._spool.sentinel
         if self.filesystem.remote:  # a server that is away says so itself
             return None
-        name = f"{self.name} {root.folder_id[:16]} {context.job.name}"
+        name = f"{self.name} {root.folder_id[:16]} {context.stored_as}"
         note = await ARCHIVES.get(context.store, name)
         places, copies = note.value
         ours = self._below or self.place.address
@@ -238,7 +238,9 @@ class Archive:
                 name: each for name in listed if (each := Try.parse(name)) and self._is_ours(each, take_all)
             }
             records = await context.store.get([each.item for each in tries.values()])
-            return await context.run_sync(lambda: list(self._undo(listed, tries, records)))
+            unknown = {each.item for each in tries.values()} - records.keys()
+            erased = {note.name for note in await ERASED.read(context.store, unknown)} if unknown else set()
+            return await context.run_sync(lambda: list(self._undo(listed, tries, records, erased)))
         except BaseException:
             self.needs_sweep = True
             raise
@@ -259,7 +261,11 @@ class Archive:
         return listed
 
     def _undo(
-        self, listed: Mapping[str, Sequence[Entry]], tries: Mapping[str, Try], records: Mapping[str, Record]
+        self,
+        listed: Mapping[str, Sequence[Entry]],
+        tries: Mapping[str, Try],
+        records: Mapping[str, Record],
+        erased: Collection[str],
     ) -> Iterator[Hidden]:
         for folder, attempt in tries.items():
             record = records.get(attempt.item)
@@ -269,9 +275,10 @@ class Archive:
                 yield from (Hidden(folder, record.id, e) for e in files if attempt.kind == "withdrawn")
                 continue
             in_use = {name for where, name in private_files(record) if where == folder}
+            is_over = record.version > attempt.version if record else attempt.item in erased
             for entry in files:
                 if entry.name not in in_use:
-                    self._undo_file(folder, attempt, entry, bool(record and record.version > attempt.version))
+                    self._undo_file(folder, attempt, entry, is_over)
             if not in_use:
                 for entry in reversed(listed[folder]):
                     if entry.kind == "folder":

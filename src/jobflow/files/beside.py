@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from jobflow.files.handles import StoredFile
 from jobflow.files.names import join, parent
 from jobflow.files.spool import Spool, Unique
+from jobflow.model.files import File
 from jobflow.model.fileset import OUTPUT, FileRef, FileSet
 from jobflow.model.history import was_cut_short
-from jobflow.model.item import File
 from jobflow.model.sources import Source
 from jobflow.protocols.filesystem import Entry
 from jobflow.protocols.store import Record

@@ -52,6 +52,12 @@ class Site(NamedTuple):
     archives: Mapping[ArchiveName, Place]
     view: FolderView | None  # None if files do not arrive in the root, as with mail
     marker_suffix: str | None
+    stored_as: str = ""
+
+    @property
+    def folder(self) -> str:
+        """The name of its spool."""
+        return job_folder(self.stored_as or self.job)
 
     def is_marker(self, name: str) -> bool:
         return self.marker_suffix is not None and name.endswith(self.marker_suffix)
@@ -116,12 +122,16 @@ class Census:
 
     def list_folders(self, known_folders: Mapping[str, KnownFolder], store_jobs: Collection[str]) -> None:
         """In the order that files travel, so that one which moves on meanwhile is not overlooked."""
-        sites = [site for site in self._sites.values() if _is_set_up(site, known_folders.get(site.job))]
+        sites = [
+            site
+            for site in self._sites.values()
+            if _is_set_up(site, known_folders.get(site.stored_as or site.job))
+        ]
         views = [site.view for site in sites if site.view]
         for site in sites:
             if site.view:
                 self._list_inbox(site, site.view, views, [s.root for s in sites if s.job == SHARED_HOME])
-        others = {job_folder(job) for job in store_jobs if job not in self._sites}
+        others = {job_folder(job) for job in store_jobs} - {site.folder for site in self._sites.values()}
         for root in dict.fromkeys(site.root for site in sites):
             self._list_spools(root, [site for site in sites if site.root == root], others)
         archives = {place: (site, name) for site in sites for name, place in site.archives.items()}
@@ -140,7 +150,7 @@ class Census:
                     self._see(site.job, "inbox", site.root, entry)
 
     def _list_spools(self, root: Place, sites: Sequence[Site], others: Collection[str]) -> None:
-        jobs = {job_folder(site.job): site.job for site in sites}
+        jobs = {site.folder: site.job for site in sites}
 
         def is_spool(folder: str) -> bool:
             return "/" in folder or ("." not in folder and folder not in others)
@@ -208,7 +218,7 @@ class Census:
                 for ref in files.refs:
                     self._match_file(site, record, files, ref)
                 if record.file_state in SPOOLED:
-                    self._open.update(f"{job_folder(site.job)}/{u}" for u in (files.unique, files.previous))
+                    self._open.update(f"{site.folder}/{u}" for u in (files.unique, files.previous))
 
     def _match_file(self, site: Site, record: Record, files: FileSet, ref: FileRef) -> None:
         def line(kind: Kind, detail: str) -> Discrepancy:
@@ -217,7 +227,7 @@ class Census:
         archive, state = site.archives[files.archive or "failed"], record.state
         if ref.filed_as is not None and archive in self._absent:
             raise FolderUnavailableError(f"The folder {archive.address!r} does not exist. Is it mounted?")
-        spool = join(site.root.real_address, f"{OURS}/{job_folder(site.job)}")
+        spool = join(site.root.real_address, f"{OURS}/{site.folder}")
         places = {
             join(archive.real_address if in_archive else spool, path): is_shared
             for in_archive, path, is_shared in locations(record.file_state, files, ref)
@@ -240,6 +250,7 @@ class Census:
         if ref.role != "input" or record.file_state in (
             FileState.EXPIRING,
             FileState.DELETING,
+            FileState.DISCARDING,
             FileState.DELETED,
         ):
             return

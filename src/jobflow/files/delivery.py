@@ -23,11 +23,13 @@ from jobflow.files.names import OURS, digest, fitted, folders_of, join, parent, 
 from jobflow.files.systems import Place
 from jobflow.files.transfer import publish
 from jobflow.model.builtin import Step
-from jobflow.model.item import File, Item
-from jobflow.model.progress import Progress
+from jobflow.model.files import File
+from jobflow.model.history import last_entry
+from jobflow.model.item import Item
+from jobflow.model.journal import Journal
 from jobflow.protocols.store import Record, Transition
 from jobflow.runtime.ids import random_hex
-from jobflow.state.scopes import DELIVERIES, MOUNTS, ItemId, KnownMount
+from jobflow.state.scopes import DELIVERIES, ERASED, MOUNTS, ItemId, KnownMount
 from jobflow.values.errors import FolderUnavailableError, StateError, StoreUnavailableError
 
 logger = logging.getLogger(__name__)
@@ -123,7 +125,7 @@ class Delivery:
             await note.write(step.store, KnownMount(mount), self._item.now.timestamp())
 
     def _is_operators_retry(self) -> bool:
-        return [entry.what for entry in self._item.history[-1:]] == ["retried"] and self._item.attempt == 1
+        return last_entry(self._item.record) == "retried" and self._item.attempt == 1
 
     def _exists(self, plan: Plan) -> bool:
         """Where folders are only prefixes, the server itself says if it is away."""
@@ -208,9 +210,11 @@ class Delivery:
             listed = await step.run_sync(self._filesystem.list, self._drafts)
             tries = [match for entry in listed if (match := _TRY.fullmatch(entry.name))]
             records = await step.store.get([match[1] for match in tries]) if tries else {}
+            unknown = {match[1] for match in tries} - records.keys()
+            erased = {note.name for note in await ERASED.read(step.store, unknown)} if unknown else set()
             for match in tries:
                 record = records.get(match[1])
-                if (
+                if match[1] in erased or (
                     record
                     and record.version > int(match[2])
                     and all(p.folder != match[0] for p in _plans(record))
@@ -226,4 +230,4 @@ def _mount_point(folder: str) -> str:
 
 
 def _plans(record: Record) -> list[Plan]:
-    return [Plan(*saved) for calls in Progress.of(record).checkpoints.values() for saved in calls.values()]
+    return [Plan(*saved) for calls in Journal.of(record).checkpoints.values() for saved in calls.values()]

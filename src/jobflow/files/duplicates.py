@@ -35,7 +35,7 @@ class Duplicates:
         self._context = context
         self._filesystem = filesystem
         self._path_of = path_of
-        self._scope = CONTENTS.of(context.job.name)
+        self._scope = CONTENTS.of(context.stored_as)
 
     async def mark(self, records: Sequence[Record]) -> tuple[list[Record], list[Note]]:
         """New records, with the duplicates among them ended or waiting, and the notes to store with them."""
@@ -84,7 +84,7 @@ class Duplicates:
 
     async def _tidy_if_due(self) -> None:
         store, now = self._context.store, self._context.clock.time()
-        tidied = await CONTENTS_TIDIED.get(store, self._context.job.name)
+        tidied = await CONTENTS_TIDIED.get(store, self._context.stored_as)
         if tidied.value.at is not None and abs(now - tidied.value.at) < TIDY_INTERVAL:
             return
         await tidied.write(store, Moment(now), now)

@@ -110,7 +110,7 @@ class Filing:
                 for ref in refs
                 if ref.role == "input"
             ]
-        files = files._replace(refs=tuple(refs), archive=archive.name, previous=None)
+        files = files._replace(refs=tuple(refs), archive=archive.name, previous=None, filed_at=self._now)
         files = self._made_ready(record, files)
         return Transition(rules.advanced(record, "planned", self._now, files), notes=notes)
 

@@ -41,9 +41,10 @@ class Home:
     interval = 2
 
     def __init__(
-        self, name: str, store: Store, clock: Clock, make: Callable[[FileContext], ItemFiles]
+        self, name: str, store: Store, clock: Clock, make: Callable[[FileContext], ItemFiles], stored_as: str
     ) -> None:
         self.job = _NoJob(name)
+        self.stored_as = stored_as
         self.store = store
         self.clock = clock
         self.slot = Slot(clock.now(), clock.time())

@@ -8,9 +8,9 @@ from jobflow.files.handles import StoredFile
 from jobflow.files.names import join
 from jobflow.files.steps import Step, commit_steps
 from jobflow.files.systems import Place
+from jobflow.model.files import Handles
 from jobflow.model.fileset import FileRef, FileSet, FileState
 from jobflow.model.filestore import FileCheck, FileContext, ItemFiles, LifetimesOf
-from jobflow.model.item import Handles
 from jobflow.protocols.filesystem import Entry
 from jobflow.protocols.store import Record, Transition
 from jobflow.values.errors import FolderUnavailableError, JobflowError

@@ -64,7 +64,7 @@ class Intake:
         self._file_settings = file_settings
         self._duplicates = duplicates
         self._context = context
-        self._token = INTAKE.absent(context.job.name)
+        self._token = INTAKE.absent(context.stored_as)
         self.stranded = 0  # the files of other stores
         #: The sources of takes that are begun and not finished. Taking them anew would split a batch.
         self.claimed: set[str] = set()
@@ -194,7 +194,7 @@ class Intake:
     async def _seize_token(self) -> None:
         context, ours = self._context, Holder(self._context.station)
         await self._require_lock(ours)
-        self._token = await INTAKE.put(context.store, context.job.name, ours, context.clock.time())
+        self._token = await INTAKE.put(context.store, context.stored_as, ours, context.clock.time())
         # Again after the write: whoever gets the poll lock later will sweep, and so seize the token in turn.
         await self._require_lock(ours)
 

@@ -30,6 +30,7 @@ from jobflow.model.fileset import OUTPUT, SPOOLED, FileRef, FileSet
 from jobflow.model.filestore import FileContext
 from jobflow.protocols.filesystem import Entry, FileChangedError
 from jobflow.protocols.store import Record
+from jobflow.state.scopes import ERASED
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +77,12 @@ async def find_orphans(spool: Spool, context: FileContext, *, take_all: bool) ->
             record = records.get(ours.get(name, ""))
             if accounts_for(record, name):
                 continue
+            if name in ours and (
+                record.waits_for == "erasure" if record else await _is_erased(context, unique)
+            ):
+                logger.info("Dropping the files in %s, whose item was erased", name)
+                await context.run_sync(remove_tree, spool.filesystem, spool.path_of(name))
+                continue
             if name in pending and not _has_had(record, unique):
                 if not pending[name].may_commit(makers.get(pending[name].maker or ""), context.clock.time()):
                     logger.info("Dropping the files in %s, which were never committed", name)
@@ -87,6 +94,10 @@ async def find_orphans(spool: Spool, context: FileContext, *, take_all: bool) ->
             else:
                 stranded += len(await context.run_sync(spool.contents, name))
     return orphans, stranded
+
+
+async def _is_erased(context: FileContext, unique: Unique) -> bool:
+    return bool(await ERASED.read(context.store, [unique.item]))
 
 
 def _has_had(record: Record | None, unique: Unique) -> bool:

@@ -121,7 +121,7 @@ class RootSentinel(MountSentinel):
         context, address = self._context, self.place.address
         if self._accepted is not None and await context.run_sync(self.in_place):
             return None
-        note = await FOLDERS.get(context.store, context.job.name)
+        note = await FOLDERS.get(context.store, context.stored_as)
         known_id, places = note.value
         addresses = tuple(sorted({*places, address}))
         if known_id is None and not (create or note.error):

@@ -14,6 +14,7 @@ from jobflow.files.duplicates import Duplicates
 from jobflow.files.filing import Filing
 from jobflow.files.handles import MovedFile, StoredFile
 from jobflow.files.intake import Intake
+from jobflow.files.listing import remove_tree
 from jobflow.files.locations import Location, locations
 from jobflow.files.names import join
 from jobflow.files.sentinel import RootSentinel
@@ -25,12 +26,12 @@ from jobflow.files.targets import targets
 from jobflow.files.verify import Verifier
 from jobflow.files.withdrawal import Withdrawal
 from jobflow.model import rules
+from jobflow.model.files import Handles
 from jobflow.model.fileset import RUNNABLE, ArchiveName, FileRef, FileSet, FileState
 from jobflow.model.filestore import FileCheck, FileContext, LifetimesOf
-from jobflow.model.item import Handles
 from jobflow.protocols.filesystem import FileSystem
 from jobflow.protocols.store import Record, Transition
-from jobflow.values.errors import ConfigError, StoreUnavailableError
+from jobflow.values.errors import ConfigError, FolderUnavailableError, StoreUnavailableError
 
 #: How often, in seconds, the spool and the archives are swept when nothing suggests that they need it.
 SWEEP_INTERVAL = 600
@@ -43,7 +44,7 @@ class FileStore:
         self._file_settings = file_settings
         self._context = context
         self.sentinel = RootSentinel(file_settings.root, context, makes_root=file_settings.is_made)
-        spool = self.spool = Spool(self.sentinel, context.job.name)
+        spool = self.spool = Spool(self.sentinel, context.stored_as)
         self._archives: dict[ArchiveName, Archive] = {
             "done": Archive("done", file_settings.done, spool, context, file_settings.dated.get("done", "")),
             "failed": Archive(
@@ -182,6 +183,8 @@ class FileStore:
     ) -> Sequence[Step]:
         if state in RUNNABLE:
             return await self._duplicates.review(records)
+        if state == FileState.DISCARDING:
+            return await self._context.run_sync(for_each, records, self._discard)
         await archive.connect()
         filing = Filing(self.spool, archive, self._verifier, self._context, lifetimes)
         withdrawal = Withdrawal(self.spool, archive, self._context, lifetimes)
@@ -200,6 +203,14 @@ class FileStore:
                 return await withdrawal.delete(records)
             case _:
                 return [await self._upgrade(record, archive, filing, lifetimes) for record in records]
+
+    def _discard(self, record: Record) -> Transition:
+        spool, unique = self.spool, FileSet.of(record).unique
+        remove_tree(spool.filesystem, spool.path_of(unique))
+        spool.sync({})
+        if spool.contents(unique):  # on a dropped mount, it found nothing to do
+            raise FolderUnavailableError(f"The folder {spool.root.address!r} was away for a moment.")
+        return Transition(rules.advanced(record, "deleted", self._context.clock.time()))
 
     async def _upgrade(
         self, record: Record, archive: Archive, filing: Filing, lifetimes: LifetimesOf

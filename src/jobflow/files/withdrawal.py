@@ -21,10 +21,10 @@ from jobflow.files.names import folders_of, parent
 from jobflow.files.spool import DRAFT, ONE_FILE, Manifest, Move, Spool, Unique, ref_of
 from jobflow.files.steps import Step, for_each
 from jobflow.model import rules
-from jobflow.model.fileset import FileRef, FileSet, FileState
+from jobflow.model.fileset import TAKEN, FileRef, FileSet, FileState, search_name
 from jobflow.model.filestore import FileContext, LifetimesOf
 from jobflow.protocols.filesystem import Entry, FileChangedError
-from jobflow.protocols.store import Record, Transition
+from jobflow.protocols.store import Record, Transition, Where
 from jobflow.runtime.ids import random_hex
 from jobflow.values.errors import FolderUnavailableError
 
@@ -63,9 +63,33 @@ class Withdrawal:
         for each in await self._archive.sweep():
             hidden.setdefault(each.entry.name, []).append(each)
         claims = await self._claims(records)
-        return list(
-            await self._context.run_sync(for_each, records, lambda r: self._withdraw(r, hidden, claims))
-        )
+        lost = {record.id: await self._lost_names(record) for record in records if _lacks_claims(record)}
+
+        def withdraw(record: Record) -> Transition:
+            if record.id not in lost:
+                return self._withdraw(record, hidden, claims)
+            names = [
+                name for name in _names(record) if not claims.holder(name) and name not in lost[record.id]
+            ]
+            if names:  # first, so that no later filing can take one from now on
+                return Transition(record, notes=[claims.taken(name, record) for name in names])
+            files = FileSet.of(record)
+            refs = tuple(
+                r._replace(filed_as=None) if r.filed_as in lost[record.id] else r for r in files.refs
+            )
+            return self._withdraw(record._replace(files=files._replace(refs=refs).encode()), hidden, claims)
+
+        return list(await self._context.run_sync(for_each, records, withdraw))
+
+    async def _lost_names(self, record: Record) -> set[str]:
+        """Its names in `done` that a later filing has had, as when someone sent its file in again."""
+        own, lost = FileSet.of(record), set[str]()
+        for ref in own.inputs:
+            for other in await self._context.store.find(Where(name=search_name(ref.name), file_states=TAKEN)):
+                files = FileSet.of(other)
+                if files.archive == "done" and (files.filed_at, other.seq) > (own.filed_at, record.seq):
+                    lost.update(_names(other))
+        return lost
 
     async def restore(self, records: Sequence[Record]) -> list[Step]:
         return list(await self._context.run_sync(for_each, records, self._restore))
@@ -282,3 +306,9 @@ class Withdrawal:
 
 def _names(record: Record) -> list[str]:
     return [ref.filed_as for ref in FileSet.of(record).refs if ref.filed_as]
+
+
+def _lacks_claims(record: Record) -> bool:
+    """Names in `done` are given up at once, unless `keep` is to delete their files."""
+    is_unplanned = record.file_state == FileState.RECALLING or record.waits_for == "erasure"
+    return is_unplanned and FileSet.of(record).archive == "done"

@@ -12,7 +12,8 @@ from jobflow.files.readiness import Marker
 from jobflow.files.safe_names import Namer
 from jobflow.files.systems import Place, locate
 from jobflow.handlers import naming
-from jobflow.model.item import File, Item
+from jobflow.model.files import File
+from jobflow.model.item import Item
 from jobflow.model.outcomes import Fail
 from jobflow.values import checks
 

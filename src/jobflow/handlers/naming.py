@@ -9,7 +9,8 @@ from typing import Any
 
 from jobflow.files.names import fitted
 from jobflow.files.safe_names import harmless, safe_name
-from jobflow.model.item import File, Item
+from jobflow.model.files import File
+from jobflow.model.item import Item
 from jobflow.model.outcomes import Fail
 from jobflow.values.errors import ConfigError
 

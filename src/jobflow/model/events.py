@@ -75,6 +75,21 @@ class ItemReturned(AttemptEnded):
 
 
 @attrs.frozen
+class OperatorActed(Event):
+    """Someone has changed an item, from any process. Every engine says so.
+
+    The `action` is "released", "retried", "moved", "cancelled", "erased", "claimed", "unclaimed" or
+    "unlocked".
+    """
+
+    action: str
+    item_id: str
+    by: str | None
+    reason: str | None
+    item: Item | None  # as it is by now, if it is still there
+
+
+@attrs.frozen
 class ProblemRaised(Event):
     """This engine has a new problem, which `status()` shows too. `job` is None if it concerns no one job."""
 

@@ -3,10 +3,12 @@
 `jobflow.files` has the code that moves them, and the rules that it keeps.
 """
 
+import hashlib
 import json
 import posixpath
 import re
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
@@ -37,6 +39,7 @@ class FileState(StrEnum):
     RESTORING = "restoring"  # withdrawn, and on their way to a new folder in the spool
     EXPIRING = "expiring"  # to be withdrawn because their time is up. A retry can still save them
     DELETING = "deleting"  # withdrawn, and past saving
+    DISCARDING = "discarding"  # in the spool, and to be deleted there, since their item is being erased
     DELETED = "deleted"
     UPGRADING = "upgrading"  # format 1 did not record how far a move had got, so they must be looked for
 
@@ -53,6 +56,7 @@ FileEvent: TypeAlias = Literal[
     "missing",  # an input is no longer in its archive
     "restored",
     "deleted",
+    "erased",
 ]
 
 _S = FileState
@@ -62,9 +66,14 @@ TRANSITIONS: Mapping[str, Mapping[FileEvent, FileState]] = {
     _S.IN_PLACE: {"ready": _S.IN_PLACE, "changed": _S.IN_PLACE, "ended": _S.IN_PLACE, "retried": _S.IN_PLACE},
     _S.QUEUED: {"ready": _S.QUEUED, "changed": _S.SETTLING, "ended": _S.FILING, "retried": _S.QUEUED},
     _S.SETTLING: {"ready": _S.QUEUED, "changed": _S.SETTLING, "ended": _S.FILING, "retried": _S.SETTLING},
-    _S.FILING: {"planned": _S.PUBLISHING, "changed": _S.SETTLING, "retried": _S.QUEUED},
+    _S.FILING: {
+        "planned": _S.PUBLISHING,
+        "changed": _S.SETTLING,
+        "retried": _S.QUEUED,
+        "erased": _S.DISCARDING,
+    },
     _S.PUBLISHING: {"published": _S.FILED, "ended": _S.PUBLISHING, "retried": _S.PUBLISHING},
-    _S.FILED: {"expired": _S.EXPIRING, "retried": _S.RECALLING},
+    _S.FILED: {"expired": _S.EXPIRING, "retried": _S.RECALLING, "erased": _S.EXPIRING},
     _S.RECALLING: {
         "withdrawn": _S.RESTORING,
         "missing": _S.FILED,
@@ -74,6 +83,7 @@ TRANSITIONS: Mapping[str, Mapping[FileEvent, FileState]] = {
     _S.RESTORING: {"restored": _S.QUEUED, "ended": _S.RESTORING, "retried": _S.RESTORING},
     _S.EXPIRING: {"withdrawn": _S.DELETING, "retried": _S.RECALLING},
     _S.DELETING: {"deleted": _S.DELETED},
+    _S.DISCARDING: {"deleted": _S.DELETED},
     _S.DELETED: {},
     _S.UPGRADING: {
         "planned": _S.PUBLISHING,
@@ -85,7 +95,9 @@ TRANSITIONS: Mapping[str, Mapping[FileEvent, FileState]] = {
 #: The states in which a step may run.
 RUNNABLE = frozenset({_S.IN_PLACE, _S.QUEUED, _S.SETTLING})
 #: The states in which the item has a folder in the spool, or is about to.
-SPOOLED = frozenset({_S.QUEUED, _S.SETTLING, _S.FILING, _S.PUBLISHING, _S.RESTORING, _S.UPGRADING})
+SPOOLED = frozenset(
+    {_S.QUEUED, _S.SETTLING, _S.FILING, _S.PUBLISHING, _S.RESTORING, _S.DISCARDING, _S.UPGRADING}
+)
 #: The states of files that were moved out of the watched folder.
 TAKEN = frozenset(FileState) - {_S.IN_PLACE}
 
@@ -123,6 +135,7 @@ class FileSet(NamedTuple):
     home: str | None = None  # the job whose folders it is in, unless that is the item's origin
     left: tuple[FileRef, ...] = ()  # the inputs that stay in the origin's folder, while outputs are in `home`
     dated: str = ""  # the subfolder of the archive, from when its filing is planned
+    filed_at: float = 0  # when that was
 
     @property
     def inputs(self) -> tuple[FileRef, ...]:
@@ -150,6 +163,16 @@ class FileSet(NamedTuple):
     def of(record: Record) -> "FileSet":
         assert record.files is not None
         return _decode(record.files)
+
+
+def search_name(path: str) -> str:
+    """What stands for a file's name, without its folders, in a record's `names`."""
+    name = unicodedata.normalize("NFC", path.rpartition("/")[2])
+    return hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).hexdigest()
+
+
+def search_names(paths: Iterable[str]) -> str | None:
+    return to_json(sorted(names)) if (names := set(map(search_name, paths))) else None
 
 
 def home_of(record: Record) -> str:

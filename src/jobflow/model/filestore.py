@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from jobflow.model.context import Context
+from jobflow.model.files import Handles
 from jobflow.model.fileset import FileSet
 from jobflow.model.found import Found
-from jobflow.model.item import Handles
 from jobflow.model.poller import Poller
 from jobflow.model.reports import PollReport
 from jobflow.protocols.store import Record
@@ -71,6 +71,10 @@ class ItemFiles(Protocol):
 
 class FileContext(Context, Protocol):
     """The `Context` of a `FilePoller`."""
+
+    @property
+    def stored_as(self) -> str:
+        """The job's name in its queue folder and its notes, which stays when it is renamed."""
 
     @property
     def files(self) -> ItemFiles | None:

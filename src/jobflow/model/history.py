@@ -18,6 +18,7 @@ from jobflow.values.times import from_timestamp
 #: A record is rewritten at each change, so its history is bounded: tracebacks go first, then the middle.
 MAX_HISTORY_BYTES = 256 * 1024
 
+CLAIM_ENTRIES = ("claimed", "unclaimed")
 _CUT_SHORT = frozenset({"error", "failed", "crashed", "interrupted", "cancelled", "unlocked"})
 
 
@@ -34,6 +35,7 @@ class HistoryEntry:
     error: str | None = None
     traceback: str | None = attrs.field(default=None, repr=False)
     by: str | None = None
+    reason: str | None = None  # the one that the person gave
     changes: Mapping[str, Any] | None = None  # {field: [before, after]}
 
 
@@ -96,7 +98,7 @@ def _detail(entry: HistoryEntry) -> str:
         f"{field}: {json_text(before) or 'null'} -> {json_text(after) or 'null'}"
         for field, (before, after) in (entry.changes or {}).items()
     ]
-    return "; ".join(filter(None, [entry.error, *changes]))
+    return "; ".join(filter(None, [entry.error, entry.reason, *changes]))
 
 
 def history_blocks(history: Sequence[HistoryEntry], title: str = "") -> Iterator[Block]:
@@ -116,6 +118,11 @@ def history_blocks(history: Sequence[HistoryEntry], title: str = "") -> Iterator
     )
     if traceback := next((entry.traceback for entry in reversed(history) if entry.traceback), None):
         yield Verbatim("Last traceback", traceback)
+
+
+def last_entry(record: Record) -> str | None:
+    """What happened last, claims aside."""
+    return next((e.what for e in reversed(read_history(record.history)) if e.what not in CLAIM_ENTRIES), None)
 
 
 def was_cut_short(record: Record) -> bool:

@@ -1,27 +1,25 @@
 """One piece of work, as handlers and operators see it."""
 
 import json
-import os
-import re
-import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, Protocol
-
-import attrs
+from typing import Any, Literal, NamedTuple, Protocol
 
 from jobflow.display.blocks import Block, Facts, Table, json_text, marked
+from jobflow.display.plain import as_json
 from jobflow.display.printable import Printable
 from jobflow.model.builtin import Step
+from jobflow.model.files import DistantFile, File, Handles, check_file_name
 from jobflow.model.fileset import FileSet
 from jobflow.model.history import History, HistoryEntry, history_blocks, read_history
+from jobflow.model.journal import Journal
 from jobflow.model.progress import Progress
 from jobflow.model.workspace import Workspace
 from jobflow.protocols.store import Record
 from jobflow.values.data import NO_TAGS, Tag, encode_tags, storable
-from jobflow.values.errors import ConfigError, JobflowError, StateError
+from jobflow.values.errors import StateError
 from jobflow.values.times import from_timestamp
 
 
@@ -39,72 +37,6 @@ class State(StrEnum):
 UNFINISHED = ("waiting", "running", "held")
 #: The due time of an item that waits for something other than a time: the year 3000.
 NOT_DUE = 32_503_680_000.0
-
-
-class File(Protocol):
-    """One of an item's files, wherever it is stored. Handlers read it and must not write to it."""
-
-    @property
-    def name(self) -> str:
-        """The file's name as it arrived."""
-
-    @property
-    def relative_path(self) -> str:
-        """`name`, with the subfolders that it arrived in."""
-
-    @property
-    def size(self) -> int: ...
-
-    def open(self) -> BinaryIO: ...
-
-    def read_bytes(self) -> bytes: ...
-
-    def local_path(self) -> Path:
-        """A path on this machine. For a remote file it is a copy, removed when the attempt ends."""
-
-
-@attrs.frozen
-class DistantFile:
-    """A file whose name is known, but not how this host reaches its folder."""
-
-    relative_path: str
-    size: int
-
-    @property
-    def name(self) -> str:
-        return self.relative_path.rpartition("/")[2]
-
-    def open(self) -> NoReturn:
-        raise JobflowError(
-            f"{self.name!r} can only be read with the job that took it, or the folder that it is in. "
-            "Give the Client jobs= or files=."
-        )
-
-    read_bytes = local_path = open
-
-
-class Handles(NamedTuple):
-    """An item's inputs, and its outputs by name."""
-
-    inputs: Sequence[File] = ()
-    outputs: Mapping[str, File] = {}
-
-
-NO_FILES = Handles()
-_NO_NAME = re.compile(r"\0|(^|/)(\.{0,2}(/|\Z)|\.jobflow|\.output-)|(^|[/\\])\.\.\\|\\\.\.|^\w:\\|^\\", re.I)
-
-
-def check_file_name(name: str) -> str:
-    """A name for an item's file may have subfolders, and must stay below its folder on any system."""
-    is_path = isinstance(name, str) and not _NO_NAME.search(name) and len(name) <= 1024
-    if not is_path or any(len(part.encode(errors="replace")) > 255 for part in name.split("/")):
-        raise ConfigError(
-            f"{reprlib.repr(name)} cannot name a file. Use one such as 'a.pdf' or 'pages/1.png', of up to "
-            "255 bytes, with no '..' and no leading '/'."
-        )
-    if os.name == "nt" and re.search(r'[\\:*?"<>|]', name):
-        raise ConfigError(f'{name!r} cannot name a file on Windows. Leave out any of \\ : * ? " < > |.')
-    return name
 
 
 class Run(Protocol):
@@ -133,6 +65,14 @@ class Run(Protocol):
 
     def wait_for_stop(self, seconds: float | None) -> bool: ...
 
+    def report(self, progress: Progress) -> None: ...
+
+
+def claimant(record: Record, now: float) -> str | None:
+    """The person whose claim on a held item has not lapsed."""
+    is_claimed = record.state == "held" and record.waits_for == "clerk" and now < (record.deadline or 0)
+    return record.station if is_claimed else None
+
 
 class Scheduled(NamedTuple):
     """An item's one time of interest. `at` is None if no time is set, as while it is held."""
@@ -151,19 +91,20 @@ class Item(Printable):
 
     Handlers are given one, and `submit` and `items` return them.
 
-        What it carries: `id`, `data`, `tags`, `file`, `files`, `outputs`, `key`, `priority` and `trace`.
-        Where it is: `job`, `state`, `attempt`, `error`, `reason`, `history` and `attempts`.
+        What it carries: `id`, `data`, `initial_data`, `tags`, `file`, `files`, `outputs`, `key`, `priority`
+        and `trace`. Where it is: `job`, `state`, `attempt`, `error`, `reason`, `history`, `attempts`,
+        `last_progress`, `claimed_by` and `claimed_until`.
         Its family: `parent` and `parts`.
         Its times: `created_at`, `due_at`, `ended_at`, `slot` and `scheduled`.
-        Only in a handler: `output`, `should_stop`, `wait_for_stop`, `turn_ending`, `resource`, `config`
-        and `now`.
+        Only in a handler: `output`, `progress`, `should_stop`, `wait_for_stop`, `turn_ending`, `resource`,
+        `config` and `now`.
 
     jobflow makes items, from the store's `record`, handles to the `files`, the `run` of a current attempt,
-    and the `parts`.
+    the `parts` and the `progress`.
     """
 
     # Fields are decoded on first use, since most handlers read few of them.
-    __slots__ = ("_data", "_files", "_parts", "_tags", "record", "run")
+    __slots__ = ("_data", "_files", "_parts", "_progress", "_tags", "record", "run")
 
     def __init__(
         self,
@@ -171,11 +112,13 @@ class Item(Printable):
         files: Handles | None = None,
         run: Run | None = None,
         parts: Sequence["Item"] = (),
+        progress: Progress | None = None,
     ) -> None:
         self.record = record
         self._files = files
         self.run = run
         self._parts = parts
+        self._progress = progress
         self._data = _UNREAD
         self._tags: dict[str, Tag] | None = None
 
@@ -200,6 +143,11 @@ class Item(Printable):
         if self._data is _UNREAD:
             self._data = json.loads(self.record.data)
         return self._data
+
+    @property
+    def initial_data(self) -> Any:
+        """The data that it arrived with."""
+        return json.loads(self.record.initial or self.record.data)
 
     @property
     def tags(self) -> dict[str, Tag]:
@@ -241,6 +189,28 @@ class Item(Printable):
     def reason(self) -> str | None:
         """Why it is held or delayed, or ended without running."""
         return self.record.reason
+
+    @property
+    def claimed_by(self) -> str | None:
+        """Who claimed it last while it is held, unless they gave it back. The claim may have lapsed."""
+        return claimant(self.record, 0)
+
+    @property
+    def claimed_until(self) -> datetime | None:
+        """When that claim lapses."""
+        return from_timestamp(self.record.deadline) if self.claimed_by else None
+
+    @property
+    def last_progress(self) -> Progress | None:
+        """What its running attempt last gave to `progress`."""
+        return self._progress
+
+    def progress(self, done: float, of: float | None = None, note: str | None = None) -> None:
+        """In a handler, say that `done` units `of` so many are done, with a `note`. Call it at will."""
+        if self.run is None:
+            raise StateError(f"Item {self.id} is a snapshot. To read its progress, use last_progress.")
+        self._progress = Progress.checked(done, of, note)
+        self.run.report(self._progress)
 
     @property
     def created_at(self) -> datetime:
@@ -370,6 +340,21 @@ class Item(Printable):
         """Its fields as a plain dict."""
         return _item_record(self)
 
+    def to_json(self) -> str:
+        """All that it shows, with its history and its parts, as JSON."""
+        return as_json(self)
+
+    def _plain(self) -> dict[str, Any]:
+        def described(name: str, file: File) -> dict[str, Any]:
+            return {"name": name, "size": file.size}
+
+        names = "initial_data parent parts slot scheduled claimed_by claimed_until last_progress history"
+        return _item_record(self) | {
+            "files": [described(file.relative_path, file) for file in self.files],
+            "outputs": [described(*each) for each in self.outputs.items()],
+            **{name: getattr(self, name) for name in names.split()},
+        }
+
     def _blocks(self) -> Iterator[Block]:
         return _item_blocks(self)
 
@@ -404,13 +389,15 @@ def _item_blocks(item: Item) -> Iterator[Block]:
             "file" if len(item.files) == 1 else "files": files_text(item, _FILES_NAMED),
             "outputs": ", ".join(list(item.outputs)[:_FILES_NAMED]) or None,
             "part of": item.parent,
-            "parts": Progress.of(item.record).parts,
+            "parts": Journal.of(item.record).parts,
             "data": json_text(item.data),
             "tags": tags_text(item),
             "key": item.key,
             "priority": item.priority or None,
             "attempt": item.record.attempt or None,
             "station": item.record.station if item.state == "running" else None,
+            "progress": item.last_progress and str(item.last_progress),
+            "claimed by": item.claimed_by,
             "slot": item.slot,
             "created": item.created_at,
             "ended" if item.ended_at else when.meaning: when.at,

@@ -78,6 +78,10 @@ def _expect(value: Schedule | Iterable[Schedule] | None) -> Schedule | None:
     return schedule
 
 
+def _formerly(value: str | Sequence[str]) -> tuple[str, ...]:
+    return tuple(checks.label(name, "formerly") for name in _listed(value))
+
+
 def _then(value: str | Named | None) -> str | None:
     return None if value is None else job_name(value, "then")
 
@@ -105,6 +109,8 @@ class Job:
 
     What it does:
         name: Identifies the job in the store, in up to 200 printable characters.
+        formerly: The names that it had before. It takes over their items, files, state, keys and place in the
+            schedule. Default: none.
         handler: A plain or async function that takes the `Item`, or nothing. It may return new data for the
             item, `Hold`, `Goto` or `Split`, and may raise `Retry`, `Fail`, `Snooze` or `Pause`.
         run_in: Where a plain handler runs: "thread" (the default), "process", or an `Executor`.
@@ -174,6 +180,7 @@ class Job:
     role: str | None = attrs.field(default=None, kw_only=True)
     run_in: Literal["thread", "process"] | Executor = attrs.field(default="thread", kw_only=True)
     config: Any = attrs.field(default=None, kw_only=True)
+    formerly: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_formerly)
     rate: str | None = attrs.field(default=None, kw_only=True)
     ordered_by: str | None = attrs.field(default=None, kw_only=True)
     breaker: Breaker | None = attrs.field(default=None, kw_only=True)
@@ -231,9 +238,16 @@ class Job:
             raise ConfigError(f"on_error={self.name!r} is the job itself. To run it again, use retry=.")
 
     @classmethod
-    def manual(cls, name: str, *, then: str | Named | None = None, overdue: Duration | None = None) -> "Job":
+    def manual(
+        cls,
+        name: str,
+        *,
+        then: str | Named | None = None,
+        overdue: Duration | None = None,
+        formerly: str | Sequence[str] = (),
+    ) -> "Job":
         """A step that people do. Its items arrive held, and `release` sends them to `then`, or ends them."""
-        return cls(name, _by_people, then=then, overdue=overdue)
+        return cls(name, _by_people, then=then, overdue=overdue, formerly=formerly)
 
     @property
     def is_manual(self) -> bool:

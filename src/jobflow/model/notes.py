@@ -40,6 +40,9 @@ class JobEntry(NamedTuple):
     schedule_identity: str | None = None  # `Schedule.identity`; `schedule` is its wording, for display
     ran_out: float | None = None  # when it finished because its schedule had no more slots
     folders: tuple[str, ...] = ()  # the addresses of its folder, and of any `done` and `failed`
+    formerly: tuple[str, ...] = ()
+    stored_as: str | None = None  # the name in its queue folder and its notes, if that is not its own
+    renamed_to: str | None = None  # for one that was removed
     rate: str | None = None
     ordered_by: str | None = None
     ignore: tuple[str, ...] | None = None  # its folder's, unless that is the default

@@ -7,8 +7,8 @@ from jobflow.model import rules
 from jobflow.model.history import with_attempt, with_entry
 from jobflow.model.item import NOT_DUE
 from jobflow.model.job import Job
+from jobflow.model.journal import Journal
 from jobflow.model.outcomes import Part
-from jobflow.model.progress import Progress
 from jobflow.model.rules import Routes
 from jobflow.protocols.store import Record
 from jobflow.values.data import encode_data, encode_tags
@@ -32,8 +32,8 @@ def part_of(parent: Record, part: Part, item_id: str, to: str, routes: Routes, n
 
 
 def split(record: Record, count: int, now: float) -> Record:
-    history, progress = with_attempt(record, "split", now), Progress(count, record.job).encode()
-    return _awaiting_parts(record._replace(history=history, progress=progress, error=None))
+    history, journal = with_attempt(record, "split", now), Journal(count, record.job).encode()
+    return _awaiting_parts(record._replace(history=history, journal=journal, error=None))
 
 
 def _awaiting_parts(record: Record) -> Record:

@@ -1,39 +1,26 @@
-"""What an item's steps have done that a repeat must know of."""
+"""How far a running attempt says that it has got."""
 
-import json
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
-from jobflow.protocols.store import Record
-from jobflow.values.data import fields_that_differ, to_json
+from jobflow.values.data import storable
+from jobflow.values.errors import ConfigError
 
 
 class Progress(NamedTuple):
-    """A record's `progress`."""
+    """`done` units `of` so many, if that is known, with a `note`."""
 
-    parts: int | None = None  # how many its latest split made
-    split_in: str | None = None  # the job that made them, until the item has gone on from there
-    checkpoints: Mapping[str, dict[str, Any]] = {}  # by job and call: how far a built-in handler has got
+    done: float
+    of: float | None = None
+    note: str | None = None
 
-    @staticmethod
-    def of(record: Record) -> "Progress":
-        return Progress() if record.progress is None else Progress(**json.loads(record.progress))
+    @classmethod
+    def checked(cls, done: float, of: float | None, note: str | None) -> "Progress":
+        for number in (done, 0 if of is None else of):
+            if not isinstance(number, int | float) or not math.isfinite(number):
+                raise ConfigError(f"progress was given {number!r}. Use numbers, as in progress(3, of=10).")
+        return cls(done, of, None if note is None else storable(str(note), 200))
 
-    def encode(self) -> str | None:
-        return to_json(fields) if (fields := fields_that_differ(self)) else None
-
-
-def has_split(record: Record) -> bool:
-    """Whether its present step has made parts, so that all it has left to do is to wait for them."""
-    return record.progress is not None and Progress.of(record).split_in == record.job
-
-
-def after_step(record: Record) -> str | None:
-    """The progress of an item that leaves its step. That of a failed step stays, for a retry."""
-    if record.progress is None:
-        return None
-    progress = Progress.of(record)
-    if record.failed_in is None:
-        return Progress(progress.parts).encode()
-    others = {job: value for job, value in progress.checkpoints.items() if job != record.job}
-    return progress._replace(checkpoints=others).encode()
+    def __str__(self) -> str:
+        count = f"{self.done:,.10g}" if self.of is None else f"{self.done:,.10g} of {self.of:,.10g}"
+        return f"{count} ({self.note})" if self.note else count

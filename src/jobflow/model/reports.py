@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from jobflow.model.progress import Progress
+
 #: The span over which `Report.recent` counts, in seconds.
 RATE_WINDOW = 300
 
@@ -45,6 +47,7 @@ class Profile(NamedTuple):
     poll: tuple[str, ...] = ()
     kinds: tuple[str, ...] = ()
     jobs: tuple[str, ...] = ()  # those that it has, and does not run
+    then: Mapping[str, str] = {}  # by job: where its code sends items next
     process: str = ""  # for `is_running`
 
 
@@ -56,3 +59,4 @@ class Report(NamedTuple):
     polls: Mapping[str, PollReport] = {}  # by job
     recent: Mapping[str, float] = {}  # items a minute that left each job
     seated: bool = True
+    progress: Mapping[str, Progress] = {}  # by item

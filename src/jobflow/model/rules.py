@@ -1,40 +1,39 @@
 """How an item moves from state to state. Each rule takes a record and gives the one to store in its place."""
 
-import json
-import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from jobflow.model.fileset import OUTPUT, RUNNABLE, TRANSITIONS, FileEvent, FileSet, FileState
+from jobflow.model.fileset import OUTPUT, RUNNABLE, TRANSITIONS, FileEvent, FileSet, FileState, search_names
 from jobflow.model.filestore import FileCheck, Lifetimes, LifetimesOf
-from jobflow.model.history import read_history, with_attempt, with_entry
+from jobflow.model.history import with_attempt, with_entry
 from jobflow.model.item import NOT_DUE
 from jobflow.model.job import Job, refusal_of_items
+from jobflow.model.journal import after_step
 from jobflow.model.notes import FINAL_STATES, SYSTEM_PREFIX, JobEntry
-from jobflow.model.progress import after_step
 from jobflow.protocols.clock import ROUNDING
 from jobflow.protocols.store import SUSPECT_CRASHES, Record
 from jobflow.values.data import NO_DATA, Tag, check_priority, encode_data, encode_key, encode_tags, storable
-from jobflow.values.errors import ConfigError, StateError
+from jobflow.values.errors import ConfigError
 from jobflow.values.times import instant
 
 #: How often a suspect may take down a process in which it ran alone, if its policy allows that many attempts.
 MAX_LONE_CRASHES = 3
 MANUAL_STEP = "it is a manual step"
 
-_NEW_STEP: Mapping[str, Any] = {"attempt": 0, "failures": 0, "crashes": 0, "ended": None, "waits_for": None}
+NEW_STEP: Mapping[str, Any] = {"attempt": 0, "failures": 0, "crashes": 0, "ended": None, "waits_for": None}
 
 
 class Routes(NamedTuple):
     """What the rules need to know about other jobs."""
 
     entry: Callable[[str], JobEntry | None]
+    current: Callable[[str], str]  # a job's present name, for one that it had
     on_error: str | None = None  # the engine's
 
     def refusal(self, job: str) -> str | None:
         """Why a job cannot be sent items, if it cannot."""
-        entry = self.entry(job)
+        entry = self.entry(self.current(job))
         if entry is None:
             return f"There is no job named {job!r}."
         if entry.state in FINAL_STATES:
@@ -42,7 +41,7 @@ class Routes(NamedTuple):
         return refusal_of_items(job) if entry.slots_only else None
 
     def arrival(self, job: str) -> dict[str, Any]:
-        entry = self.entry(job)
+        entry = self.entry(job := self.current(job))
         if entry and entry.manual:
             return {"job": job, "state": "held", "reason": MANUAL_STEP}
         return {"job": job, "state": "waiting", "reason": None}
@@ -78,6 +77,8 @@ def like(template: Record, item_id: str, data: object, key: object) -> Record:
 
 def admitted(records: Sequence[Record], job: str, routes: Routes) -> Sequence[Record]:
     """Submitted records as their job takes them."""
+    if (renamed := routes.current(job)) != job:
+        records, job = [record._replace(origin=renamed, job=renamed) for record in records], renamed
     entry = routes.entry(job)
     if job.startswith(SYSTEM_PREFIX):
         raise ConfigError(f"{job!r} is a system job, and takes no items.")
@@ -88,6 +89,12 @@ def admitted(records: Sequence[Record], job: str, routes: Routes) -> Sequence[Re
     return records
 
 
+def with_data(record: Record, data: object) -> Record:
+    if (text := encode_data(data)) == record.data:
+        return record
+    return record._replace(data=text, initial=record.initial or record.data)
+
+
 def ended(record: Record, state: str, now: float, **changes: Any) -> Record:
     """The outcome and "filing pending" are one write, so a crash cannot separate them."""
     record = record._replace(state=state, ended=now, **changes)
@@ -95,14 +102,14 @@ def ended(record: Record, state: str, now: float, **changes: Any) -> Record:
 
 
 def sent_on(record: Record, job: str | None, routes: Routes, now: float, history: str) -> Record:
-    if record.progress is not None:
-        record = record._replace(progress=after_step(record))
+    if record.journal is not None:
+        record = record._replace(journal=after_step(record))
     if record.failed_in is not None:
         return ended(record, "failed", now, job=record.failed_in, failed_in=None, history=history)
     if job is None:
         return ended(record, "done", now, error=None, reason=None, history=history)
     return record._replace(
-        due=now, entered=now, error=None, history=history, **_NEW_STEP, **routes.arrival(job)
+        due=now, entered=now, error=None, history=history, **NEW_STEP, **routes.arrival(job)
     )
 
 
@@ -156,7 +163,7 @@ def failed(
             continue
         arrival = routes.arrival(handler)
         return record._replace(
-            due=now, entered=now, error=error, failed_in=record.job, history=history, **_NEW_STEP, **arrival
+            due=now, entered=now, error=error, failed_in=record.job, history=history, **NEW_STEP, **arrival
         )
     return ended(record, "failed", now, error=error, reason=None, history=history)
 
@@ -214,6 +221,8 @@ def advanced(record: Record, event: FileEvent, now: float, files: FileSet | None
     """The only way that `file_state` changes. It also says when the finalizer, and a step, are next due."""
     assert record.file_state is not None
     state = TRANSITIONS[record.file_state][event]
+    if record.waits_for == "erasure":  # as soon as they have come to rest
+        state = TRANSITIONS[state].get("erased", state)
     is_idle = state in RUNNABLE or state == FileState.DELETED
     encoded = record.files if files is None else files.encode()
     record = record._replace(files=encoded, file_state=state.value, finalize_at=None if is_idle else now)
@@ -231,10 +240,13 @@ def awaiting_files(record: Record) -> Record:
 def with_files(record: Record, files: FileSet, now: float) -> Record:
     """A new record, with the files that it arrived with."""
     state = FileState.QUEUED if files.unique else FileState.IN_PLACE
-    return _with_readiness(record._replace(files=files.encode(), file_state=state.value), now, files)
+    names = search_names(ref.name for ref in (*files.left, *files.inputs))
+    return with_readiness(
+        record._replace(files=files.encode(), file_state=state.value, names=names), now, files
+    )
 
 
-def _with_readiness(record: Record, now: float, files: FileSet | None = None) -> Record:
+def with_readiness(record: Record, now: float, files: FileSet | None = None) -> Record:
     is_unsettled = record.file_state == FileState.QUEUED and (files or FileSet.of(record)).unsettled_since
     return advanced(record, "changed", now) if is_unsettled else record
 
@@ -262,17 +274,18 @@ def started_over(record: Record, change: FileCheck, now: float) -> Record:
     reason = storable(change.reason)
     files = change.files._replace(refs=tuple(r for r in change.files.refs if not OUTPUT.match(r.name)))
     return checked(record, files, now)._replace(
-        progress=None,
+        journal=None,
         entered=record.entered and now,
         job=record.origin,
         state="waiting",
         due=now + change.wait,
         data=NO_DATA,
+        initial=None,
         error=None,
         reason=reason,
         failed_in=None,
         history=with_entry(record, "started over", now, error=reason),
-        **{**_NEW_STEP, "waits_for": "not_ready"},
+        **{**NEW_STEP, "waits_for": "not_ready"},
     )
 
 
@@ -288,6 +301,8 @@ def duplicate(record: Record, original: Record, now: float) -> Record:
 def filed(record: Record, files: FileSet, lifetimes: Lifetimes, now: float) -> Record:
     """Its files are in their archive. If an operator has been at the item meanwhile, they come back."""
     record = advanced(record, "published", now, files)
+    if record.waits_for == "erasure":
+        return record
     if record.ended is None or (files.archive == "done") != (record.state == "done"):
         return advanced(record, "retried", now)
     return at_rest(record, lifetimes, now)
@@ -316,6 +331,8 @@ def may_be_withdrawn(record: Record, lifetimes: Lifetimes) -> bool:
 
 def not_recalled(record: Record, error: str, lifetimes: LifetimesOf, now: float) -> Record:
     """A retry found an input missing. The other files stay filed, so it can be tried again."""
+    if record.waits_for == "erasure":
+        return advanced(record, "missing", now)
     if record.state != "cancelled":
         error, job = storable(error), record.failed_in or record.job
         history = with_entry(record, "failed", now, error=error)
@@ -326,96 +343,5 @@ def not_recalled(record: Record, error: str, lifetimes: LifetimesOf, now: float)
 
 def restored(record: Record, files: FileSet, now: float) -> Record:
     """Its files are back in the spool. If the item has ended again meanwhile, they are filed again."""
-    record = _with_readiness(advanced(record, "restored", now, files), now)
+    record = with_readiness(advanced(record, "restored", now, files), now)
     return record if record.ended is None else advanced(record, "ended", now)
-
-
-# What operators do.
-
-
-def _require(record: Record, action: str, *states: str) -> None:
-    if record.state not in states:
-        # Only if nothing went wrong since, or that would not be why the item is in this state.
-        since = [entry for entry in read_history(record.history) if entry.what != "done"]
-        earlier = [entry for entry in since[-1:] if entry.what == action]
-        already = f" It was already {action} by {earlier[-1].by or 'someone'}." if earlier else ""
-        raise StateError(
-            f"Item {record.id} is {record.state} in {record.job!r}, "
-            f"and only a {' or '.join(states)} item can be {action}.{already}"
-        )
-
-
-def retried(record: Record, routes: Routes, now: float, by: str | None) -> Record:
-    """Run the step again now, with a fresh count of attempts unless it was merely waiting."""
-    _require(record, "retried", "failed", "cancelled", "held", "waiting")
-    entry = routes.entry(record.job)
-    if entry and entry.state in FINAL_STATES:
-        raise StateError(f"Item {record.id} cannot be retried: {record.job!r} is {entry.state}.")
-    history = with_entry(record, "retried", now, by=by)
-    record = record._replace(due=min(now, record.due), waits_for=None, history=history)
-    if record.file_state is not None and "retried" not in TRANSITIONS[record.file_state]:
-        raise StateError(f"Item {record.id} cannot be retried: keep_failed has deleted its files.")
-    if record.state == "waiting":
-        record = record._replace(reason=None)
-    else:
-        error = record.error if record.failed_in else None
-        entered = record.entered if record.ended is None else now
-        record = record._replace(
-            due=now, entered=entered, error=error, **_NEW_STEP, **routes.arrival(record.job)
-        )
-    return _with_readiness(advanced(record, "retried", now), now) if record.files else record
-
-
-def cancelled(record: Record, now: float, by: str | None) -> Record:
-    _require(record, "cancelled", "waiting", "running", "held", "failed")
-    history = with_entry(record, "cancelled", now, by=by)
-    if record.state == "failed":  # its files are in `failed` already, or on their way
-        return record._replace(state="cancelled", ended=now, history=history)
-    return ended(record, "cancelled", now, due=min(now, record.due), reason=None, history=history)
-
-
-def released(
-    record: Record,
-    routes: Routes,
-    now: float,
-    *,
-    data: object,
-    tags: Mapping[str, Tag] | None,
-    to: str | None,
-    by: str | None,
-) -> Record:
-    _require(record, "released", "held")
-    entry = routes.entry(record.job)
-    if to is None and entry is None:
-        raise StateError(f"No engine has said what follows {record.job!r}. Name the next job with to=.")
-    cut_short = [entry.what for entry in read_history(record.history)[-1:]] in (["crashed"], ["interrupted"])
-    step_unfinished = cut_short and to is None
-    target = to or (None if step_unfinished or record.failed_in else entry and entry.then)
-    if target is not None and (refusal := routes.refusal(target)):
-        raise ConfigError(f"Item {record.id} cannot go on to {target!r}. {refusal}")
-
-    edited = record._replace(
-        data=record.data if data is None else encode_data(data),
-        tags=encode_tags(json.loads(record.tags) | json.loads(encode_tags(tags))),
-        failed_in=None if to else record.failed_in,
-    )
-    changes = _changes("data", record.data, edited.data) | _changes("tags", record.tags, edited.tags)
-    if to is not None:
-        changes["job"] = [record.job, to]
-    history = with_entry(record, "released", now, by=by, changes=changes)
-    if step_unfinished:
-        return edited._replace(state="waiting", due=now, reason=None, history=history)
-    return sent_on(edited, target, routes, now, history)
-
-
-def _changes(field: str, old: str, new: str) -> dict[str, Any]:
-    before, after = json.loads(old), json.loads(new)
-    if isinstance(before, dict) and isinstance(after, dict):
-        pairs = {f"{field}.{name}": (before.get(name), after.get(name)) for name in before | after}
-    else:
-        pairs = {field: (before, after)}
-    return {
-        name: [value if len(json.dumps(value)) < 2000 else reprlib.repr(value) for value in pair]
-        for name, pair in pairs.items()
-        if pair[0] != pair[1]
-    }

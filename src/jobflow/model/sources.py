@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, Any, TypeAlias
 
-from jobflow.model.item import File, check_file_name
+from jobflow.model.files import File, check_file_name
 from jobflow.values.errors import ConfigError
 
 #: A path, the content itself, a binary stream that is read from where it stands, or another item's file.

@@ -15,7 +15,7 @@ STORE_RETRY = 0.25
 
 
 class Record(NamedTuple):
-    """An item as it is stored. The fields from `id` to `trace` never change once it is added.
+    """An item as it is stored. An update cannot change the fields from `id` to `trace`.
 
     A `waiting` record is *ready* if its `due` had come when it was written, or at a later `survey`.
 
@@ -46,17 +46,21 @@ class Record(NamedTuple):
     reason: str | None = None  # why it is delayed or held
     waits_for: str | None = None  # a code for that while it is delayed, such as "retry_delay" or "parts"
     failed_in: str | None = None  # the step that failed, while an `on_error` job has the item
-    station: str | None = None  # the engine that claimed it last
+    station: str | None = (
+        None  # the engine that claimed it last, or the person who has claimed it while it is held
+    )
     started: float | None = None
-    deadline: float | None = None  # when the running attempt times out
+    deadline: float | None = None  # when the running attempt times out, or that claim lapses
     ended: float | None = None  # set exactly while the state is done, failed or cancelled
     files: str | None = None  # JSON
     file_state: str | None = None  # set exactly when `files` is
     finalize_at: float | None = None  # when its files are next to be moved or deleted
     history: str = ""  # JSON lines
     parent: str | None = None  # the id of the item that it is a part of, which never changes
-    progress: str | None = None  # JSON; opaque to the store
+    journal: str | None = None  # JSON; opaque to the store
     entered: float | None = None  # when it reached its present step, if that was after it was created
+    initial: str | None = None  # the data that it arrived with, once that has changed
+    names: str | None = None  # a JSON array of short texts that stand for its files' names, to find it by
 
     seq: int = 0  # set by the store: the order of arrival, never reused
     version: int = 0  # set by the store: one more with each claim and update, so it is an attempt's token
@@ -107,7 +111,7 @@ class Where(NamedTuple):
     states: Collection[str] | None = None
     ready: bool = False
     station: str | None = None
-    keys: Collection[str] | None = None  # only with `origin`
+    keys: Collection[str] | None = None
     finalize_by: float | None = None  # `finalize_at` is set and no later than this
     files_contain: str | None = None  # a literal part of `files`, not empty; may scan
     file_states: Collection[str] | None = None  # may scan
@@ -118,7 +122,14 @@ class Where(NamedTuple):
     waits_for: str | None = None
     entered_before: float | None = None  # by `entered`, or else by `created`
     entered_after: float | None = None
+    tags: Mapping[str, Collection[Tag]] = {}  # one of the values, for each tag
+    name: str | None = None  # one of its `names`
+    error_contains: str | None = None  # a literal part of `error`, not empty; may scan
+    since: float | None = None  # `created` is no earlier
+    until: float | None = None  # `created` is earlier
+    after_created: float | None = None  # that of the record with `after_seq`. `since` and `until` need it
     newest_first: bool = False
+    best_first: bool = False  # by highest priority, and then by `seq`. Only for one job's held records
 
 
 class Tally(NamedTuple):
@@ -249,6 +260,12 @@ class Store(Protocol):
     async def ahead_of(self, item_id: str) -> Record | None:
         """The first of a record's line, if the record is behind it."""
 
+    async def rename(self, old: str, new: str) -> None:
+        """Replace a job's name in every `origin`, `job` and `failed_in`, and raise those records' versions.
+
+        A record whose key is taken under the new name gives it up.
+        """
+
     async def delete(self, records: Sequence[Record]) -> None:
         """Delete each record whose `seq` and `version` are still the stored ones."""
 
@@ -263,7 +280,13 @@ class Store(Protocol):
         """The records that exist, by id."""
 
     async def find(self, where: Where, limit: int | None = None) -> Sequence[Record]:
-        """Matching records by `seq`. Unfinished states, `keys`, `parent` or `finalize_by` spare a scan."""
+        """Matching records by `seq` or, given only a time to go by, by `created` and then `seq`.
+
+        It needs no scan given `tags`, `name`, `keys`, `parent`, `finalize_by`, a time or unfinished states.
+        """
+
+    async def count(self, where: Where) -> int:
+        """How many records `find` would give."""
 
     async def count_ready(self, job: str, tags: Mapping[str, Collection[Tag]], limit: int) -> int:
         """Count, up to `limit`, a job's ready records that have one of the given values for every tag."""

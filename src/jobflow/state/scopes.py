@@ -65,6 +65,25 @@ class ItemId(NamedTuple):
     item: str = ""
 
 
+class Action(NamedTuple):
+    """What a person did to some items."""
+
+    what: str = ""
+    items: tuple[str, ...] = ()
+    at: float = 0
+    by: str | None = None
+    reason: str | None = None
+
+
+class Trace(NamedTuple):
+    """What is left of an item that was erased."""
+
+    job: str = ""
+    at: float = 0
+    by: str | None = None
+    reason: str | None = None
+
+
 class Moment(NamedTuple):
     """When something was last done."""
 
@@ -124,6 +143,9 @@ EVENTS = Scope("event", Signal(0))  # a fresh id
 LOCKS = Scope("lock", Holder())  # the job that is polled
 GATES = Scope("gate", Gate())  # job
 ALERTS = Scope("alert", Alert())  # its kind, and the job
+ACTIONS = Scope("action", Action())  # a fresh id. It is kept only until engines have made events of it
+ERASING = Scope("erasing", Trace())  # the item, until it and its parts are gone
+ERASED = Scope("erased", Trace())  # the item
 CLOCK = Scope("clock", Moment())  # "clock": about the latest time that an engine has seen
 SEATS = Scope("seats", Seats())  # "seats"
 

@@ -115,6 +115,9 @@ class SqlStore(ABC):
     async def ahead_of(self, item_id: str) -> Record | None:
         return await self.read(lambda session: session.ahead_of(item_id))
 
+    async def rename(self, old: str, new: str) -> None:
+        await self.write(lambda session: session.rename(old, new))
+
     async def delete(self, records: Sequence[Record]) -> None:
         await self.write(lambda session: session.delete([(each.seq, each.version) for each in records]))
 
@@ -128,6 +131,9 @@ class SqlStore(ABC):
 
     async def find(self, where: Where, limit: int | None = None) -> Sequence[Record]:
         return await self.read(lambda session: session.find(where, limit))
+
+    async def count(self, where: Where) -> int:
+        return await self.read(lambda session: session.count(where))
 
     async def count_ready(self, job: str, tags: Mapping[str, Collection[Tag]], limit: int) -> int:
         return await self.read(lambda session: session.count_ready(job, tags, limit))

@@ -5,7 +5,8 @@ from threading import Event
 
 from jobflow.protocols.store import Store
 from jobflow.stores.base import SqlStore
-from jobflow.stores.session import COLUMNS, SqlSession
+from jobflow.stores.reading import COLUMNS
+from jobflow.stores.session import SqlSession
 from jobflow.values.errors import ConfigError, StateError
 
 _PAGE = 500

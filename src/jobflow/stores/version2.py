@@ -10,6 +10,7 @@ from hashlib import sha256
 from itertools import chain
 from typing import Any
 
+from jobflow.model.fileset import search_names
 from jobflow.stores.session import SqlSession
 from jobflow.values.data import to_json
 
@@ -115,12 +116,17 @@ def rewrite(session: SqlSession) -> None:
         for seq, piece in session.rows(_SUPERSEDED, page[0][0], page[-1][0]):
             superseded.setdefault(seq, set()).add(piece)
         rows = [
-            (seq, *convert(files, ended, chore_at, superseded.get(seq, ())))
+            (
+                seq,
+                *convert(files, ended, chore_at, superseded.get(seq, ())),
+                search_names(piece[0] for piece in json.loads(files)["pieces"] if piece[4] == "input"),
+            )
             for seq, files, ended, chore_at in page
         ]
-        values = ", ".join(["(CAST(? AS BIGINT), ?, ?, CAST(? AS DOUBLE PRECISION))"] * len(rows))
+        values = ", ".join(["(CAST(? AS BIGINT), ?, ?, CAST(? AS DOUBLE PRECISION), ?)"] * len(rows))
         session.execute(
-            "UPDATE jobflow_records SET files = column2, file_state = column3, finalize_at = column4 "
+            "UPDATE jobflow_records SET files = column2, file_state = column3, finalize_at = column4, "
+            "names = column5 "
             f"FROM (VALUES {values}) AS converted WHERE seq = column1",
             *chain.from_iterable(rows),
         )

@@ -18,14 +18,14 @@ from jobflow.engine.execute.runner import Runner
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import FLUSH_TIMEOUT, Service
 from jobflow.model import rules
-from jobflow.model.progress import has_split
+from jobflow.model.journal import has_split
 from jobflow.protocols.clock import ROUNDING, Bell
 from jobflow.protocols.store import Claim, Record, Transition, Where
-from jobflow.state.scopes import EVENTS, GATES, JOBS, LOCKS, SEATS
+from jobflow.state.scopes import ACTIONS, EVENTS, GATES, JOBS, LOCKS, SEATS
 
 logger = logging.getLogger("jobflow.engine")
 
-WATCHED_SCOPES = (JOBS.name, EVENTS.name, LOCKS.name, SEATS.name, GATES.name)
+WATCHED_SCOPES = (JOBS.name, EVENTS.name, LOCKS.name, SEATS.name, GATES.name, ACTIONS.name)
 
 
 class Dispatcher(Service):

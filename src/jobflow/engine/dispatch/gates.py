@@ -17,9 +17,9 @@ from jobflow.engine.shared.runtime import Runtime
 from jobflow.model import outages
 from jobflow.model.gate import Gate
 from jobflow.model.job import Job
+from jobflow.model.journal import has_split
 from jobflow.model.outages import Setback
 from jobflow.model.outcomes import Pause
-from jobflow.model.progress import has_split
 from jobflow.model.reports import Wait
 from jobflow.protocols.clock import ROUNDING
 from jobflow.protocols.store import Claim, Record, Where

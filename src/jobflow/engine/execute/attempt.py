@@ -10,6 +10,7 @@ import anyio
 
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.model.job import Job
+from jobflow.model.journal import Journal
 from jobflow.model.outages import Setback
 from jobflow.model.outcomes import Pause
 from jobflow.model.progress import Progress
@@ -94,11 +95,15 @@ class Attempt:
         calls, saving = self._steps = self._steps or (count(), anyio.Lock())
         return Checkpoints(self, self._runtime, str(next(calls)), saving)
 
+    def report(self, progress: Progress) -> None:
+        if not self.concluded:
+            self._runtime.activity.progress[self.record.id] = progress
+
     def as_saved(self, record: Record) -> Record:
         """A form of its record from before any checkpoint, brought up to date."""
         if record.version == self.record.version:
             return record
-        return record._replace(version=self.record.version, progress=self.record.progress)
+        return record._replace(version=self.record.version, journal=self.record.journal)
 
     def holds(self, stored: Record) -> bool:
         """Whether a record that runs on this station is this attempt's. A checkpoint may be on its way."""
@@ -154,7 +159,7 @@ class Checkpoints:
 
     @property
     def checkpoint(self) -> Any:
-        return Progress.of(self._attempt.record).checkpoints.get(self._attempt.record.job, {}).get(self._call)
+        return Journal.of(self._attempt.record).checkpoints.get(self._attempt.record.job, {}).get(self._call)
 
     async def save(self, checkpoint: Any) -> None:
         async with self._saving:
@@ -162,10 +167,10 @@ class Checkpoints:
 
     async def _save(self, checkpoint: Any) -> None:
         record, clock = self._attempt.record, self._runtime.clock
-        progress = Progress.of(record)
-        calls = progress.checkpoints.get(record.job, {}) | {self._call: checkpoint}
-        progress = progress._replace(checkpoints={**progress.checkpoints, record.job: calls})
-        saved = record._replace(progress=progress.encode())
+        journal = Journal.of(record)
+        calls = journal.checkpoints.get(record.job, {}) | {self._call: checkpoint}
+        journal = journal._replace(checkpoints={**journal.checkpoints, record.job: calls})
+        saved = record._replace(journal=journal.encode())
         while True:
             try:
                 # The first try may have been accepted, and its answer lost.

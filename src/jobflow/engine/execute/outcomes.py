@@ -10,7 +10,7 @@ from jobflow.engine.shared.runtime import Runtime
 from jobflow.model import outages, parts, rules
 from jobflow.model.outcomes import Fail, Goto, Hold, Pause, Retry, Snooze, Split
 from jobflow.protocols.store import Record
-from jobflow.values.data import describe_error, encode_data, storable, without_passwords
+from jobflow.values.data import describe_error, storable, without_passwords
 from jobflow.values.errors import ConfigError, ungrouped
 from jobflow.values.times import format_duration
 
@@ -28,7 +28,7 @@ def after_return(runtime: Runtime, attempt: Attempt, record: Record, result: Any
     if result is not None and record.failed_in is None:
         data = result.data if isinstance(result, Goto | Hold) else result
         if data is not None:
-            record = record._replace(data=encode_data(data))
+            record = rules.with_data(record, data)
         if isinstance(result, Hold):
             return rules.held(record, result.reason, runtime.clock.time())
         to = result.job if isinstance(result, Goto) else to

@@ -19,8 +19,9 @@ from jobflow.engine.shared.mounts import Mounts
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import STOP_TIMEOUT, Service
 from jobflow.model import outages, rules
+from jobflow.model.files import NO_FILES
 from jobflow.model.gate import Gate
-from jobflow.model.item import NO_FILES, Item
+from jobflow.model.item import Item
 from jobflow.model.outcomes import Fail
 from jobflow.protocols.clock import ROUNDING, Bell
 from jobflow.protocols.store import SUSPECT_CRASHES, Record
@@ -49,6 +50,13 @@ class Runner(Service):
         self.valid: defaultdict[str, set[Attempt]] = defaultdict(set)  # by job: those that were not revoked
         self.suspects = 0
         self.outcomes: list[tuple[Attempt, Record | None]] = []  # None if there is nothing to record
+        runtime.topics.tick.subscribe(self._collect_progress)
+
+    def _collect_progress(self) -> None:
+        """That of handlers in other processes."""
+        for attempt in self.attempts:
+            if attempt.has_workspace and (progress := attempt.workspace.progress()):
+                attempt.report(progress)
 
     def run(self, attempt: Attempt) -> None:
         self.attempts[attempt] = None
@@ -65,7 +73,7 @@ class Runner(Service):
                 outcome = rules.left_to_people(attempt.record)
             elif attempt.record.waits_for == "verdict" and (verdict := self._verdict(attempt)):
                 outcome = verdict
-            elif attempt.record.files is None and attempt.record.progress is None:
+            elif attempt.record.files is None and attempt.record.journal is None:
                 attempt.scope = scope
                 outcome = await self._handle(attempt, Item(attempt.record, NO_FILES, attempt))
             else:
@@ -94,6 +102,7 @@ class Runner(Service):
             return
         attempt.concluded, attempt.scope = True, None
         del self.attempts[attempt]
+        self._runtime.activity.progress.pop(attempt.record.id, None)
         self.valid[attempt.record.job].discard(attempt)
         self.suspects -= attempt.record.crashes >= SUSPECT_CRASHES
         if attempt.cause is not None:

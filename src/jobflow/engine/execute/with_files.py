@@ -16,10 +16,11 @@ from jobflow.engine.shared.mounts import Mounts
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.files.homes import files_of
 from jobflow.model import parts, rules
+from jobflow.model.files import NO_FILES
 from jobflow.model.fileset import RUNNABLE, SHARED_HOME, FileSet, home_of
 from jobflow.model.filestore import FileCheck
-from jobflow.model.item import NO_FILES, Item
-from jobflow.model.progress import has_split
+from jobflow.model.item import Item
+from jobflow.model.journal import has_split
 from jobflow.protocols.store import Record
 from jobflow.values.data import describe_error
 from jobflow.values.errors import FolderUnavailableError, StoreUnavailableError

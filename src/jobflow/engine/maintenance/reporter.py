@@ -57,6 +57,7 @@ class Reporter(Service):
             poll=tuple(n for n, job in jobs.items() if (job.poller or job.schedule) and jobs.polls(n)),
             kinds=tuple(kinds),
             jobs=tuple(name for name in jobs if not jobs.runs(name)),
+            then={name: job.then for name, job in jobs.items() if job.then},
             process=own_process(),
         )
 

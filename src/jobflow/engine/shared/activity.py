@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from jobflow.client.catalog import Catalog
+from jobflow.model.progress import Progress
 from jobflow.model.reports import RATE_WINDOW
 from jobflow.protocols.clock import ROUNDING, Bell, Clock
 from jobflow.protocols.store import Record
@@ -27,6 +28,7 @@ class Activity:
         self.drains = 0  # how many are waiting
         self._drain_began = (0.0, 0.0)  # by the wall clock, and by the monotonic one
         self.ended: Counter[str] = Counter()  # the outcomes that this engine recorded, by state
+        self.progress: dict[str, Progress] = {}  # by item. Handlers set it from any thread
         self.set_back_from = 0.0  # what its clock showed before it was last set back by a little
         self.work_done = 0  # only ever compared, to see whether anything happened in between
 

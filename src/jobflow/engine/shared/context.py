@@ -76,7 +76,8 @@ class JobContext:
         self.warning: str | None = None
         #: Whether the job looks as often as it may, and not at the slots of a schedule.
         self.is_continuous = job.schedule is None
-        self._listed = ListedKeys(self.store, self.clock, job.name)
+        self.stored_as = runtime.catalog.stored_as(job.name)
+        self._listed = ListedKeys(self.store, self.clock, self.stored_as)
         self.files = job.poller.item_files(self) if isinstance(job.poller, FilePoller) else None
 
     @cached_property

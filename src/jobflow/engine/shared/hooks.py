@@ -16,7 +16,7 @@ from jobflow.model import events
 from jobflow.model.events import Event
 from jobflow.model.history import read_history
 from jobflow.model.item import Item
-from jobflow.model.progress import has_split
+from jobflow.model.journal import has_split
 from jobflow.protocols.clock import Bell, Clock
 from jobflow.protocols.store import Record
 from jobflow.runtime.threads import Threads

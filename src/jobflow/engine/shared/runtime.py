@@ -114,6 +114,7 @@ class Runtime:
             polls=self.health.polls,
             recent=self.activity.recent_rates(),
             seated=self.eligibility.seated,
+            progress=dict(self.activity.progress),
         )
 
     async def repeat(self, name: str, step: Callable[[], Awaitable[object]], job: str | None = None) -> None:

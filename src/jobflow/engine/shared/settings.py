@@ -70,7 +70,7 @@ class Settings:
     def review(self, stored: Mapping[str, JobEntry]) -> list[str]:
         """Raise for certain faults, given the jobs that the store knows. Returns the doubts."""
         jobs = {job.name: job for job in self.jobs}
-        known = {*jobs, *stored}
+        known = {*jobs, *stored, *(name for job in self.jobs for name in job.formerly)}
         faults = check([*self.jobs, *self.lanes], elsewhere=known)
         errors = [fault.message for fault in faults if fault.certain]
         errors += filter(None, map(self.missing_role, self.jobs))
@@ -91,5 +91,5 @@ class Settings:
             f"{job.name!r} sends items to {name!r}, which only other code, or earlier code, has."
             for job in self.jobs
             for name in (job.then, job.on_error)
-            if name and name not in jobs and stored[name].source == "code"
+            if name and name not in jobs and name in stored and stored[name].source == "code"
         ]

@@ -295,7 +295,7 @@ class Inbox:
 
     async def _load_unready(self) -> None:
         if self._note is None:
-            self._note = await UNREADY.get(self._context.store, self._context.job.name)
+            self._note = await UNREADY.get(self._context.store, self._context.stored_as)
             self._seen.remember(self._note.value, self._wall_offset())
 
     async def _save_unready(self) -> None:

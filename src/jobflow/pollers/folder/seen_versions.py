@@ -32,8 +32,8 @@ class SeenVersions:
 
     def __init__(self, context: FileContext) -> None:
         self._context = context
-        self._scope = VERSIONS.of(context.job.name)
-        self._head_scope = NEW_VERSIONS.of(context.job.name)
+        self._scope = VERSIONS.of(context.stored_as)
+        self._head_scope = NEW_VERSIONS.of(context.stored_as)
         self._head: Stored[NewVersions] | None = None  # None while the copy may be out of date
         # Plain tuples, since garbage collections pass over those, and there may be a great many.
         self._versions: dict[str, tuple[str, str, float | None]] = {}

@@ -64,7 +64,7 @@ class Collector:
             )
 
     async def _collect(self, imap: MailConnection) -> None:
-        context, settings, name = self._context, self._settings, self._context.job.name
+        context, settings, name = self._context, self._settings, self._context.stored_as
         note = await MAIL_BOOKMARKS.get(context.store, name)
         bookmark = self._resume(note.value, imap.numbering)
         line = await self._line(imap, bookmark)
@@ -181,7 +181,7 @@ class Collector:
         data, files = await context.run_sync(read)
         if settings.require_attachment and not data["attachments"] and not data["damage"]:
             return None
-        receipt = receipts.receipt_for(context.job.name, data)
+        receipt = receipts.receipt_for(context.stored_as, data)
         if await receipt.scope.read(context.store, [receipt.name]):
             logger.info("Job %r has taken message %d before.", context.job.name, envelope.uid)
         else:

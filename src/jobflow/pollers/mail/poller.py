@@ -63,7 +63,7 @@ class Mailbox(MailSettings, FilePoller):
 
     def item_files(self, context: FileContext) -> FileStore:
         return FileStore(
-            attrs.evolve(self.file_settings, receipt_for=partial(receipt_for, context.job.name)), context
+            attrs.evolve(self.file_settings, receipt_for=partial(receipt_for, context.stored_as)), context
         )
 
     async def poll(self, context: Context) -> Iterable[Found]:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jobflow.files.settings import Receipt
-from jobflow.model.context import Context
+from jobflow.model.filestore import FileContext
 from jobflow.protocols.store import Note, NoteChange
 from jobflow.state.scopes import MAIL_RECEIPTS
 
@@ -23,7 +23,7 @@ def receipt_for(job: str, data: dict[str, Any]) -> Receipt:
     return Receipt(MAIL_RECEIPTS, f"{data['sha256']} {job}", data["damage"])
 
 
-async def locate(context: Context, numbering: str, receipts: Mapping[int, str]) -> None:
+async def locate(context: FileContext, numbering: str, receipts: Mapping[int, str]) -> None:
     """Note in these receipts, which are given by UID, where their messages are."""
     uids, changes = defaultdict(list), []
     for uid, name in receipts.items():
@@ -37,13 +37,13 @@ async def locate(context: Context, numbering: str, receipts: Mapping[int, str]) 
     await context.store.write_notes(changes, context.clock.time())
 
 
-async def review(context: Context, numbering: str, present: Collection[int], last_review: float) -> None:
+async def review(context: FileContext, numbering: str, present: Collection[int], last_review: float) -> None:
     """Delete the receipts of messages that left the mailbox long ago. `present` has its UIDs now."""
     store, now = context.store, context.clock.time()
 
     def compare(notes: Sequence[Note]) -> tuple[list[NoteChange], list[Note]]:
         changes, expired = [], []
-        for note in (MAIL_RECEIPTS.decode(n) for n in notes if n.name.partition(" ")[2] == context.job.name):
+        for note in (MAIL_RECEIPTS.decode(n) for n in notes if n.name.partition(" ")[2] == context.stored_as):
             receipt = note.value
             uids = tuple(uid for uid in receipt.uids if uid in present and receipt.numbering == numbering)
             since = None if uids or not receipt.numbering else receipt.missing_since or last_review

@@ -23,7 +23,13 @@ ADDED = f"seqs, {', '.join(f'(holder).{name}' for name in Record._fields)}"
 
 
 def size_of(record: Record) -> int:
-    return len(record.data) + len(record.history) + len(record.tags) + len(record.files or "")
+    return (
+        len(record.data)
+        + len(record.history)
+        + len(record.tags)
+        + len(record.files or "")
+        + len(record.initial or "")
+    )
 
 
 def weight_of(change: Record | Transition) -> int:

@@ -33,12 +33,10 @@ from jobflow.stores.postgres.batches import (
     weight_of,
 )
 from jobflow.stores.postgres.connection import SCAN_TIMEOUT, Connection
+from jobflow.stores.reading import COLUMNS, INDEXES, compact_json
 from jobflow.stores.session import (
-    COLUMNS,
-    INDEXES,
     LATER_NOTE,
     SqlSession,
-    compact_json,
     in_order,
     refused_ids,
 )

@@ -20,7 +20,7 @@ from jobflow.stores.postgres.address import DEFAULT_SCHEMA, parse_address
 from jobflow.stores.postgres.batches import ADDED, batches, size_of, stored, to_insert
 from jobflow.stores.postgres.connection import OUTAGES
 from jobflow.stores.postgres.database import PostgresDatabase, unavailable
-from jobflow.stores.session import compact_json
+from jobflow.stores.reading import compact_json
 
 
 class PostgresStore(SqlStore):

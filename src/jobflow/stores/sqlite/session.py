@@ -18,14 +18,12 @@ from jobflow.protocols.store import (
     Transition,
 )
 from jobflow.stores.phases import BEHIND, CANCELLED, DELAYED, DONE, FAILED, READY, RUNNING, SUSPECT, phase_of
+from jobflow.stores.reading import COLUMNS, INDEXES, as_list
 from jobflow.stores.session import (
-    COLUMNS,
     FIRST_MUTABLE,
-    INDEXES,
     LATER_NOTE,
     SEQ,
     SqlSession,
-    as_list,
     in_order,
     parents_to_wake,
     refused_ids,

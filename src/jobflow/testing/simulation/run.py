@@ -17,8 +17,8 @@ from jobflow.model import rules
 from jobflow.model.events import Event, ItemHeld, ItemSplit
 from jobflow.model.item import Item
 from jobflow.model.job import Job
+from jobflow.model.journal import has_split
 from jobflow.model.outcomes import Goto, Part, Split
-from jobflow.model.progress import has_split
 from jobflow.protocols.clock import Bell
 from jobflow.protocols.store import Record, Where
 from jobflow.runtime.ids import new_ids

@@ -5,6 +5,7 @@ from jobflow.testing.store_contract.lines import LineContract
 from jobflow.testing.store_contract.parts import PartsContract
 from jobflow.testing.store_contract.queries import QueryContract
 from jobflow.testing.store_contract.records import RecordContract
+from jobflow.testing.store_contract.searches import SearchContract
 from jobflow.testing.store_contract.sharing import SharingContract
 from jobflow.testing.store_contract.transitions import TransitionContract
 
@@ -18,6 +19,7 @@ class StoreContract(
     LineContract,
     ClaimContract,
     QueryContract,
+    SearchContract,
     SharingContract,
 ):
     """Subclass this in a pytest module, and supply a fixture `store` that gives a new, empty store.

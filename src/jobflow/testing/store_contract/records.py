@@ -25,7 +25,11 @@ def _full(name: str, shift: int) -> Record:
     values: dict[str, object] = {}
     for n, field in enumerate(Record._fields[:-2], shift):
         values[field] = n if field in numbers else NOW + n / 7 if field in times else f"{field}{n}{AWKWARD}"
-    return record(name, **values | {"id": name, "state": "failed", "tags": f'{{"shift":{shift}}}'})
+    return record(
+        name,
+        **values
+        | {"id": name, "state": "failed", "tags": f'{{"shift":{shift}}}', "names": f'["{shift}.pdf"]'},
+    )
 
 
 class RecordContract:

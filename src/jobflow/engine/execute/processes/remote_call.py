@@ -17,10 +17,12 @@ import attrs
 
 from jobflow.engine.execute.processes.failures import Failure
 from jobflow.files.handles import LocalPath
-from jobflow.model.item import NO_FILES, DistantFile, File, Handles, Item
+from jobflow.model.files import NO_FILES, DistantFile, File, Handles
+from jobflow.model.item import Item
 from jobflow.model.job import Handler, Job
 from jobflow.model.outcomes import Fail, Goto, Hold, Part, Split
 from jobflow.model.parts import MAX_PARTS
+from jobflow.model.progress import Progress
 from jobflow.model.sources import opened
 from jobflow.model.workspace import Workspace
 from jobflow.protocols.store import Record
@@ -91,6 +93,9 @@ class DistantRun:
 
     def new_step(self) -> None:
         return None
+
+    def report(self, progress: Progress) -> None:
+        self.workspace.report(progress)
 
     def wait_for_stop(self, seconds: float | None) -> bool:
         return threading.Event().wait(seconds)

@@ -5,7 +5,7 @@ ALTER TABLE jobflow_records RENAME COLUMN chore_at TO finalize_at;
 ALTER TABLE jobflow_records ADD COLUMN file_state text;
 ALTER TABLE jobflow_records ADD COLUMN waits_for text;
 ALTER TABLE jobflow_records ADD COLUMN parent text COLLATE "C";
-ALTER TABLE jobflow_records ADD COLUMN progress text;
+ALTER TABLE jobflow_records ADD COLUMN journal text;
 UPDATE jobflow_records SET waits_for = CASE
     WHEN files LIKE '%"unsettled_since":%' THEN 'not_ready'
     WHEN reason LIKE 'its last attempt failed with %' THEN 'retry_delay'
@@ -131,6 +131,39 @@ BEGIN
     RETURN passed;
 END $$;
 
+ALTER TABLE jobflow_records ADD COLUMN initial text;
+ALTER TABLE jobflow_records ADD COLUMN names text;
+DROP INDEX jobflow_keys;
+CREATE UNIQUE INDEX jobflow_keys ON jobflow_records (key, origin) WHERE key IS NOT NULL;
+CREATE INDEX jobflow_created ON jobflow_records (created, seq);
+CREATE INDEX jobflow_held ON jobflow_records (job, priority DESC, seq) WHERE phase = 4;
+
+-- An index of the tags and names of all records, which triggers keep.
+CREATE TABLE jobflow_search (term text COLLATE "C" NOT NULL, record bigint NOT NULL, PRIMARY KEY (term, record));
+INSERT INTO jobflow_search SELECT jobflow_terms('', tags), seq FROM jobflow_records WHERE tags <> '{}';
+
+CREATE FUNCTION jobflow_index_search() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    IF old.seq IS NOT NULL THEN
+        DELETE FROM jobflow_search WHERE record = old.seq AND term = ANY (
+            ARRAY(SELECT jobflow_terms('', old.tags) UNION ALL SELECT jsonb_array_elements_text(old.names::jsonb))
+        );
+    END IF;
+    IF new.seq IS NOT NULL THEN
+        INSERT INTO jobflow_search
+        SELECT jobflow_terms('', new.tags), new.seq
+        UNION ALL SELECT jsonb_array_elements_text(new.names::jsonb), new.seq ON CONFLICT DO NOTHING;
+    END IF;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER search_added AFTER INSERT ON jobflow_records FOR EACH ROW
+WHEN (new.tags <> '{}' OR new.names IS NOT NULL) EXECUTE FUNCTION jobflow_index_search();
+CREATE TRIGGER search_updated AFTER UPDATE OF tags, names ON jobflow_records FOR EACH ROW
+WHEN (old.tags <> new.tags OR old.names IS DISTINCT FROM new.names) EXECUTE FUNCTION jobflow_index_search();
+CREATE TRIGGER search_deleted AFTER DELETE ON jobflow_records FOR EACH ROW
+WHEN (old.tags <> '{}' OR old.names IS NOT NULL) EXECUTE FUNCTION jobflow_index_search();
+
 DROP FUNCTION jobflow_exchange, jobflow_write_notes;
 
 -- Each write below is one call, so that no lock is held while the server waits for its client.
@@ -142,8 +175,8 @@ CREATE TYPE jobflow_columns AS (
     key text[], slot float8[], trace text[], job text[], state text[], due float8[], data text[], tags text[],
     attempt integer[], failures integer[], crashes integer[], error text[], reason text[], failed_in text[],
     station text[], started float8[], deadline float8[], ended float8[], files text[], file_state text[],
-    finalize_at float8[], waits_for text[], history text[], parent text[], progress text[], entered float8[],
-    seq bigint[], version bigint[]
+    finalize_at float8[], waits_for text[], history text[], parent text[], journal text[], entered float8[],
+    initial text[], names text[], seq bigint[], version bigint[]
 );
 
 CREATE OR REPLACE FUNCTION jobflow_insert(records jsonb) RETURNS bigint[] LANGUAGE plpgsql AS $$
@@ -155,7 +188,7 @@ BEGIN
         INSERT INTO jobflow_records (
             phase, id, origin, created, priority, key, slot, trace, job, state, due, data, tags, attempt,
             failures, crashes, error, reason, failed_in, station, started, deadline, ended, files, file_state,
-            finalize_at, waits_for, history, parent, progress, entered
+            finalize_at, waits_for, history, parent, journal, entered, initial, names
         )
         SELECT
             unnest(c.phase), unnest(c.id), unnest(c.origin), unnest(c.created), unnest(c.priority),
@@ -163,7 +196,8 @@ BEGIN
             unnest(c.data), unnest(c.tags), unnest(c.attempt), unnest(c.failures), unnest(c.crashes),
             unnest(c.error), unnest(c.reason), unnest(c.failed_in), unnest(c.station), unnest(c.started),
             unnest(c.deadline), unnest(c.ended), unnest(c.files), unnest(c.file_state), unnest(c.finalize_at),
-            unnest(c.waits_for), unnest(c.history), unnest(c.parent), unnest(c.progress), unnest(c.entered)
+            unnest(c.waits_for), unnest(c.history), unnest(c.parent), unnest(c.journal), unnest(c.entered),
+            unnest(c.initial), unnest(c.names)
         ON CONFLICT DO NOTHING
         RETURNING seq
     )
@@ -274,7 +308,7 @@ BEGIN
                     station = r.station, started = r.started, deadline = r.deadline, ended = r.ended,
                     files = r.files, file_state = r.file_state, finalize_at = r.finalize_at,
                     waits_for = r.waits_for, history = r.history, parent = r.parent,
-                    progress = r.progress, entered = r.entered
+                    journal = r.journal, entered = r.entered, initial = r.initial, names = r.names
                 FROM (
                     SELECT
                         unnest(c.place) AS place, unnest(c.seq) AS seq, unnest(c.version) AS version,
@@ -287,7 +321,8 @@ BEGIN
                         unnest(c.ended) AS ended, unnest(c.files) AS files,
                         unnest(c.file_state) AS file_state, unnest(c.finalize_at) AS finalize_at,
                         unnest(c.waits_for) AS waits_for, unnest(c.history) AS history,
-                        unnest(c.parent) AS parent, unnest(c.progress) AS progress, unnest(c.entered) AS entered
+                        unnest(c.parent) AS parent, unnest(c.journal) AS journal, unnest(c.entered) AS entered,
+                        unnest(c.initial) AS initial, unnest(c.names) AS names
                 ) AS r
                 WHERE stored.seq = ANY (ARRAY[r.seq]) AND stored.version = r.version
                 AND r.place <> ALL (refused)

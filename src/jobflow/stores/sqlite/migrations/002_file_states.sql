@@ -6,7 +6,7 @@ ALTER TABLE jobflow_records RENAME COLUMN chore_at TO finalize_at;
 ALTER TABLE jobflow_records ADD COLUMN file_state TEXT;
 ALTER TABLE jobflow_records ADD COLUMN waits_for TEXT;
 ALTER TABLE jobflow_records ADD COLUMN parent TEXT;
-ALTER TABLE jobflow_records ADD COLUMN progress TEXT;
+ALTER TABLE jobflow_records ADD COLUMN journal TEXT;
 UPDATE jobflow_records SET waits_for = CASE
     WHEN files LIKE '%"unsettled_since":%' THEN 'not_ready'
     WHEN reason LIKE 'its last attempt failed with %' THEN 'retry_delay'
@@ -79,4 +79,50 @@ WHEN old.tags <> '{}' AND old.phase IN (0, 1) OR new.tags <> '{}' AND new.phase 
     SELECT length(new.job) || ':' || new.job || length(key) || ':' || key
         || CASE type WHEN 'text' THEN '"' || atom WHEN 'integer' THEN atom ELSE type END, new.seq
     FROM json_each(new.tags) WHERE (SELECT phase FROM jobflow_records WHERE seq = new.seq) IN (0, 1);
+END;
+
+ALTER TABLE jobflow_records ADD COLUMN initial TEXT;
+ALTER TABLE jobflow_records ADD COLUMN names TEXT;
+DROP INDEX jobflow_keys;
+CREATE UNIQUE INDEX jobflow_keys ON jobflow_records (key, origin) WHERE key IS NOT NULL;
+CREATE INDEX jobflow_created ON jobflow_records (created);
+CREATE INDEX jobflow_held ON jobflow_records (job, priority DESC) WHERE phase = 4;
+
+-- An index of the tags and names of all records, which triggers keep.
+CREATE TABLE jobflow_search (
+    term TEXT NOT NULL,
+    record INTEGER NOT NULL,
+    PRIMARY KEY (term, record)
+) WITHOUT ROWID;
+INSERT INTO jobflow_search
+SELECT '0:' || length(tag.key) || ':' || tag.key
+    || CASE type WHEN 'text' THEN '"' || atom WHEN 'integer' THEN atom ELSE type END, seq
+FROM jobflow_records, json_each(tags) AS tag;
+
+CREATE TRIGGER jobflow_search_added AFTER INSERT ON jobflow_records
+WHEN new.tags <> '{}' OR new.names IS NOT NULL BEGIN
+    INSERT INTO jobflow_search
+    SELECT '0:' || length(key) || ':' || key
+        || CASE type WHEN 'text' THEN '"' || atom WHEN 'integer' THEN atom ELSE type END, new.seq
+    FROM json_each(new.tags) UNION SELECT atom, new.seq FROM json_each(new.names);
+END;
+
+CREATE TRIGGER jobflow_search_updated AFTER UPDATE OF tags, names ON jobflow_records
+WHEN old.tags <> new.tags OR old.names IS NOT new.names BEGIN
+    DELETE FROM jobflow_search WHERE record = old.seq AND term IN (
+    SELECT '0:' || length(key) || ':' || key
+        || CASE type WHEN 'text' THEN '"' || atom WHEN 'integer' THEN atom ELSE type END
+    FROM json_each(old.tags) UNION SELECT atom FROM json_each(old.names));
+    INSERT INTO jobflow_search
+    SELECT '0:' || length(key) || ':' || key
+        || CASE type WHEN 'text' THEN '"' || atom WHEN 'integer' THEN atom ELSE type END, new.seq
+    FROM json_each(new.tags) UNION SELECT atom, new.seq FROM json_each(new.names);
+END;
+
+CREATE TRIGGER jobflow_search_deleted AFTER DELETE ON jobflow_records
+WHEN old.tags <> '{}' OR old.names IS NOT NULL BEGIN
+    DELETE FROM jobflow_search WHERE record = old.seq AND term IN (
+    SELECT '0:' || length(key) || ':' || key
+        || CASE type WHEN 'text' THEN '"' || atom WHEN 'integer' THEN atom ELSE type END
+    FROM json_each(old.tags) UNION SELECT atom FROM json_each(old.names));
 END;

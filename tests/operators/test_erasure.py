@@ -1,0 +1,77 @@
+"""`erase`. The fault simulator has its crashes."""
+
+import pytest
+from support import heavy
+from support.flows import drop, filed_in, files_in, nothing, states
+
+from jobflow import Client, Engine, Fail, FolderUnavailableError, Hold, Job, NotFoundError
+from jobflow.pollers import Folder, Immediately
+
+NOW = {"ready": Immediately()}
+
+
+@pytest.mark.parametrize("ending", ["waiting", "held", "done", "failed"])
+async def test_an_item_goes_with_its_parts_and_all_their_files(store, inbox, ending):
+    def end(item):
+        if ending == "failed":
+            raise Fail("secret")
+        return Hold("secret") if ending == "held" else "secret"
+
+    drop(inbox, "secret", "secret\nlines")
+    jobs = [
+        Job("split", heavy.split_lines, poller=Folder(inbox, deduplicate=True, **NOW), then="end"),
+        Job("convert", heavy.convert),
+        Job("end", end),
+    ]
+    await Engine(jobs, store=store, run=["split"] if ending == "waiting" else None).drain()
+    async with Client(store) as client:
+        item, *parts = await client.items()
+        erasure = await client.erase(item, by="legal", reason="on request")
+        assert (erasure.items, "backups" in str(erasure)) == ([item.id, *(part.id for part in parts)], True)
+        assert (await client.count(), filed_in(inbox)) == (0, {})
+        with pytest.raises(NotFoundError, match=r"erased by legal at .*: on request"):
+            await client.item(parts[0])
+        assert (await client.explain(item.id)).reason == "erased"
+    drop(inbox, "again", "secret\nlines")
+    async with Engine(jobs, store=store) as engine:
+        assert ((await engine.drain()).problems, await engine.count()) == ([], 3)
+
+
+async def test_nothing_of_it_stays_in_the_file_of_a_sqlite_store(tmp_path, inbox):
+    drop(inbox, "secret")
+    job = Job("read", lambda: "secret", poller=Folder(inbox, tags={"who": "secret"}, **NOW))
+    async with Engine([job], store=tmp_path / "db") as engine:
+        await engine.drain()
+        await engine.erase(*await engine.items())
+    assert [name for name, content in files_in(tmp_path).items() if b"secret" in content] == []
+
+
+async def test_it_says_which_files_it_leaves(tmp_path, inbox):
+    drop(inbox, "taken")
+    drop(tmp_path, "other/in place")
+    jobs = [
+        Job("take", nothing, poller=Folder(inbox, **NOW)),
+        Job("leave", nothing, poller=Folder(tmp_path / "other", done=None, **NOW)),
+    ]
+    async with Engine(jobs, store=":memory:") as engine:
+        await engine.drain()
+        drop(inbox, "done/taken", "somebody else's")
+        left = {(await engine.erase(item)).left[0] for item in await engine.items()}
+        assert (await engine.drain()).done == 0
+    assert left == {"'taken', which was moved or changed in done", "'in place', which was left in place"}
+    assert set(filed_in(tmp_path)) == {"inbox/done/taken", "other/in place"}
+
+
+async def test_an_engine_finishes_what_a_client_cannot_reach(tmp_path, inbox):
+    drop(inbox, "a")
+    job = Job("read", lambda: "secret", poller=Folder(inbox, **NOW))
+    await Engine([job], store=tmp_path / "db").drain()
+    away = inbox.rename(tmp_path / "away")
+    async with Client(tmp_path / "db") as client:
+        with pytest.raises(FolderUnavailableError, match="will finish"):
+            await client.erase(*await client.items())
+        assert [item.data for item in await client.items()] == [None]
+    away.rename(inbox)
+    async with Engine([job], store=tmp_path / "db") as engine:
+        await engine.drain()
+        assert (await states(engine), filed_in(inbox)) == ([], {})
