@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 
 from faults.ledger import is_private
-from faults.people import retry
+from faults.operating import retry
 from jobflow import StateError
 
 #: The virtual seconds in which all work must end.

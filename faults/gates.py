@@ -7,7 +7,7 @@ from faults.disk import os_error
 from jobflow import StoreUnavailableError
 from jobflow.stores import Identity, Record
 
-_WRITES = {"add", "update", "exchange", "commit", "delete", "write_notes", "delete_notes"}
+_WRITES = {"add", "update", "exchange", "commit", "delete", "write_notes", "delete_notes", "rename"}
 
 
 class Gate:

@@ -21,6 +21,8 @@ class Ledger:
         # A whole copy whose record has been pruned is kept, since nothing shows that it is a second one.
         self.allows_doubles = scenario.keep_records is not None and scenario.layout != "below"
         self._expired = set()
+        self.erasable = {}  # the contents of each item that an operator has asked to erase
+        self.erased = set()  # those of the items for which the call has returned
         self.growing = {}  # the whole content of each file that is still being written
 
     def places(self):
@@ -31,8 +33,14 @@ class Ledger:
                 places[self.growing.get(file, file.content)].append(path)
         return places
 
+    def is_erasable(self, content, *items):
+        """Whether it belongs to one of these items, or to any."""
+        return any({content, content.rstrip()} & self.erasable[item] for item in items or self.erasable)
+
     def unlinked(self, path, file):
         content = self.growing.get(file, file.content)
+        if self.is_erasable(content):
+            return
         keeps = {"/done/": self._scenario.keep, "/failed/": self._scenario.keep_failed}
         keep = next((keep for folder, keep in keeps.items() if folder in path), None)
         # Where files have the same content, there is no telling whose time is up.
@@ -51,7 +59,7 @@ class Ledger:
     def check_nothing_is_lost(self):
         places = self.places()
         for content, count in self.owed.items():
-            if len(places[content]) < count:
+            if len(places[content]) < count and not self.is_erasable(content):
                 self._scheduler.fail("lost", repr(content))
 
     def check_at_rest(self):
@@ -60,7 +68,10 @@ class Ledger:
         for content, paths in self.places().items():
             if content in self.owed and len(paths) > self.owed[content] and not self.allows_doubles:
                 self._scheduler.fail("doubled", f"{content!r} at {paths}")
+            is_erased = any(self.is_erasable(content, item) for item in self.erased)
             for path in paths:
+                if is_erased and not path.startswith(("/taken", "/erp", "/received")):
+                    self._scheduler.fail("not erased", f"{content!r} at {path}")
                 if is_private(path) and not path.endswith("folder-id") and "another store" not in path:
                     self._scheduler.fail("hidden" if content in self.owed else "litter", path)
                 if "/done/" in path and content in self.owed and content not in self.handled | self.foreign:

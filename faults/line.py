@@ -65,7 +65,7 @@ class Line(World):
             deduplicate=False,
             arrivals=scenario.arrivals % 2,
             failure_rate=scenario.failure_rate / 3,
-            habits=scenario.habits & {"retry", "cancel", "hold", "squat"},
+            habits=scenario.habits & {"retry", "cancel", "hold", "squat", "claim", "work in bulk", "erase"},
             fault_rate=scenario.fault_rate / 3,
             aim=self.random.choice(["", "/erp", "/shared", ".output-", "update", "exchange"]),
         )
@@ -120,6 +120,7 @@ class Line(World):
         if broken := set(contents) - self._made - self.ledger.owed.keys():
             self.scheduler.fail("not whole", repr(broken))
         item.output("text").write_bytes(output := self._new("text"))
+        self.seen_by(item.parent or item.id).update(contents, [output])
         if self.random.random() < 0.3:
             process.block(self.random.uniform(0, 3))
         if not self.handlers.mended and self.random.random() < self.scenario.failure_rate:
@@ -260,5 +261,7 @@ class Line(World):
         may_repeat = self._erp.bucket or self.scenario.publishing == "link"
         for content in sorted(owed | self._received.keys()):
             count = self._received[content]
+            if self.ledger.is_erasable(content) and content not in owed:
+                continue
             if content not in owed or count == 0 or (count > 1 and not may_repeat):
                 self.scheduler.fail("delivered", f"{content!r} {count} times")

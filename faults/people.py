@@ -1,14 +1,12 @@
-"""Everyone but the engines: those who send files, the handlers, an operator, and users of the archives."""
+"""Everyone but the engines: those who send files, the handlers, and users of the archives."""
 
-import asyncio
 import itertools
 import json
-from contextlib import suppress
 from functools import partial
 
 from faults.disk import File
 from faults.ledger import is_private
-from jobflow import Client, Fail, Hold, NotFoundError, StateError, StoreUnavailableError
+from jobflow import Fail, Hold
 
 
 class Senders:
@@ -119,33 +117,6 @@ class Handlers:
         return contents[0].decode()
 
 
-async def operate(world, process):
-    """An operator, who retries, cancels and releases whatever they see."""
-    random, habits = world.random, world.scenario.habits
-    client = Client(world.store_for(process), clock=process.clock, patience=3)
-    while world.is_stormy:
-        await asyncio.sleep(random.choice([0, 0.5, 2, 4]))
-        with suppress(StateError, NotFoundError, StoreUnavailableError):
-            items = [item for item in await client.items() if item.state != "done"]
-            item = random.choice(items) if items else None
-            if item is None or not world.is_stormy:
-                continue
-            if item.state == "held" and random.random() < 0.6:
-                await client.release(item)
-            elif item.state in ("failed", "cancelled", "held") and "retry" in habits:
-                await retry(world, client, item)
-            elif item.ended_at is None and "cancel" in habits and random.random() < 0.5:
-                await client.cancel(item)
-
-
-async def retry(world, client, item):
-    asked = world.scheduler.now
-    await client.retry(item)
-    # With another filing of the same content, there is no telling whose file is being deleted.
-    for content in () if world.scenario.deduplicate else world.contents_of(item.id):
-        world.ledger.renewed[content] = max(asked, world.ledger.renewed[content])
-
-
 def meddle(world):
     """Someone uses `done` or `failed`: takes a file away, sends it again, or puts another in its place."""
     random, ledger, archive = world.random, world.ledger, world.archive_disk
@@ -170,7 +141,7 @@ def meddle(world):
         carry(archive, path, archive, f"/taken/{archive.tick()}")
         if habit == "swap":
             other = put_foreign(world, archive, path, len(file.content))
-            # A perfect look-alike, wherever jobflow might delete it or fetch it back.
+            # A perfect look-alike, wherever jobflow keeps a digest to tell it by.
             if "/failed/" in path or world.scenario.keep is not None:
                 other.modified = file.modified
     else:

@@ -66,6 +66,11 @@ class Scenario:
         habits |= {"drop again": 0.4, "swap": 0.2} if batch is None else {}
         habits |= {} if bucket else {"write slowly": 0.4, "write late": 0.25}
         habits |= {"another store": 0.1, "lose the store": 0.06}
+        habits |= {"claim": 0.6, "correct": 0.25, "work in bulk": 0.25, "erase": 0.3}
+        habits = {habit for habit, share in habits.items() if chance(share) and not in_place}
+        deduplicate = batch is None and not in_place and chance(0.15)
+        if deduplicate or habits & {"drop again", "lose the store"}:
+            habits -= {"erase"}  # a content would belong to several items
         ready = random.choice(["immediately", "immediately", "quiet", "marker"])
         return cls(
             bucket=bucket,
@@ -75,7 +80,7 @@ class Scenario:
             in_place=in_place,
             ready="immediately" if in_place else ready,
             batch=None if in_place else batch,
-            deduplicate=batch is None and not in_place and chance(0.15),
+            deduplicate=deduplicate,
             keep=random.choice([0, 10, 25]) if chance(0.25) and not in_place else None,
             keep_failed=random.choice([4, 12, 25]) if chance(0.3) and not in_place else None,
             keep_records=1 if chance(0.15) and not in_place else None,
@@ -84,7 +89,7 @@ class Scenario:
             arrivals=random.randint(1, 4),
             names=random.randint(1, 2),
             failure_rate=random.choice([0, 0.5, 0.9, 0.9]),
-            habits=frozenset(h for h, share in habits.items() if chance(share) and not in_place),
+            habits=frozenset(habits),
             faults=tuple(fault for fault in FAULTS if chance(0.7 if fault == "pause" else 0.4)) or ("kill",),
             fault_count=random.choice([1, 2, 3, 5, 8]),
             fault_rate=random.choice([0.01, 0.03, 0.08]),

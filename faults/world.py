@@ -11,7 +11,8 @@ from faults import checks
 from faults.disk import Disk, MountedDisk
 from faults.gates import Gate, gated_store
 from faults.ledger import Ledger
-from faults.people import Handlers, Senders, meddle, operate, put_foreign
+from faults.operating import operate
+from faults.people import Handlers, Senders, meddle, put_foreign
 from faults.scenario import LAYOUTS, Scenario
 from faults.scheduler import Process, Scheduler
 from jobflow import Engine, Job, Registry, RetryPolicy, StoreUnavailableError
