@@ -67,6 +67,11 @@ def _flow() -> dict[str, list[Row]]:
     return cases
 
 
+def _search(store: str) -> Row:
+    side = Side("jobflow", "search.pages", {"n": MILLION}, postgres=store == "PostgreSQL")
+    return Row(f"{store}, the slowest search of 1,000,000 records", "ms", " ms", side, target="< 50")
+
+
 def _postgres() -> dict[str, list[Row]]:
     def pair(trial: str, n: int, mine: list[Any], theirs: list[Any]) -> tuple[Side, Side]:
         return (
@@ -208,6 +213,7 @@ CASES = {
     "import": _imports(),
     "million": _million("SQLite"),
     "postgres-million": _million("PostgreSQL"),
+    "search": [_search("SQLite"), _search("PostgreSQL")],
     **_backlog(),
     "stalls": _stalls(),
     "idle-folders": [_idle("50 folders", "idle_folders", folders=50)],
