@@ -65,8 +65,9 @@ def tests(session: nox.Session) -> None:
 
 @nox.session(python=OTHER_PYTHONS, default=False)
 def everywhere(session: nox.Session) -> None:
-    """Every test on the other Pythons too."""
-    tests(session)
+    """Every test on the other Pythons too, but for those in a browser."""
+    install(session, "test")
+    session.run("pytest", *PARALLEL, "-m", "not browser", *session.posargs)
 
 
 @nox.session(default=False)
