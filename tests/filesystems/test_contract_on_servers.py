@@ -28,3 +28,20 @@ class TestFtp(PlaceContract):
     def place(self, request, make_ftp_server):
         server = make_ftp_server(request.param)
         return locate(server.url, storage_options=server.storage_options)
+
+
+class TestVsftpd(PlaceContract):
+    publishes = sets_modes = sets_times = False
+
+    @pytest.fixture
+    def place(self, vsftpd_server):
+        return locate(vsftpd_server.url)
+
+
+class TestSmb(PlaceContract):
+    sets_modes = False
+    awkward_names = (*PlaceContract.awkward_names, "two\nlines", "..\\back", "a.")
+
+    @pytest.fixture
+    def place(self, smb_server):
+        return locate(smb_server.url, storage_options=smb_server.storage_options)

@@ -1,4 +1,3 @@
-import errno
 import io
 import threading
 
@@ -115,37 +114,6 @@ def test_a_backend_that_hangs_times_out_holds_one_thread_and_recovers():
     assert calls == ["in"]
     answer.set()
     assert fs.list("in") == []
-
-
-def test_the_habits_of_smb_are_absorbed():
-    class SmbError(OSError):
-        pass
-
-    class Smb(PlainStore):
-        protocol = "smb"
-        vanishing = True
-
-        def ls(self, path, detail=True, **_):
-            if self.vanishing:
-                self.vanishing = False
-                raise SmbError(errno.ENOENT, "an entry vanished")
-            return [
-                info | {"name": info["name"] + "/" * (info["type"] != "file")} for info in super().ls(path)
-            ]
-
-        def mv(self, source, target):
-            if target in self.files:
-                raise SmbError(errno.EEXIST, "name collision")
-            self.files[target] = self.files.pop(source)
-
-    share = Smb()
-    share.files |= {"in/a": b"a", "in/sub/b": b"b"}
-    fs = locate("in", share).filesystem
-    assert [entry[:2] for entry in fs.list("in")] == [("a", "file"), ("sub", "folder")]
-    with pytest.raises(FileExistsError):
-        fs.publish("in/a", "in/sub/b")
-    fs.publish("in/a", "in/sub/a")
-    assert share.files == {"in/sub/a": b"a", "in/sub/b": b"b"}
 
 
 def test_another_scheme_connects_on_first_use_and_its_errors_hold_no_secret():

@@ -35,6 +35,8 @@ def contents(server, shelf):
 async def test_each_name_is_read_filed_and_deleted_as_itself(server):
     names = ["scan[1].txt", "scan1.txt", "what?.txt", "a*b.txt", "zwei Wörter #%20.txt"]
     bystanders = dict.fromkeys(["whatX.txt", "aXb.txt", "done/scan1.txt", "done/whatY.txt"], b"not ours")
+    if server.url.startswith("smb"):  # Samba shows the others under names of its own
+        names = [name for name in names if not {"?", "*"} & set(name)]
     for name, content in ({name: name.encode() for name in names} | bystanders).items():
         server.put(name, content)
     folder = folder_on(server, Quiet(0.05), ignore="*X*.txt", keep=0)

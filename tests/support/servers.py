@@ -1,7 +1,7 @@
-"""Real S3, SFTP, FTP and FTPS servers on loopback, as pytest fixtures.
+"""Real S3, SMB, SFTP, FTP and FTPS servers on loopback, as pytest fixtures.
 
-`s3_server`, `sftp_server`, `ftp_server` and `ftps_server` each give an empty folder on a running server, and
-`server` gives each of them in turn. All have:
+`s3_server`, `smb_server`, `sftp_server`, `ftp_server`, `ftps_server` and `vsftpd_server` each give an empty
+folder on a running server, and `server` gives each of them in turn. All have:
 
     url, storage_options            what a Folder needs; the options are JSON
     put(name, content), read(name), remove(name), names(), files()
@@ -21,6 +21,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import uuid
@@ -125,7 +126,7 @@ def _family(pid):
 
 
 class DiskServer:
-    """A folder of this machine, `root`, as an SFTP or FTP server shows it."""
+    """A folder of this machine, `root`, as a server shows it."""
 
     def __init__(self, daemon, root, url, storage_options):
         self.root, self.url, self.storage_options = root, url, storage_options
@@ -352,6 +353,78 @@ def ftps_server(make_ftp_server):
     return make_ftp_server("ftps")
 
 
-@pytest.fixture(params=["s3", "sftp", "ftp", "ftps"])
+def _program(name, package):
+    path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+    require(path and os.geteuid() == 0, f"Debian's {package}, for root to run,")
+    return path
+
+
+@pytest.fixture(scope="session")
+def _vsftpd():
+    vsftpd = _program("vsftpd", "vsftpd")
+    with tempfile.TemporaryDirectory() as name:  # where its unprivileged user can get to
+        folder = Path(name)
+        folder.chmod(0o755)
+        (folder / "empty").mkdir()
+        settings = dict.fromkeys(["listen", "anonymous_enable", "write_enable"], "YES")
+        settings |= {f"anon_{right}_enable": "YES" for right in ("upload", "mkdir_write", "other_write")}
+        settings |= {"anon_world_readable_only": "NO", "seccomp_sandbox": "NO", "anon_umask": "022"}
+        settings |= {
+            "listen_address": "127.0.0.1",
+            "anon_root": folder,
+            "secure_chroot_dir": folder / "empty",
+        }
+        (folder / "config").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+        daemon = Daemon(folder, lambda port: [vsftpd, folder / "config", f"-olisten_port={port}"])
+        yield daemon
+        daemon.close()
+
+
+@pytest.fixture
+def vsftpd_server(_vsftpd):
+    path = f"{uuid.uuid4().hex[:12]}/inbox"
+    url = f"ftp://anonymous@127.0.0.1:{_vsftpd.port}/{path}"
+    umask = os.umask(0)  # its user must be able to change whatever a test makes
+    server = DiskServer(_vsftpd, _vsftpd.folder / path, url, {})
+    yield server
+    os.umask(umask)
+    server.tidy()
+
+
+@pytest.fixture(scope="session")
+def _samba():
+    smbd, pdbedit = _program("smbd", "samba"), _program("pdbedit", "samba")
+    require(importlib.util.find_spec("smbprotocol"), "smbprotocol")
+    with tempfile.TemporaryDirectory() as name:  # with a path that is short enough for its sockets
+        folder = Path(name)
+        folder.chmod(0o755)
+        config = ["[global]", "interfaces = 127.0.0.1", "bind interfaces only = yes", "load printers = no"]
+        config += [f"{kind} directory = {folder}" for kind in ("lock", "state", "cache", "pid")]
+        config += [f"private dir = {folder}", f"ncalrpc dir = {folder}/rpc", f"log file = {folder}/log"]
+        for share in ("scans", "archive"):
+            (folder / share).mkdir()
+            config += [f"[{share}]", f"path = {folder / share}", "read only = no"]
+        (folder / "config").write_text("\n".join(config))
+        for user in ("root", "daemon"):
+            command = [pdbedit, "-s", folder / "config", "-a", "-t", "-u", user]
+            subprocess.run(command, input=f"{PASSWORD}\n" * 2, text=True, check=True, capture_output=True)
+        # In a session of its own, since it signals its whole process group when it ends.
+        daemon = Daemon(folder, lambda port: [smbd, "-F", "-s", folder / "config", "-p", port])
+        yield daemon
+        daemon.close()
+
+
+@pytest.fixture
+def smb_server(_samba):
+    """Also has `archive`, the folder of a second share. The account "daemon" may only read."""
+    path = f"scans/{uuid.uuid4().hex[:12]}/inbox"
+    url = f"smb://root@127.0.0.1:{_samba.port}/{path}"
+    server = DiskServer(_samba, _samba.folder / path, url, {"password": PASSWORD})
+    server.archive = _samba.folder / "archive"
+    yield server
+    server.tidy()
+
+
+@pytest.fixture(params=["s3", "smb", "sftp", "ftps", "vsftpd"])
 def server(request):
     return request.getfixturevalue(f"{request.param}_server")

@@ -140,7 +140,7 @@ class FileAvailable(Condition):
             return True
         if not search.witness and context.clock.monotonic() < search.repeat_at:
             return False
-        polled = frozenset(filter(None, (view.root.path_to(taker.root) for taker in takers.values())))
+        polled = view.excluded((), (taker.root for taker in takers.values()))
         try:
             entries = list(view.entries(excluded | polled, lambda _folder, _error: None))
         except FileNotFoundError:

@@ -95,7 +95,7 @@ def _place(target: Location, source: Destination, root: Place) -> Place:
     if place.origin != root.origin:
         return place
     # The same filesystem object, so that filing can be a rename.
-    return Place(root.filesystem, place.path, root.origin)
+    return attrs.evolve(place, filesystem=root.filesystem)
 
 
 def _server(url: str) -> tuple[str, str]:

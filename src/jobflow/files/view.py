@@ -34,7 +34,7 @@ class FolderView:
     def excluded(self, views: Iterable["FolderView"], ours: Iterable[Place] = ()) -> frozenset[str]:
         """The subfolders that these views, and this one, file into, and any other places that are ours."""
         paths = map(self.root.path_to, (*ours, *(place for view in (self, *views) for place in view.outputs)))
-        return frozenset(filter(None, paths))
+        return frozenset(map(self.root.compared, filter(None, paths)))
 
     def reaches(self, place: Place, excluded: frozenset[str], below: str = "") -> bool:
         """Whether files that lie directly in that place, or in a folder `below` it, are looked at."""
@@ -47,7 +47,9 @@ class FolderView:
         return all(self._enters("/".join(parts[: n + 1]), excluded) for n in range(len(parts)))
 
     def _enters(self, folder: str, excluded: frozenset[str]) -> bool:
-        return self.recursive and folder not in excluded and not self.ignores(leaf(folder))
+        return (
+            self.recursive and self.root.compared(folder) not in excluded and not self.ignores(leaf(folder))
+        )
 
     def entries(
         self,

@@ -244,18 +244,6 @@ class FsspecAdapter:
         return outcome.result()
 
 
-class SmbAdapter(FsspecAdapter):
-    """SMB's `mv` is a true rename, and never replaces."""
-
-    renames = True
-
-    def move(self, source: str, target: str, expected: Entry | None = None) -> None:
-        self._call("mv", source, self._spelled(target))
-
-    def publish(self, source: str, target: str) -> None:
-        self.move(source, target)
-
-
 def _is_expected(found: Entry, expected: Entry) -> bool:
     """Whether this is that version, and not even a later upload of the same content."""
     # Of `ls` and `info`, one may give no time, or only whole seconds.

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 _SECRET_OPTION = re.compile(r"pass|secret|token|key$|key_id|credential|connection_string|auth|acct", re.I)
 _LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]+@")
-_TELLING_ERRNOS = (errno.ENOENT, errno.EEXIST, errno.EXDEV, errno.ENOTEMPTY, errno.ENOSPC)
+_TELLING_ERRNOS = (errno.ENOENT, errno.EEXIST, errno.EXDEV, errno.ENOTEMPTY, errno.ENOSPC, errno.EBUSY)
 _PLAIN_MODULES = ("builtins", "io", FileChangedError.__module__)
 
 
@@ -81,7 +81,7 @@ class Guard:
     def _cleaned(self, error: Exception) -> OSError:
         if not isinstance(error, OSError):
             return OSError(f"{self._origin}: {type(error).__name__}: {self._masked(str(error))}")
-        # smbprotocol sets errno on a class of its own. The numbers of ssl and socket mean other things.
+        # A library may set errno on a class of its own. The numbers of ssl and socket mean other things.
         if error.errno in _TELLING_ERRNOS and type(error).__module__ not in ("ssl", "socket"):
             return OSError(
                 error.errno,

@@ -8,7 +8,7 @@ from typing import Any
 import fsspec
 from fsspec.implementations import cached, dirfs, local, memory
 
-from jobflow.files.systems.adapter import FsspecAdapter, SmbAdapter, protocols
+from jobflow.files.systems.adapter import FsspecAdapter, protocols
 from jobflow.files.systems.in_process import DiskAdapter, MemoryAdapter
 from jobflow.files.systems.local import LocalFileSystem
 from jobflow.files.systems.options import check_names, split_url, take_timeout
@@ -41,12 +41,14 @@ def on_fsspec(fs: Any, location: str, options: dict[str, Any]) -> Place:
         from jobflow.files.systems import ftp
 
         return ftp.on_instance(base, posixpath.join(root, path), options)
+    if _is_a(base, "fsspec.implementations.smb.SMBFileSystem"):
+        from jobflow.files.systems import smb
+
+        return smb.on_instance(base, posixpath.join(root, path), options)
 
     check_names(options, ["timeout"], "A filesystem that is already made")
     origin = f"{protocols(base)[0]}://{getattr(base, 'host', '')}" + (f"{root}/" if root else "")
-    adapter = _adapter_for(type(base))(
-        lambda: fs, type(base), origin, base.storage_options, take_timeout(options)
-    )
+    adapter = FsspecAdapter(lambda: fs, type(base), origin, base.storage_options, take_timeout(options))
     return Place(adapter, path, origin)
 
 
@@ -59,7 +61,7 @@ def at_other_url(scheme: str, rest: str, options: dict[str, Any]) -> Place:
     except ValueError:
         hint = did_you_mean(scheme, [*fsspec.available_protocols(), "ftps"])
         raise ConfigError(
-            f"{scheme}:// is not a known kind of location. Use a path, s3://, sftp://, ftp:// or ftps://.{hint}"
+            f"{scheme}:// is not a known kind of location. Use a path, s3://, smb://, sftp://, ftp:// or ftps://.{hint}"
         ) from None
     except ImportError as error:
         raise ConfigError(f"{scheme}:// needs a package that is not installed: {error}") from None
@@ -70,7 +72,7 @@ def at_other_url(scheme: str, rest: str, options: dict[str, Any]) -> Place:
     path = _without_login(kind._strip_protocol(url))
     origin = f"{protocols(kind)[0]}://{parts.host if path.startswith('/') else ''}"
     secrets = parts.options | settings
-    adapter = _adapter_for(kind)(
+    adapter = FsspecAdapter(
         lambda: kind(**settings, skip_instance_cache=True), kind, origin, secrets, timeout
     )
     return Place(adapter, path, origin)
@@ -129,10 +131,6 @@ def _in_process(fs: Any, base: Any, root: str, path: str) -> Place:
     if type(fs) is local.LocalFileSystem:
         return Place(LocalFileSystem(), path)
     return Place(DiskAdapter(fs, base, root, f"file://{root}"), path, root)
-
-
-def _adapter_for(kind: type) -> type[FsspecAdapter]:
-    return SmbAdapter if "smb" in protocols(kind) else FsspecAdapter
 
 
 def _is_a(fs: object, class_name: str) -> bool:

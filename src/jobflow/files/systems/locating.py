@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
+from jobflow.files.systems import windows
 from jobflow.files.systems.local import LocalFileSystem
 from jobflow.files.systems.options import check_names, split_url
 from jobflow.files.systems.place import Place
@@ -14,7 +15,7 @@ from jobflow.values.errors import ConfigError, missing_extra
 
 _URL = re.compile(r"\s*([a-z][\w+.-]+)://(.*)", re.I | re.S)  # one letter would be a Windows drive
 _CHAINED_URL = re.compile(r"\s*(\w+::)+\w+://")
-_FLATTENED_URL = re.compile(r"(s3a?|sftp|ssh|ftps?|memory):[/\\]", re.I)
+_FLATTENED_URL = re.compile(r"(s3a?|sftp|ssh|ftps?|smb|memory):[/\\]", re.I)
 _MEMBERS = [name for name in vars(FileSystem) if not name.startswith("_")]
 
 
@@ -84,7 +85,8 @@ def _text(location: object, *, may_be_empty: bool) -> str:
 
 def _on_disk(path: str, options: Mapping[str, Any]) -> Place:
     check_names(options, (), "A local folder")
-    return Place(LocalFileSystem(), os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/"))
+    path = os.path.abspath(os.path.expanduser(path))
+    return Place(LocalFileSystem(), windows.portable(path) if os.name == "nt" else path)
 
 
 def _at_url(scheme: str, rest: str, options: dict[str, Any]) -> Place:
@@ -102,6 +104,11 @@ def _at_url(scheme: str, rest: str, options: dict[str, Any]) -> Place:
         from jobflow.files.systems import sftp
 
         return sftp.at_url(split_url(scheme, rest, options))
+    if scheme == "smb":
+        _require("smbprotocol", extra="smb")
+        from jobflow.files.systems import smb
+
+        return smb.at_url(split_url(scheme, rest, options))
     if scheme in ("ftp", "ftps"):
         from jobflow.files.systems import ftp
 

@@ -2,11 +2,13 @@
 
 import os
 import posixpath
+from contextlib import suppress
 from functools import cached_property
 from threading import Thread
 
 import attrs
 
+from jobflow.files.systems import windows
 from jobflow.protocols.filesystem import FileSystem
 from jobflow.values.errors import ConfigError
 
@@ -18,6 +20,8 @@ def normalised(path: str) -> str:
     path = posixpath.normpath(path)
     if os.name != "nt":  # where two slashes start the name of a share
         path = path.replace("//", "/")
+    elif path[1:] == ":":  # without its slash, that is the current folder on the drive
+        path += "/"
     return "" if path == "." else path
 
 
@@ -29,6 +33,8 @@ class Place:
     path: str = attrs.field(converter=normalised)
     #: What stands before the path in the address, such as `sftp://host`. Nothing for local disk.
     origin: str = ""
+    #: Whether a server takes `Done` for `done`. For local disk that is looked up.
+    caseless: bool = attrs.field(default=False, kw_only=True)
     #: Names the place in messages and records. It holds no password or key.
     address: str = attrs.field(init=False)
 
@@ -42,30 +48,52 @@ class Place:
         path = posixpath.join(self.path, step)
         if self.origin and normalised(path.lstrip("/")).partition("/")[0] == "..":
             raise ConfigError(f"{step!r} leads from {self} out of its filesystem. Use fewer '..'.")
-        return Place(self.filesystem, path, self.origin)
+        return attrs.evolve(self, path=path)
 
     @cached_property
-    def real_address(self) -> str:
-        """The address with its links resolved, as they are when it is first asked for."""
+    def _resolved(self) -> tuple[str, bool]:
+        """The address with its links resolved, and whether case counts for nothing, as they are at first."""
         if self.origin:
-            return self.address
+            return self.address, self.caseless
         # In a thread that can be left behind, since a mount that hangs must not stop the host.
-        resolved = [self.path]
-        thread = Thread(target=lambda: resolved.append(os.path.realpath(self.path)), daemon=True)
+        resolved = [(self.path, False)]
+        thread = Thread(target=lambda: resolved.append(_on_disk(self.path)), daemon=True)
         thread.start()
         thread.join(_RESOLVE_TIMEOUT)
-        return resolved[-1].replace(os.sep, "/")
+        return resolved[-1]
+
+    @property
+    def real_address(self) -> str:
+        return self._resolved[0]
+
+    def compared(self, path: str) -> str:
+        """The form in which paths in this place are compared."""
+        return path.casefold() if self._resolved[1] else path
 
     def path_to(self, place: "Place") -> str | None:
         """The path from here down to a place: empty for this one, and None if it is not below."""
-        prefix, theirs = f"{self.real_address.rstrip('/')}/", f"{place.real_address.rstrip('/')}/"
-        return theirs[len(prefix) : -1] if theirs.startswith(prefix) else None
+        ours, theirs = (each.real_address.rstrip("/").split("/") for each in (self, place))
+        is_below = self.compared("/".join(ours)) == self.compared("/".join(theirs[: len(ours)]))
+        return "/".join(theirs[len(ours) :]) if is_below else None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Place) and self.real_address == other.real_address
+        return isinstance(other, Place) and self.path_to(other) == ""
 
     def __hash__(self) -> int:
-        return hash(self.real_address)
+        return hash(self.real_address.casefold())
 
     def __repr__(self) -> str:
         return self.address
+
+
+def _on_disk(path: str) -> tuple[str, bool]:
+    if os.name == "nt":
+        return windows.portable(os.path.realpath(windows.extended(path))), True
+    real = os.path.realpath(path)
+    folder, name = os.path.split(real)
+    other = os.path.join(folder, name.swapcase())
+    # Not by inode, which shares do not keep: a spelling that is there although it is not listed.
+    caseless = False
+    with suppress(OSError):
+        caseless = os.path.lexists(other) and not {name, name.swapcase()} <= {*os.listdir(folder)}
+    return real, caseless

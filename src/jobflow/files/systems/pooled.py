@@ -1,4 +1,4 @@
-"""A `FileSystem` over connections that each serve one caller at a time, as in SFTP and FTP."""
+"""A `FileSystem` over connections that each serve one caller at a time, as in SFTP, FTP and SMB."""
 
 import errno
 import io
@@ -103,7 +103,7 @@ class PooledFileSystem:
         def make(session: ServerSession) -> None:
             try:
                 session.make_folder(normalised(folder))
-            except OSError:  # neither protocol has an answer for "it is there already"
+            except OSError:  # SFTP and FTP have no answer for "it is there already"
                 if session.closed:
                     raise
                 found = session.stat(normalised(folder))
@@ -129,7 +129,7 @@ class PooledFileSystem:
         def remove(session: ServerSession) -> bool:
             try:
                 session.remove_folder(normalised(folder))
-            except OSError:  # nor has either an answer for "it is not empty"
+            except OSError:  # nor for "it is not empty"
                 if session.closed or not session.list(normalised(folder)):
                     raise
                 return False
@@ -140,7 +140,7 @@ class PooledFileSystem:
         return False
 
     def sync(self, paths: Collection[str]) -> None:
-        """Neither protocol can sync a folder, and `write` has synced its file where the server can."""
+        """None of them can sync a folder, and `write` has synced its file where the server can."""
 
     def copy_metadata(self, path: str, like: Entry) -> None:
         self._look(lambda session: session.copy_metadata(normalised(path), like))
