@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from contextlib import asynccontextmanager
 
 import pytest
-from support.flows import nothing, problems, states
+from support.flows import drop, nothing, problems, states
 
 from jobflow import (
     Breaker,
@@ -15,13 +15,16 @@ from jobflow import (
     Hold,
     Job,
     Lane,
+    Part,
     Pause,
     Retry,
     RetryPolicy,
+    Split,
     check,
     load_jobs,
     stores,
 )
+from jobflow.pollers import Folder, Immediately
 from jobflow.schedules import Always, Every
 from jobflow.stores import SQLiteStore, copy_store
 
@@ -314,3 +317,43 @@ async def test_all_of_it_works_in_toml_and_in_stored_jobs(tmp_path):
         await engine.submit_many("book", range(2), tags={"supplier": "a"})
         await engine.drain()
         assert await states(engine) == ["held", "waiting"]
+
+
+async def test_a_waiting_duplicate_holds_up_no_line(store, inbox):
+    folder = Folder(inbox, deduplicate=True, tags={"to": 1}, ready=Immediately())
+    jobs = [Job("book", nothing, poller=folder, ordered_by="to", then="check"), Job.manual("check")]
+    async with Engine(jobs, store=store) as engine:
+        for name, content in {"a": "same", "b": "same", "c": "other"}.items():
+            drop(inbox, name, content)
+            await engine.drain()
+        original = await engine.move((await engine.items())[0], "book")
+        await engine.drain()
+        assert await states(engine) == ["held", "waiting", "held"]
+        await engine.cancel(original)
+        await engine.drain()
+        assert await states(engine) == ["cancelled", "held", "held"]
+
+
+async def test_a_held_part_that_holds_up_a_line_is_a_problem(store):
+    jobs = [Job("split", lambda: Split([Part()], to="check"), ordered_by="to"), Job.manual("check")]
+    async with Engine(jobs, store=store) as engine:
+        first, _ = await engine.submit_many("split", range(2), tags={"to": 1})
+        await engine.drain()
+        assert f"wait for item {first.id}, which has a held part" in await problems(engine)
+
+
+async def test_a_breaker_that_is_removed_while_open_lets_its_items_go(store, clock):
+    def book():
+        raise OSError("down")
+
+    settings = {"store": store, "clock": clock, "lease": "1d"}
+    async with Engine([Job("book", book, breaker=Breaker(failures=2, pause="1h"))], **settings) as engine:
+        await engine.submit_many("book", range(5))
+        await clock.advance("1m")
+    async with Engine([Job("book", nothing)], **settings) as engine:
+        await clock.advance("1m")
+        assert await states(engine) == ["done"] * 5
+
+
+def test_a_pause_of_no_time_does_not_spin():
+    assert Pause("0").delay.total_seconds() == 1

@@ -1,10 +1,24 @@
 """`erase`. The fault simulator has its crashes."""
 
+import os
+from functools import partial
+
 import pytest
 from support import heavy
 from support.flows import drop, filed_in, files_in, nothing, states
 
-from jobflow import Client, Engine, Fail, FolderUnavailableError, Hold, Job, NotFoundError
+from jobflow import (
+    Client,
+    Engine,
+    Fail,
+    FolderUnavailableError,
+    Hold,
+    Job,
+    NotFoundError,
+    Part,
+    Split,
+    StateError,
+)
 from jobflow.pollers import Folder, Immediately
 
 NOW = {"ready": Immediately()}
@@ -75,3 +89,58 @@ async def test_an_engine_finishes_what_a_client_cannot_reach(tmp_path, inbox):
     async with Engine([job], store=tmp_path / "db") as engine:
         await engine.drain()
         assert (await states(engine), filed_in(inbox)) == ([], {})
+
+
+def split_in_two():
+    return Split([Part(n, files={"page": b"secret"}) for n in range(2)], to="check")
+
+
+async def test_parts_that_ended_long_before_their_parent_are_reached(store, inbox, clock):
+    drop(inbox, "a")
+    jobs = [Job("split", split_in_two, poller=Folder(inbox, **NOW), then="approve"), Job("check", nothing)]
+    engine = partial(Engine, [*jobs, Job.manual("approve")], store=store, clock=clock)
+    await engine().drain()
+    await clock.advance("20d")
+    async with engine() as running:
+        parent = await running.release((await running.items())[0])
+        await running.drain()
+    await clock.advance("20d")
+    async with engine() as running:
+        await running.drain()
+        assert len((await running.erase(parent)).items) == 3
+    assert filed_in(inbox / "done") == {}
+
+
+async def test_a_later_file_of_that_name_in_another_done_does_not_save_it(tmp_path, inbox):
+    async with Engine([Job("a", nothing, poller=Folder(inbox, **NOW))], store=tmp_path / "db") as engine:
+        item = await engine.submit("a", files={"scan": b"secret"})
+        await engine.drain()
+        drop(inbox, "scan", "another")
+        await engine.drain()
+        await engine.erase(item)
+    assert [path.read_text() for path in tmp_path.rglob("scan")] == ["another"]
+
+
+async def test_an_output_that_was_touched_is_named_and_stops_a_move(inbox):
+    drop(inbox, "a")
+    job = Job("read", lambda item: item.output("text").write_text("x"), poller=Folder(inbox, **NOW))
+    async with Engine([job], store=":memory:") as engine:
+        await engine.drain()
+        os.utime(inbox / "done/text", (1e9, 1e9))
+        [item] = await engine.items()
+        with pytest.raises(StateError, match="'text' is no longer where it was filed"):
+            await engine.move(item, job)
+        assert (await engine.erase(item)).left[0] == "'text', which was moved or changed in done"
+
+
+@pytest.mark.parametrize("then", [None, "check"])
+async def test_a_parent_does_not_go_on_without_an_erased_part(tmp_path, then):
+    jobs = [Job("split", split_in_two, then=then), Job.manual("check")]
+    async with Engine(jobs, store=tmp_path / "db") as engine:
+        parent = await engine.submit("split")
+        await engine.drain()
+        first, second = await engine.items(parent=parent)
+        await engine.erase(second)
+        await engine.release(first)
+        await engine.drain()
+        assert (await engine.item(parent)).error.startswith("1 of its parts were erased")

@@ -1,5 +1,6 @@
 """`formerly`."""
 
+import anyio
 import pytest
 from support import heavy
 from support.flows import drop, filed_in, nothing, states
@@ -97,3 +98,38 @@ async def test_a_new_job_under_an_old_name_starts_afresh(tmp_path):
 async def test_two_jobs_cannot_share_a_name():
     with pytest.raises(ConfigError, match="by way of formerly"):
         await Engine([Job("a", nothing), Job("b", nothing, formerly="a")], store=":memory:").drain()
+
+
+async def test_an_ordered_job_keeps_its_order_and_its_alert(store, clock):
+    ran, alerts = [], []
+
+    def engine(name, run=None, **formerly):
+        book = Job(name, lambda item: ran.append(item.data), ordered_by="to", overdue="1m", **formerly)
+        jobs = [Job.manual("check", then=name), book, Job("alert", alerts.append)]
+        return Engine(jobs, store=store, clock=clock, run=run, on_alert="alert", lease="1d")
+
+    async with engine("old", run=["alert"]) as old:
+        for item in reversed(await old.submit_many("check", range(4), tags={"to": 1})):
+            await old.release(item)
+        await clock.advance("2m")
+    async with engine("new", run=["alert"], formerly="old"):
+        await clock.advance("2m")
+    await engine("new", formerly="old").drain()
+    assert (ran, len(alerts)) == ([3, 2, 1, 0], 1)
+
+
+async def test_an_attempt_of_the_old_code_ends_first_and_counts(tmp_path):
+    ran, has_begun = [], anyio.Event()
+
+    async def book(item):
+        ran.append((item.job, item.data))
+        has_begun.set()
+        while item.job == "old" and "new" not in (await old.status()).jobs:
+            await anyio.sleep(0.05)
+
+    async with Engine([Job("old", book)], store=tmp_path / "db") as old:
+        await old.submit("old", 1)
+        await has_begun.wait()
+        async with Engine([Job("new", book, formerly="old")], store=tmp_path / "db") as new:
+            await new.drain()
+            assert (ran, await states(new)) == ([("old", 1)], ["done"])

@@ -6,7 +6,7 @@ import anyio
 import pytest
 from support.flows import drop, filed_in, nothing, problems, states
 
-from jobflow import Client, ConfigError, Engine, Fail, Hold, Job, StateError, events
+from jobflow import Client, ConfigError, Engine, Fail, Hold, Job, NotFoundError, StateError, events
 from jobflow.pollers import Folder, Immediately
 
 
@@ -144,7 +144,7 @@ async def test_a_claim_gives_the_best_item_lapses_and_can_be_extended_or_given_b
             "a",
             first.claimed_until,
         )
-        assert "release would send it to 'book', and retry would leave it here" in str(
+        assert "release would send it to 'book', and a retry would leave it here" in str(
             await engine.explain(first)
         )
         for other in ("b", None):
@@ -199,3 +199,21 @@ async def test_after_a_restore_status_names_the_items_whose_files_have_moved_on(
         for item in (held, waiting):
             await engine.cancel(item)
         assert (await engine.drain()).problems == []
+
+
+async def test_a_claim_is_for_one_hold_and_outlasts_a_retry():
+    async with Engine(
+        [Job.manual("check", then="approve"), Job.manual("approve")], store=":memory:"
+    ) as engine:
+        await engine.submit("check")
+        item = await engine.claim("check", by="a")
+        await engine.retry(item, by="b", data="corrected")
+        assert await engine.claim("check", by="b") is None
+        with pytest.raises(StateError, match="already retried by b"):
+            await engine.release(item, by="a")
+        await engine.release(item.id, by="a")
+        with pytest.raises(StateError, match="now held in 'approve'"):
+            await engine.extend_claim(item, by="a")
+        for call in (engine.claim("chek", by="a"), engine.retry_all("chek", "failed")):
+            with pytest.raises(NotFoundError, match="Did you mean 'check'"):
+                await call

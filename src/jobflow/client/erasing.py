@@ -22,7 +22,9 @@ from jobflow.values.errors import ConfigError, FolderUnavailableError
 
 _BEYOND_REACH = (
     "copies that were delivered, or that handlers and people made",
+    "other items: its duplicates with their files, and alerts that quote its error",
     "backups, logs, and the database's own log files until it reuses them",
+    "after a restore, files that were filed since the backup",
     "the source, such as a message in a mailbox, and the key or digest that keeps it from being taken again",
 )
 #: How often in a row the files may be found in another engine's hands.
@@ -47,9 +49,9 @@ async def erase(session: Session, item: str | Item, by: str | None, reason: str 
         files = FileSet.of(member) if member.files else FileSet("", ())
         in_place = files.left if files.unique else files.refs
         left += [f"{ref.name!r}, which was left in place" for ref in in_place]
-        if member.file_state == FileState.FILED:
+        if member.file_state in (FileState.QUEUED, FileState.SETTLING, FileState.FILED):
             left += [
-                f"{name!r}, which was moved or changed in {files.archive}"
+                f"{name!r}, which was moved or changed in {files.archive or 'the queue folder'}"
                 for name in await session.missing_files(member)
             ]
     trace = Trace(record.job, session.clock.time(), by, reason)

@@ -214,7 +214,7 @@ def _held_wait(overview: Overview, record: Record) -> Wait:
         release = f"send it to {then!r}" if then else "end it as done"
     retry = "leave it here" if entry and entry.manual else f"run {record.job!r} again"
     detail = f"is held until a person releases it: {record.reason}. "
-    detail += f"release would {release}, and retry would {retry}"
+    detail += f"A release would {release}, and a retry would {retry}"
     return (
         Wait("held", f"{detail}. {clerk!r} has claimed it", record.deadline, clerk)
         if clerk

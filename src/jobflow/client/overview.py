@@ -12,7 +12,7 @@ from jobflow.model.gate import Gate
 from jobflow.model.item import UNFINISHED
 from jobflow.model.notes import Alert, JobEntry, Position
 from jobflow.model.reports import PollReport, Profile, Report, Wait
-from jobflow.protocols.store import Lease, Record, Tally, Where
+from jobflow.protocols.store import Lease, Record, Store, Tally, Where
 from jobflow.state.scopes import ALERTS, GATES, LOCKS, POSITIONS, PROFILES, REPORTS
 
 #: How many of a job's failures, and of its values that wait for a person, `status` names.
@@ -39,7 +39,7 @@ class Overview:
     deserted: Collection[str]  # the others, if items still need the folders that they took files into
     gates: Mapping[str, Gate]
     alerts: Mapping[str, Alert]  # the episodes, by their notes' names
-    holding_up: Sequence[Record]  # some of the held or failed items that others are behind
+    holding_up: Sequence[Record]  # some of the items that wait for a person, and that others are behind
     late: Collection[str]  # the jobs whose slot waits for the item of the last one
 
     def count(self, job: str, state: str) -> int:
@@ -147,10 +147,23 @@ async def read_overview(session: Session, *, idle_jobs: bool = True) -> Overview
             record
             for job, states in tallies.items()
             if "waiting" in states and states["waiting"].behind
-            for record in await store.find(Where(job, states=["held", "failed"], holding_up=True), MAX_NAMED)
+            for record in await _holding_up(store, job)
         ],
         late={behind[record.id] for record in last_items.values() if record.ended is None},
     )
+
+
+async def _holding_up(store: Store, job: str) -> list[Record]:
+    first = Where(job, states=["held", "failed"], holding_up=True)
+    parents = await store.find(first._replace(states=["waiting"], waits_for="parts"), MAX_NAMED)
+    return [*await store.find(first, MAX_NAMED), *[r for r in parents if await _has_held_part(store, r)]]
+
+
+async def _has_held_part(store: Store, record: Record) -> bool:
+    if await store.find(Where(parent=record.id, states=["held"]), 1):
+        return True
+    parents = await store.find(Where(parent=record.id, states=["waiting"], waits_for="parts"), MAX_NAMED)
+    return any([await _has_held_part(store, parent) for parent in parents])
 
 
 async def _deserted(session: Session, served: Collection[str], *, has_engines: bool) -> list[str]:

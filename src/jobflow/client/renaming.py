@@ -5,7 +5,7 @@ moves.
 """
 
 from collections.abc import Collection
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 from jobflow.client.monitored_store import pages
 from jobflow.client.session import Session
@@ -13,13 +13,16 @@ from jobflow.model.fileset import SPOOLED, FileSet
 from jobflow.model.item import UNFINISHED
 from jobflow.model.job import Job
 from jobflow.model.journal import Journal
-from jobflow.model.notes import JobEntry
+from jobflow.model.notes import AlertKind, JobEntry
 from jobflow.protocols.store import Record, Where
-from jobflow.state.scopes import GATES, POSITIONS
+from jobflow.state.scopes import ALERTS, GATES, POSITIONS, PROFILES
 from jobflow.values.data import to_json
 from jobflow.values.errors import ConfigError
 
 Source: TypeAlias = Literal["code", "stored"]
+
+#: The seconds within which every engine has heard of a hold.
+_HEARD = 1
 
 
 async def carry_over(session: Session, jobs: Collection[Job], source: Source) -> None:
@@ -40,6 +43,7 @@ async def _rename(session: Session, old: str, new: str, source: Source) -> None:
     catalog, store = session.catalog, session.store
     if old in catalog.entries:
         await _inherit(session, old, new, source)
+        await _let_attempts_end(session, old)
     for where in (
         Where(files_contain=f'"home":{to_json(old)}'),
         Where(old, states=[*UNFINISHED, "failed", "cancelled"]),
@@ -55,6 +59,19 @@ async def _rename(session: Session, old: str, new: str, source: Source) -> None:
         await store.rename(old, new)  # whatever an engine of the old code added until it heard of that
 
 
+async def _let_attempts_end(session: Session, old: str) -> None:
+    """An engine of the old code may still be at work, and could not record what it does from now on."""
+    store, clock = session.store, session.clock
+    held = session.catalog.entries[old]._replace(state="hold")
+    await session.catalog.edit([old], lambda *_: held)
+    while live := {lease.station for lease in await store.leases(clock.time()) if lease.remaining > 0}:
+        if not any(old in note.value.run for note in await PROFILES.read(store, live)):
+            return
+        await clock.wait(_HEARD, pace="eager")
+        if live.isdisjoint(record.station for record in await store.find(Where(old, states=["running"]))):
+            return
+
+
 async def _inherit(session: Session, old: str, new: str, source: Source) -> None:
     catalog, store, now = session.catalog, session.store, session.clock.time()
     earlier, stored_as = catalog.entries[old], catalog.stored_as(old)
@@ -63,6 +80,8 @@ async def _inherit(session: Session, old: str, new: str, source: Source) -> None
             await POSITIONS.put(store, new, position.value, now)
         for gate in await GATES.read(store, [old]):
             await GATES.put(store, new, gate.value, now)
+        for alert in await ALERTS.read(store, [f"{kind} {old}" for kind in get_args(AlertKind)]):
+            await ALERTS.put(store, alert.name.removesuffix(old) + new, alert.value, now)
     elif catalog.stored_as(new) != stored_as and await store.find(Where(origin=new, file_states=SPOOLED), 1):
         if await store.find(Where(origin=old, file_states=SPOOLED), 1):
             raise ConfigError(

@@ -109,9 +109,20 @@ class Repair:
             )
         return await self._change(item, "moved", partial(self._moved, to))
 
+    async def _as_seen(self, item: str | Item) -> Record:
+        if isinstance(item, Item) and item.state == "held":
+            return item.record
+        return await self._session.record(item)
+
+    async def _require_job(self, search: Search) -> None:
+        """After a call that found nothing, which may be for a slip in the name."""
+        job, catalog = search.where.job, self._session.catalog
+        if job is not None and job not in catalog.entries and not await self._store.find(Where(job), 1):
+            catalog.require(job)
+
     async def release(self, item: str | Item, to: str | None) -> Item:
         session = self._session
-        seen = item.record if isinstance(item, Item) and item.state == "held" else await session.record(item)
+        seen = await self._as_seen(item)
         live = [
             lease.station for lease in await self._store.leases(session.clock.time()) if lease.remaining > 0
         ]
@@ -121,9 +132,7 @@ class Repair:
             return (known := session.entry(job)) and known._replace(then=running_then(job, known, profiles))
 
         def released(record: Record, now: float) -> Record:
-            # The second of two people must not release the item from a later hold that they never saw.
-            if record.state == "held" and not repairs.is_same_hold(record, seen):
-                raise StateError(f"Item {record.id} was already released, and is now held in {record.job!r}.")
+            repairs.require_same_hold(record, seen)
             return repairs.released(record, self._order, session.routes._replace(entry=entry), now, to)
 
         return await self._change(item, "released", released)
@@ -161,8 +170,10 @@ class Repair:
         async for page in search.pages(self._store):
             older = [record for record in page if newest and record.seq <= newest[0].seq]
             total += await session.do(partial(change, older))
-            if len(older) < len(page) and not older:
+            if page and not older:
                 break
+        if not total:
+            await session.do(partial(self._require_job, search))
         return total
 
     # Claims.
@@ -182,13 +193,17 @@ class Repair:
                     await self._tell("claimed", [claimed])
                     return (await session.items([claimed.as_updated()]))[0]
             if len(held) < limit and not free:
+                await self._require_job(search)
                 return None
             limit *= 1 if free else 4
 
     async def extend(self, item: str | Item, seconds: float) -> Item:
-        return await self._change(
-            item, "claimed", lambda r, now: repairs.claimed(r, self._order, now, seconds)
-        )
+        seen = await self._as_seen(item)
+
+        def extended(record: Record, now: float) -> Record:
+            return repairs.claimed(repairs.require_same_hold(record, seen), self._order, now, seconds)
+
+        return await self._change(item, "claimed", extended)
 
     async def unclaim(self, item: str | Item) -> Item:
         return await self._change(item, "unclaimed", lambda r, now: repairs.unclaimed(r, self._order, now))

@@ -73,8 +73,10 @@ class Search:
 
     def after(self, item: Item | None, *, newest_first: bool) -> "Search":
         where = self.where._replace(newest_first=checks.flag(newest_first, "newest_first"))
+        if not isinstance(item, Item | None):
+            raise ConfigError(f"after={item!r} is not an Item. Give the last one of the page before.")
         if item is not None:
-            record = checks.instance(item, "after", Item, "the last item of the page before").record
+            record = item.record
             where = where._replace(after_seq=record.seq, after_created=record.created)
         return attrs.evolve(self, where=where)
 

@@ -145,7 +145,7 @@ class Session:
         return Items(records, partial(self.item, families=families, copies=ExitStack(), progress=progress))
 
     async def missing_files(self, record: Record) -> list[str]:
-        """The names of an item's inputs that are not where its record says, as far as this host can tell."""
+        """The names of an item's files that are not where its record says, as far as this host can tell."""
         [item] = await self.items([record._replace(journal=None)])
 
         def is_missing(file: File) -> bool:
@@ -155,7 +155,8 @@ class Session:
                 return isinstance(error, FileNotFoundError)
             return False
 
-        return await self.threads.run(lambda: [file.relative_path for file in filter(is_missing, item.files)])
+        files = (*item.files, *item.outputs.values())
+        return await self.threads.run(lambda: [file.relative_path for file in filter(is_missing, files)])
 
     async def record(self, item: str | Item) -> Record:
         item_id = item.id if isinstance(item, Item) else item

@@ -135,10 +135,14 @@ def problems_in(overview: Overview) -> Iterator[Problem]:
         if (job := name.partition(" ")[2]) in (overview.served or overview.entries):
             yield Problem(alert.message, job, None, from_timestamp(alert.since))
     for record in overview.holding_up:
-        cure = "Release" if record.state == "held" else "Retry"
+        why = {
+            "held": "is held. Release or cancel it",
+            "failed": "is failed. Retry or cancel it",
+            "waiting": "has a held part. Release or cancel that",
+        }
         message = (
             f"The items of {record.job!r} with {line_of(overview, record)} wait for item {record.id}, "
-            f"which is {record.state}. {cure} or cancel it."
+            f"which {why[record.state]}."
         )
         yield Problem(message, record.job, None, None)
     for job in overview.deserted:

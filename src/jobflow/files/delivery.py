@@ -15,6 +15,7 @@ import re
 import socket
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,8 +73,8 @@ class Delivery:
         if plan is None:
             if not (files := await step.run_sync(named_files)):
                 return
-            await self._require_mount()
-            plan = await self._named(await step.run_sync(self._write, files))
+            await step.patiently(self._require_mount)
+            plan = await step.patiently(partial(self._named, await step.run_sync(self._write, files)))
             try:
                 await step.save(plan)
             except StateError:

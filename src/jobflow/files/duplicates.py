@@ -66,7 +66,7 @@ class Duplicates:
                     "Item %s runs after all, since the one that it duplicates did not end done", record.id
                 )
                 holders[content] = record
-                started = rules.advanced(record, "retried", now)
+                started = rules.advanced(record._replace(waits_for=None), "retried", now)
                 steps.append(Transition(started, notes=[notes[content].replaced_by(ItemId(record.id))]))
             elif holders[content].state == "done":
                 steps.append(Transition(rules.duplicate(record, holders[content], now)))

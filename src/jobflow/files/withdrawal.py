@@ -21,7 +21,7 @@ from jobflow.files.names import folders_of, parent
 from jobflow.files.spool import DRAFT, ONE_FILE, Manifest, Move, Spool, Unique, ref_of
 from jobflow.files.steps import Step, for_each
 from jobflow.model import rules
-from jobflow.model.fileset import TAKEN, FileRef, FileSet, FileState, search_name
+from jobflow.model.fileset import TAKEN, FileRef, FileSet, FileState, home_of, search_name
 from jobflow.model.filestore import FileContext, LifetimesOf
 from jobflow.protocols.filesystem import Entry, FileChangedError
 from jobflow.protocols.store import Record, Transition, Where
@@ -88,7 +88,9 @@ class Withdrawal:
             for other in await self._context.store.find(Where(name=search_name(ref.name), file_states=TAKEN)):
                 files = FileSet.of(other)
                 if files.archive == "done" and (files.filed_at, other.seq) > (own.filed_at, record.seq):
-                    lost.update(_names(other))
+                    # Another job's `done` may be this one too, but then only a look-alike could mislead.
+                    is_here, marks = home_of(other) == home_of(record), {r.fingerprint for r in own.refs}
+                    lost.update(r.filed_as or "" for r in files.refs if is_here or r.fingerprint in marks)
         return lost
 
     async def restore(self, records: Sequence[Record]) -> list[Step]:

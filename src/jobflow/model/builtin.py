@@ -1,6 +1,6 @@
 """What the engine lends to a built-in handler that must not repeat its effects."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from jobflow.protocols.store import Store
@@ -21,5 +21,8 @@ class Step(Protocol):
 
     async def save(self, checkpoint: Any) -> None:
         """Commit a JSON value, or raise `StateError` if this attempt is no longer the valid one."""
+
+    async def patiently(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Repeat a call for as long as the store is unavailable, which is to cost no attempt."""
 
     async def run_sync(self, function: Callable[[*Args], T], *args: *Args) -> T: ...

@@ -31,7 +31,11 @@ def after_success(gate: Gate, record: Record) -> Gate:
         return gate
     if record.id in gate.excused:
         gate = gate._replace(excused={item: n for item, n in gate.excused.items() if item != record.id})
-    return gate._replace(opened_at=None, failing={})
+    return closed(gate)
+
+
+def closed(gate: Gate) -> Gate:
+    return gate._replace(opened_at=None, failing={}, reason=gate.reason if gate.opened_at is None else "")
 
 
 def refunded(gate: Gate, record: Record) -> Record:

@@ -116,6 +116,6 @@ class Pause(Exception):
     """
 
     def __init__(self, delay: Duration, reason: str = "") -> None:
-        self.delay: timedelta = duration(delay, "delay", positive=True)
+        self.delay: timedelta = duration(delay, "delay") or timedelta(seconds=1)  # or the job would spin
         self.reason = str(reason)
         super().__init__(self.delay, self.reason)

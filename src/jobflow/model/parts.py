@@ -48,7 +48,9 @@ def joined(record: Record, parts: Sequence[Record], job: Job, routes: Routes, no
     if any(map(is_open, parts)):
         return _awaiting_parts(record)
     error = None
-    if job.then is not None and (refusal := routes.refusal(job.then)):
+    if erased := (Journal.of(record).parts or 0) - sum(part.waits_for != "erasure" for part in parts):
+        error = f"{erased} of its parts were erased. To go on without them, move it."
+    elif job.then is not None and (refusal := routes.refusal(job.then)):
         error = f"It cannot go on to {job.then!r}. {refusal}"
     elif job.then is None and (others := [part for part in parts if part.state != "done"]):
         error = f"{len(others)} of its {len(parts)} parts did not end done: {listed(others)}."

@@ -82,6 +82,8 @@ def retried(record: Record, order: Order, routes: Routes, now: float) -> Record:
     entry = routes.entry(record.job)
     if entry and entry.state in FINAL_STATES:
         raise StateError(f"Item {record.id} cannot be retried: {record.job!r} is {entry.state}.")
+    if record.state == "held" and entry and entry.manual:  # there is nothing to run, and its claim stands
+        return _noted(record, "retried", order, now)
     record = _noted(record, "retried", order, now)._replace(due=min(now, record.due), waits_for=None)
     if record.state == "waiting":
         record = record._replace(reason=None)
@@ -170,9 +172,15 @@ def unclaimed(record: Record, order: Order, now: float) -> Record:
     return _noted(record, "unclaimed", order, now)._replace(waits_for=None, station=None, deadline=None)
 
 
-def is_same_hold(record: Record, seen: Record) -> bool:
-    """Whether nothing but claims has happened to a held item since it was read."""
+def require_same_hold(record: Record, seen: Record) -> Record:
+    """So that nobody acts on a later hold, or on a correction, that they never saw."""
     before, after = (
         [e for e in read_history(r.history) if e.what not in CLAIM_ENTRIES] for r in (seen, record)
     )
-    return before == after
+    if record.state == "held" and before != after:
+        last = next((entry for entry in after if entry not in before), after[-1])
+        raise StateError(
+            f"Item {record.id} was already {last.what} by {last.by or 'someone'}, "
+            f"and is now held in {record.job!r}. Read it again."
+        )
+    return record

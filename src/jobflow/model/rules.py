@@ -295,7 +295,8 @@ def duplicate(record: Record, original: Record, now: float) -> Record:
     if original.state == "done":
         history = with_entry(record, "duplicate", now)
         return ended(record, "done", now, due=now, reason=reason, history=history)
-    return record._replace(due=NOT_DUE, finalize_at=now, reason=f"{reason}, which has not ended yet")
+    reason += ", which has not ended yet"
+    return record._replace(due=NOT_DUE, finalize_at=now, reason=reason, waits_for="original")
 
 
 def filed(record: Record, files: FileSet, lifetimes: Lifetimes, now: float) -> Record:

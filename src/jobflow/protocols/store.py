@@ -252,9 +252,10 @@ class Store(Protocol):
         """From now on these jobs, and no others, are ordered, each by its tag.
 
         The records of such a job that have one value of the tag form a line, unless they are done or
-        cancelled. One with `failed_in` stays in that job's line. They stand in the order in which they
-        joined, and at first by `seq`. The first gets the turn by the next `exchange` or `survey`, and keeps
-        it until it leaves the line. Any other that is waiting is *behind*. None of this changes a version.
+        cancelled, or their `waits_for` is "original". One with `failed_in` stays in that job's line. They
+        stand in the order in which they joined, and at first by `seq`. The first gets the turn by the next
+        `exchange` or `survey`, and keeps it until it leaves the line. Any other that is waiting is *behind*.
+        None of this changes a version.
         """
 
     async def ahead_of(self, item_id: str) -> Record | None:
@@ -272,8 +273,7 @@ class Store(Protocol):
     async def prune(self, jobs: Collection[str], states: Collection[str], before: float, limit: int) -> int:
         """Delete up to `limit` records that ended before a time and have no `finalize_at`. Return how many.
 
-        A part is kept while its parent is there, unless that is done and is no part itself. There may be
-        thousands of jobs.
+        A part is kept while its parent is there. There may be thousands of jobs.
         """
 
     async def get(self, ids: Collection[str]) -> Mapping[str, Record]:

@@ -207,11 +207,10 @@ class SqlReader(ABC):
         if not phases:
             return []
         heads, names = self._heads("ended", phases, jobs)
-        conditions = f"""
-            ended < ? AND finalize_at IS NULL AND (parent IS NULL OR coalesce((
-                SELECT phase = {DONE} AND parent IS NULL FROM jobflow_records AS whole
-                WHERE whole.id = jobflow_records.parent
-            ), TRUE))
+        conditions = """
+            ended < ? AND finalize_at IS NULL AND (parent IS NULL OR (
+                SELECT 1 FROM jobflow_records AS whole WHERE whole.id = jobflow_records.parent
+            ) IS NULL)
         """
         seqs = self.first_of_each_group("ended", conditions, "ended")
         sql = f"{heads} SELECT seq, version FROM jobflow_records WHERE {self.among('seq', f'{seqs} LIMIT ?')}"

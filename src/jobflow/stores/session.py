@@ -61,6 +61,11 @@ def refused_ids(updates: Sequence[Record | Transition], results: Sequence[object
     return [record.id for record in records if record]
 
 
+_OWN_LINE = "line = (SELECT line FROM jobflow_lines WHERE jobflow_lines.seq = jobflow_records.seq)"
+#: Setting the phase has the triggers index a record's tags, and decide again whether it is behind another.
+_LOOKED_AT_ANEW = f"phase = CASE WHEN phase = {BEHIND} THEN {DELAYED} ELSE phase END"
+
+
 class SqlSession(SqlReader):
     """One connection. Each database supplies the writes, and the pieces of SQL in which it differs."""
 
@@ -142,12 +147,10 @@ class SqlSession(SqlReader):
             self.execute("DELETE FROM jobflow_orders")
             for job, tag in tags.items():
                 self.execute("INSERT INTO jobflow_orders VALUES (?, ?)", job, tag)
-            # What has begun keeps its turn. The rest is delayed, and so is looked at anew by the triggers.
+            # What has begun keeps its turn.
             sql = f"""
-                UPDATE jobflow_records SET
-                    line = (SELECT line FROM jobflow_lines WHERE jobflow_lines.seq = jobflow_records.seq),
-                    place = CASE WHEN phase = {RUNNING} OR waits_for = 'parts' THEN 0 ELSE seq END,
-                    phase = CASE WHEN phase = {BEHIND} THEN {DELAYED} ELSE phase END
+                UPDATE jobflow_records SET {_OWN_LINE}, {_LOOKED_AT_ANEW},
+                    place = CASE WHEN phase = {RUNNING} OR waits_for = 'parts' THEN 0 ELSE seq END
                 WHERE {INDEXES["open"]} AND tags <> '{{}}' AND {self._one_of("coalesce(failed_in, job)")}
             """
             self.execute(sql, jobs)
@@ -162,9 +165,13 @@ class SqlSession(SqlReader):
             self.execute(
                 f"UPDATE jobflow_records SET key = NULL WHERE origin = ? AND EXISTS ({taken})", old, new
             )
-            sql = f"""
-                UPDATE jobflow_records SET {", ".join(renamed)}, version = version + 1,
-                    phase = CASE WHEN phase = {BEHIND} THEN {DELAYED} ELSE phase END
-                WHERE ? IN (origin, job, failed_in)
-            """
-            self.changed |= self.execute(sql, *[old, new] * 3, old) > 0
+            sql = f"UPDATE jobflow_records SET {', '.join(renamed)}, version = version + 1"
+            self.changed |= (
+                self.execute(f"{sql} WHERE ? IN (origin, job, failed_in)", *[old, new] * 3, old) > 0
+            )
+            # Each keeps its place in its line, which has a new name too.
+            if new not in self.orders():
+                self.execute("UPDATE jobflow_orders SET job = ? WHERE job = ?", new, old)
+            unended = f"{INDEXES['open']} AND ? IN (job, failed_in)"
+            self.execute(f"UPDATE jobflow_records SET {_OWN_LINE} WHERE line IS NOT NULL AND {unended}", new)
+            self.execute(f"UPDATE jobflow_records SET {_LOOKED_AT_ANEW} WHERE {unended}", new)

@@ -109,6 +109,9 @@ def instant(value: datetime | str, name: str) -> datetime:
                 f"{name}={value!r} is not a valid date in ISO 8601. "
                 "Write a date as '2027-01-31' and an instant as '2027-01-31T09:00+01:00'."
             ) from None
+        if value.tzinfo is None:
+            text = value.isoformat(timespec="minutes")
+            raise ConfigError(f"{name}={text!r} has no time zone. Add its offset, as in '{text}+01:00'.")
     return times.instant(value, name)
 
 

@@ -60,6 +60,10 @@ class Gates:
             for note in await GATES.read(runtime.store, after=self._revision):
                 self._learn(note)
                 self._revision = note.revision
+        for job, note in list(self._notes.items()):
+            if note.value.opened_at is not None and job in runtime.jobs and not runtime.jobs[job].breaker:
+                await self._wake(job)  # it has lost its breaker while that was open
+                await self._change(job, lambda gate, _: outages.closed(gate)._replace(paused_until=0))
         for job in list(runtime.eligibility.closed_gates):
             if self._notes[job].value.at > runtime.clock.time() + runtime.clock_tolerance:
                 await self._change(job, lambda gate, now: gate.set_back(now) if gate.at > now else gate)
@@ -159,8 +163,13 @@ class Gates:
         outcomes.update(judged)
         for attempt in attempts:  # the exchange may fail, and be repeated
             attempt.setback, attempt.has_succeeded = None, False
-        for wait in outages.WAITS if has_changed else ():
-            async for page in pages(store, Where(job.name, states=["waiting"], behind=False, waits_for=wait)):
+        if has_changed:
+            await self._wake(job.name)
+
+    async def _wake(self, job: str) -> None:
+        store = self._runtime.store
+        for wait in outages.WAITS:
+            async for page in pages(store, Where(job, states=["waiting"], behind=False, waits_for=wait)):
                 now = self._runtime.clock.time()
                 await store.update([record._replace(due=min(now, record.due)) for record in page], now)
 

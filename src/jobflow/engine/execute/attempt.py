@@ -1,7 +1,7 @@
 """One attempt at one item."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import count
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar, TypeVarTuple
@@ -171,18 +171,23 @@ class Checkpoints:
         calls = journal.checkpoints.get(record.job, {}) | {self._call: checkpoint}
         journal = journal._replace(checkpoints={**journal.checkpoints, record.job: calls})
         saved = record._replace(journal=journal.encode())
+
+        async def is_stored() -> bool:
+            # An earlier try may have been accepted, and its answer lost.
+            is_refused = await self.store.update([saved], clock.time())
+            return not is_refused or (await self.store.get([saved.id])).get(saved.id) == saved.as_updated()
+
+        if not await self.patiently(is_stored):
+            self._attempt.cause = "revoked"
+            raise StateError(f"This attempt at item {record.id} is no longer the valid one.")
+        self._attempt.record = saved.as_updated()
+
+    async def patiently(self, call: Callable[[], Awaitable[T]]) -> T:
         while True:
             try:
-                # The first try may have been accepted, and its answer lost.
-                is_refused = bool(await self.store.update([saved], clock.time()))
-                if is_refused and (await self.store.get([saved.id])).get(saved.id) != saved.as_updated():
-                    self._attempt.cause = "revoked"
-                    raise StateError(f"This attempt at item {record.id} is no longer the valid one.")
+                return await call()
             except StoreUnavailableError:
-                await clock.wait(STORE_RETRY, pace="routine")
-            else:
-                self._attempt.record = saved.as_updated()
-                return
+                await self._runtime.clock.wait(STORE_RETRY, pace="routine")
 
     async def run_sync(self, function: Callable[[*Args], T], *args: *Args) -> T:
         return await self._runtime.threads.shared.run(function, *args)

@@ -63,12 +63,13 @@ class PartsContract:
 
         expect(await _ready(store), names)
 
-    async def test_a_part_is_pruned_only_once_its_parent_is_done(self, store: Store) -> None:
+    async def test_a_part_is_pruned_only_once_its_parent_has_gone(self, store: Store) -> None:
         await store.update([_ended(part) for part in await _split(store, "p", 1)], NOW)
         await add(store, record("part of a part", job="b", state="done", parent="p0"))
 
-        for state, pruned in {"held": 0, "failed": 0, "done": 1}.items():
+        for state in ("held", "failed", "done"):
             parent = (await fetch(store, "p"))._replace(state=state, ended=None if state == "held" else NOW)
             await store.update([parent._replace(waits_for=None)], NOW)
-            expect(await store.prune(["b"], ["done"], NOW + 1, 10), pruned)
-        expect(await store.prune(["b"], ["done"], NOW + 1, 10), 1)
+            expect(await store.prune(["b"], ["done"], NOW + 1, 10), 0)
+        await store.delete([await fetch(store, "p")])
+        expect([await store.prune(["b"], ["done"], NOW + 1, 10) for _ in range(2)], [1, 1])

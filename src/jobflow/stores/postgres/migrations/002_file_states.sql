@@ -36,7 +36,7 @@ SELECT seq, encode(substr(sha256(convert_to(
     jsonb_build_array(orders.job, tag, tags::jsonb->tag)::text, 'UTF8'
 )), 1, 16), 'hex')::uuid AS line
 FROM jobflow_records AS record JOIN jobflow_orders AS orders ON orders.job = coalesce(failed_in, record.job)
-WHERE phase + 0 < 6 AND tags::jsonb ? tag;
+WHERE phase + 0 < 6 AND tags::jsonb ? tag AND waits_for IS DISTINCT FROM 'original';
 
 CREATE FUNCTION jobflow_line_up() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE

@@ -32,7 +32,8 @@ CREATE TABLE jobflow_stirred_lines (line TEXT PRIMARY KEY) WITHOUT ROWID;
 CREATE VIEW jobflow_lines AS
 SELECT seq, json_array(orders.job, orders.tag, tag.type, tag.atom) AS line
 FROM jobflow_records AS record CROSS JOIN jobflow_orders AS orders CROSS JOIN json_each(record.tags) AS tag
-WHERE phase < 6 AND orders.job = coalesce(failed_in, record.job) AND tag.key = orders.tag;
+WHERE phase < 6 AND orders.job = coalesce(failed_in, record.job) AND tag.key = orders.tag
+AND waits_for IS NOT 'original';
 
 CREATE TRIGGER jobflow_line_added AFTER INSERT ON jobflow_records
 WHEN new.tags <> '{}' AND coalesce(new.failed_in, new.job) IN (SELECT job FROM jobflow_orders) BEGIN
