@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import attrs
@@ -50,7 +51,8 @@ class Workspace:
         if self._next_report <= time.monotonic() or progress.done == progress.of:
             self._next_report += 0.1
             (draft := self.new_path("progress.new")).write_text(json.dumps(progress))
-            draft.replace(self.path / "progress")
+            with suppress(PermissionError):  # on Windows, while the engine reads the last one
+                draft.replace(self.path / "progress")
 
     def progress(self) -> Progress | None:
         try:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import anyio
 
+from jobflow.engine.execute.processes import windows
 from jobflow.engine.execute.processes.remote_call import RemoteCall, Reply
 from jobflow.engine.execute.processes.serving import script_location
 from jobflow.protocols.clock import Clock
@@ -34,16 +35,8 @@ class Worker:
         self._channel, far_end = Pipe()
         self._talking = threading.Lock()
         self._greeting: object = (list(sys.path), list(sys.argv), script_location())
-        supervisor = Path(__file__).with_name("supervisor.py")
         with far_end:
-            # Unbuffered, so that what it printed is seen even if it is killed. In a session of its own,
-            # so that Ctrl-C reaches only the host, which then gives the handler its grace period.
-            self._supervisor = subprocess.Popen(
-                [sys.executable, "-u", "-P", supervisor, str(os.getpid()), str(far_end.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[far_end.fileno()],
-                start_new_session=True,
-            )
+            self._supervisor = _start(far_end.fileno())
 
     @property
     def alive(self) -> bool:
@@ -77,11 +70,31 @@ class Worker:
         self._supervisor.wait()
 
 
+def _start(channel: int) -> subprocess.Popen[bytes]:
+    if sys.platform == "win32":
+        return windows.WorkerTree(channel)
+    # Unbuffered, so that what it printed is seen even if it is killed. In a session of its own,
+    # so that Ctrl-C reaches only the host, which then gives the handler its grace period.
+    return subprocess.Popen(
+        [
+            sys.executable,
+            "-u",
+            "-P",
+            Path(__file__).with_name("supervisor.py"),
+            str(os.getpid()),
+            str(channel),
+        ],
+        stdin=subprocess.DEVNULL,
+        pass_fds=[channel],
+        start_new_session=True,
+    )
+
+
 def _ending(code: int) -> str:
-    if code >= 0:
-        return f"ended with exit status {code}"
+    if code >= 0:  # Windows gives the reason for a crash as a number that is known in hexadecimal
+        return f"ended with exit status {code if code < 1 << 16 else hex(code)}"
     name = next((each.name for each in signal.Signals if each == -code), "a real-time signal")
-    hint = ", which may mean that it ran out of memory" if -code == signal.SIGKILL else ""
+    hint = ", which may mean that it ran out of memory" if name == "SIGKILL" else ""
     return f"was killed by signal {-code} ({name}){hint}"
 
 

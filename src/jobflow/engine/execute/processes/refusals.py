@@ -35,8 +35,6 @@ def _why_not(job: Job) -> str | None:
         return "an async handler runs on the event loop. Make it plain." if job.is_async else None
     if isinstance(job.handler, Deliver) or isinstance(job.config, Deliver):
         return "Deliver works only in the engine's own process."
-    if job.run_in == "process" and os.name != "posix":
-        return "that needs Linux or another Unix. Use run_in=ProcessPoolExecutor()."
     if job.role is not None:
         return f"the role {job.role!r} would not apply in another process. Enter it inside the handler."
     if job.turn is not None:

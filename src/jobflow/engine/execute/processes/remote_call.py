@@ -1,5 +1,6 @@
 """One call of a handler in another process: what goes there, and what comes back."""
 
+import gc
 import inspect
 import json
 import os
@@ -17,6 +18,8 @@ import attrs
 
 from jobflow.engine.execute.processes.failures import Failure
 from jobflow.files.handles import LocalPath
+from jobflow.files.systems import LocalFileSystem
+from jobflow.files.systems.syscalls import WINDOWS
 from jobflow.model.files import NO_FILES, DistantFile, File, Handles
 from jobflow.model.item import Item
 from jobflow.model.job import Handler, Job
@@ -43,7 +46,7 @@ class LentFile:
         return self.relative_path.rpartition("/")[2]
 
     def open(self) -> BinaryIO:
-        return open(self.path, "rb")
+        return LocalFileSystem().open(self.path) if WINDOWS else open(self.path, "rb")
 
     def read_bytes(self) -> bytes:
         return Path(self.path).read_bytes()
@@ -161,6 +164,8 @@ class RemoteCall:
                 result = anyio.run(self._written_out, result, backend=self.backend)
         except BaseException as error:
             result, failure = None, Failure.of(error)
+        if WINDOWS and self.item.files.inputs:
+            gc.collect()  # a file that the handler left open could not be filed
         reply = Reply(failure=failure)
         try:
             reply = attrs.evolve(reply, tags=item.encoded_tags(), keeps=self.run.workspace.keeps)

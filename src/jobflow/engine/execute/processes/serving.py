@@ -6,13 +6,17 @@ import pickle
 import sys
 from contextlib import ExitStack, suppress
 from multiprocessing import spawn
-from multiprocessing.connection import Connection
 from typing import Any
 
 from jobflow.engine.execute.processes.failures import Failure
 from jobflow.engine.execute.processes.remote_call import RemoteCall, Reply
 from jobflow.values.data import describe_error
 from jobflow.values.errors import ConfigError
+
+if sys.platform == "win32":
+    from multiprocessing.connection import PipeConnection as Connection
+else:
+    from multiprocessing.connection import Connection
 
 #: The names of the running script's module: in the engine, and where it is imported again.
 SCRIPT_MODULES = ("__main__", "__mp_main__")
@@ -65,9 +69,12 @@ def _perform(call: RemoteCall) -> Reply:
     """A worker serves every job, so a handler that changes folder must not move the next one."""
     with ExitStack() as afterwards:
         with suppress(OSError):  # the folder may be gone, or closed to us
-            folder = os.open(".", os.O_RDONLY)
-            afterwards.callback(os.close, folder)
-            afterwards.callback(os.fchdir, folder)
+            if sys.platform == "win32":
+                afterwards.callback(os.chdir, os.getcwd())
+            else:
+                folder = os.open(".", os.O_RDONLY)
+                afterwards.callback(os.close, folder)
+                afterwards.callback(os.fchdir, folder)
         return call.perform()
 
 

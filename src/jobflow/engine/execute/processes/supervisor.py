@@ -11,6 +11,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+assert sys.platform != "win32"  # which has `windows.py`
+
 _ENGINE_CHECK = 0.25
 _WAKERS = {signal.SIGTERM, signal.SIGCHLD, signal.SIGALRM}
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
