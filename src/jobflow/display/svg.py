@@ -12,6 +12,7 @@ from jobflow.display.characters import visible, width
 from jobflow.display.markup import unprocessed
 from jobflow.display.printable import Printable
 from jobflow.values import calendar
+from jobflow.values.times import from_timestamp
 
 WIDTH = 860
 #: A generous width for one character of a label, in pixels.
@@ -91,7 +92,7 @@ class Canvas:
         self.note(f"from {self.clock(self._first):%a %Y-%m-%d %H:%M:%S} ({calendar.format_zone(self._zone)})")
 
     def clock(self, time: float) -> datetime:
-        return datetime.fromtimestamp(time, self._zone)
+        return from_timestamp(time).astimezone(self._zone)
 
     def _ticks(self) -> Iterator[tuple[float, str]]:
         least = (self._last - self._first) / _MOST_TICKS

@@ -126,7 +126,7 @@ class Timeline(Drawing):
             yield _NOTHING
 
     def _wall_clock(self, time: float) -> str:
-        return f"{datetime.fromtimestamp(time, self._zone):%Y-%m-%d %H:%M:%S %Z}"
+        return f"{from_timestamp(time).astimezone(self._zone):%Y-%m-%d %H:%M:%S %Z}"
 
     def _draw(self, *, inline: bool) -> str:
         rows = dict(islice(self._rows.items(), _MOST_ROWS))

@@ -10,7 +10,7 @@ from typing import BinaryIO, Self
 
 from jobflow.files.listing import walk
 from jobflow.files.names import escaped, fitted
-from jobflow.files.systems.local import CHUNK, LocalFileSystem
+from jobflow.files.systems.local import CHUNK, LocalFileSystem, as_path
 from jobflow.files.systems.syscalls import WINDOWS
 from jobflow.files.systems.writers import has_writer
 from jobflow.protocols.filesystem import FileSystem
@@ -27,6 +27,11 @@ class LocalPath(type(Path())):  # type: ignore[misc]
     def __exit__(self, *_: object) -> None:
         if self.remove is not None:
             self.remove()
+
+
+def _discard(copy: Path) -> None:
+    with suppress(PermissionError):  # it is still open on Windows, and goes with its folder
+        copy.unlink(missing_ok=True)
 
 
 class StoredFile:
@@ -68,12 +73,13 @@ class StoredFile:
         if (on_disk := filesystem.local_path(path)) is not None:
             return LocalPath(on_disk)
         if self._scratch is None or not Path(self._scratch.name).exists():
-            self._scratch = tempfile.TemporaryDirectory(prefix="jobflow-")
+            # Windows cannot delete a copy that a handler has left open.
+            self._scratch = tempfile.TemporaryDirectory(prefix="jobflow-", ignore_cleanup_errors=WINDOWS)
             if self._attempt is not None:
                 self._attempt.enter_context(self._scratch)
-        copy = LocalPath(self._scratch.name, self._name_of_copy)
+        copy = LocalPath(as_path(f"{self._scratch.name}/{self._name_of_copy}"))
         # In an attempt, what was written beside the copy is still to be collected.
-        copy.remove = self._scratch.cleanup if self._attempt is None else lambda: copy.unlink(missing_ok=True)
+        copy.remove = self._scratch.cleanup if self._attempt is None else lambda: _discard(copy)
         if not copy.exists():
             self._download(copy)
         return copy
@@ -95,7 +101,7 @@ class StoredFile:
         if self._scratch is not None and Path(self._scratch.name).exists():
             for entry in walk(LocalFileSystem(), self._scratch.name, lambda _: True):
                 if entry.kind == "file" and entry.name != self._name_of_copy:
-                    yield entry.name, Path(self._scratch.name, entry.name)
+                    yield entry.name, as_path(f"{self._scratch.name}/{entry.name}")
 
     def __repr__(self) -> str:
         return f"<File {self.relative_path!r}>"

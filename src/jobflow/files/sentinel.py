@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -22,6 +23,7 @@ from jobflow.values.errors import FolderUnavailableError
 T = TypeVar("T")
 
 MARKER = f"{OURS}/folder-id"
+_SHARE = re.compile("//[^/]+/[^/]+")  # on Windows, where no folder is above it
 
 
 def id_of(*facts: str) -> str:
@@ -67,7 +69,7 @@ class MountSentinel:
     def id_from_above(self) -> str | None:
         """The id that this folder has for the nearest marked folder that holds it, if there is one."""
         above, below = self.place.path, ""
-        while parent(above) not in ("", above):
+        while parent(above) not in ("", above) and not _SHARE.fullmatch(above):
             above, below = parent(above), f"{leaf(above)}/{below}".rstrip("/")
             with suppress(PermissionError):
                 if outer := read_text(self.place.filesystem, join(above, MARKER)):
@@ -80,15 +82,29 @@ class MountSentinel:
         filesystem.make_folder(parent(self._path))
         write_text(filesystem, draft, folder_id)
         with suppress(FileExistsError, FileNotFoundError):  # another was first, and may have tidied up
-            try:
-                (filesystem.move if replace else filesystem.publish)(draft, self._path)
-            except io.UnsupportedOperation:
-                if filesystem.stat(self._path) is None:
-                    filesystem.move(draft, self._path)
+            (self._replace if replace else self._publish)(draft)
         filesystem.remove(draft)
         if not (written := self.read()):
             raise FolderUnavailableError(f"The folder {self.place.address!r} did not keep its {MARKER}.")
         return written
+
+    def _publish(self, draft: str) -> None:
+        filesystem = self.place.filesystem
+        try:
+            filesystem.publish(draft, self._path)
+        except io.UnsupportedOperation:
+            if filesystem.stat(self._path) is None:
+                filesystem.move(draft, self._path)
+
+    def _replace(self, draft: str) -> None:
+        filesystem = self.place.filesystem
+        try:
+            filesystem.move(draft, self._path)
+        except FileExistsError:
+            # Some servers never rename over a file. A kill in between leaves what looks like a dropped mount.
+            if self.read() == "":
+                filesystem.remove(self._path)
+            self._publish(draft)
 
     def make_final(self) -> None:
         """Before the store hears of a marker, see that a power cut cannot undo it."""

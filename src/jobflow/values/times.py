@@ -74,7 +74,10 @@ def from_timestamp(seconds: float) -> datetime: ...
 @overload
 def from_timestamp(seconds: float | None) -> datetime | None: ...
 def from_timestamp(seconds: float | None) -> datetime | None:
-    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+    try:
+        return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+    except OSError:  # Windows knows only the years from 1970 to 3000
+        return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=seconds or 0)
 
 
 def format_duration(length: timedelta | float) -> str:

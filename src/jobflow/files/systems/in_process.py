@@ -10,7 +10,6 @@ import os
 import posixpath
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -19,7 +18,9 @@ from jobflow.files.systems.failures import not_a_file, os_error
 from jobflow.files.systems.local import LocalFileSystem, sync_folder
 from jobflow.files.systems.options import DEFAULT_TIMEOUT
 from jobflow.files.systems.place import normalised
+from jobflow.files.systems.syscalls import flush
 from jobflow.protocols.filesystem import Entry
+from jobflow.values.times import from_timestamp
 
 T = TypeVar("T")
 
@@ -67,7 +68,7 @@ class DiskAdapter(_InProcessAdapter):
         self._disk.remove(real)
         super().write(path, content)
         with open(real, "rb+") as file:
-            os.fsync(file.fileno())
+            flush(file.fileno())
         sync_folder(posixpath.dirname(real))
 
     def move(self, source: str, target: str, expected: Entry | None = None) -> None:
@@ -134,7 +135,7 @@ class MemoryAdapter(_InProcessAdapter):
     def copy_metadata(self, path: str, like: Entry) -> None:
         if like.modified and (file := self._base.store.get(self._real(path))) is not None:
             with suppress(OverflowError, ValueError):
-                file.modified = datetime.fromtimestamp(like.modified, UTC)
+                file.modified = from_timestamp(like.modified)
 
     def _listing(self, folder: str) -> Sequence[Mapping[str, Any]]:
         while True:

@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import shutil
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,15 +13,26 @@ from typing import BinaryIO
 
 import attrs
 
-from jobflow.files.systems import syncing
+from jobflow.files.systems import syncing, windows
 from jobflow.files.systems.failures import not_a_file
-from jobflow.files.systems.syscalls import NO_SUCH_CALL, PATH_MAX, WINDOWS, linux_call, reach, reach_both
+from jobflow.files.systems.syscalls import (
+    AS_FOLDER,
+    CAUTIOUS,
+    NO_SUCH_CALL,
+    PATH_MAX,
+    WINDOWS,
+    flush,
+    linux_call,
+    reach,
+    reach_both,
+)
+from jobflow.files.systems.windows import even_if_read_only
+from jobflow.files.systems.windows_names import from_windows, to_windows
 from jobflow.protocols.filesystem import Entries, Entry, Kind
 
 CHUNK = 1 << 20
 
 _KINDS: dict[int, Kind] = {S_IFREG: "file", S_IFDIR: "folder", S_IFLNK: "link"}
-_CAUTIOUS = 0 if WINDOWS else os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _AT_FDCWD = -100
 _RENAME_NOREPLACE = 1
 
@@ -37,7 +49,10 @@ class LocalFileSystem:
     renames = True
 
     def list(self, folder: str) -> Sequence[Entry]:
-        with _scanning(folder) as scan:
+        if WINDOWS:
+            return Entries(_examined_on_windows(folder))
+        # By descriptor, the kernel does not walk the folder's path again for each entry.
+        with _descriptor(folder) as descriptor, os.scandir(descriptor) as scan:
             return Entries(_examined(scan))
 
     def stat(self, path: str) -> Entry | None:
@@ -57,7 +72,7 @@ class LocalFileSystem:
         with open(path, "wb", opener=_open_regular) as file:
             shutil.copyfileobj(content, file, CHUNK)
             file.flush()
-            os.fsync(file.fileno())
+            flush(file.fileno())
         sync_folder(os.path.dirname(path))
 
     def make_folder(self, folder: str) -> None:
@@ -68,12 +83,12 @@ class LocalFileSystem:
                 raise
 
     def move(self, source: str, target: str, expected: Entry | None = None) -> None:
-        reach_both(os.rename, source, target)
+        reach_both(even_if_read_only(os.replace) if WINDOWS else os.rename, source, target)
 
     def publish(self, source: str, target: str) -> None:
         try:
             if WINDOWS:
-                os.rename(source, target)  # which never replaces there
+                reach_both(os.rename, source, target)  # which never replaces there
             elif not _rename_without_replacing(source, target):
                 _link(source, target)
                 self._finish_link(source, target)
@@ -88,13 +103,15 @@ class LocalFileSystem:
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):
-            reach(os.unlink, path)
+            reach(even_if_read_only(os.unlink), path)
 
     def remove_folder(self, folder: str) -> bool:
         try:
-            reach(os.rmdir, folder)
+            if WINDOWS and windows.is_junction(reach(os.lstat, folder)):  # which rmdir would remove
+                return False
+            reach(even_if_read_only(os.rmdir), folder)
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENOTEMPTY, errno.EEXIST):
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY):
                 raise
             return False
         return True
@@ -113,14 +130,19 @@ class LocalFileSystem:
                 reach(os.chmod, path, mode)
 
     def local_path(self, path: str) -> Path | None:
-        return Path(path) if len(os.fsencode(path)) < PATH_MAX else None
+        return as_path(path) if len(os.fsencode(path)) < PATH_MAX else None
+
+
+def as_path(path: str) -> Path:
+    """A `/`-separated path as other programs on this machine must spell it."""
+    return Path(windows.for_programs(path) if WINDOWS else path)
 
 
 def sync_folder(folder: str) -> None:
     """Make the names in a folder survive a power cut, where the filesystem offers that."""
     if not WINDOWS:
         with _where_offered(), _descriptor(folder) as descriptor:
-            os.fsync(descriptor)
+            flush(descriptor)
 
 
 @contextmanager
@@ -136,8 +158,7 @@ def _where_offered() -> Iterator[None]:
 def _examined(scan: Iterator[os.DirEntry[str]]) -> Iterator[Entry]:
     for found in scan:
         try:
-            # A Windows listing has no file ids, and its sizes lag behind a writer.
-            status = os.lstat(found) if WINDOWS else found.stat(follow_symlinks=False)
+            status = found.stat(follow_symlinks=False)
         except FileNotFoundError:
             continue
         except OSError:
@@ -146,9 +167,23 @@ def _examined(scan: Iterator[os.DirEntry[str]]) -> Iterator[Entry]:
             yield _entry(found.name, status)
 
 
+def _examined_on_windows(folder: str) -> Iterator[Entry]:
+    """A listing there has no file ids, and its sizes lag behind a writer."""
+    for found in reach(os.listdir, folder):
+        name = from_windows(found)
+        try:
+            # A name that was made with a dot at its end would be looked for under another.
+            is_safe = to_windows(name) == found
+            yield _entry(name, reach(os.lstat, f"{folder}/{name}")) if is_safe else Entry(name, "unsafe")
+        except FileNotFoundError:
+            continue
+        except OSError:
+            yield Entry(name, "unsafe")
+
+
 def _entry(name: str, status: os.stat_result) -> Entry:
     size, mode = status.st_size, status.st_mode
-    kind = _KINDS.get(S_IFMT(mode), "other")
+    kind = "link" if WINDOWS and windows.is_junction(status) else _KINDS.get(S_IFMT(mode), "other")
     fingerprint, identity = f"{size}-{status.st_mtime_ns}", f"{status.st_ino or ''}"
     # This runs for every file at every poll, and Entry() would add a Python call to it.
     return tuple.__new__(Entry, (name, kind, size, status.st_mtime, fingerprint, identity, mode & 0o777))
@@ -174,22 +209,11 @@ def _is_folder(path: str) -> bool:
 
 @contextmanager
 def _descriptor(folder: str) -> Iterator[int]:
-    descriptor = reach(os.open, folder, os.O_RDONLY | os.O_DIRECTORY)
+    descriptor = reach(os.open, folder, AS_FOLDER)
     try:
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-@contextmanager
-def _scanning(folder: str) -> Iterator[Iterator[os.DirEntry[str]]]:
-    if WINDOWS:
-        with os.scandir(folder) as scan:
-            yield scan
-    else:
-        # By descriptor, the kernel does not walk the folder's path again for each entry.
-        with _descriptor(folder) as descriptor, os.scandir(descriptor) as scan:
-            yield scan
 
 
 def _require_file(path: str, status: os.stat_result) -> None:
@@ -198,10 +222,12 @@ def _require_file(path: str, status: os.stat_result) -> None:
 
 
 def _open_regular(path: str, flags: int) -> int:
-    descriptor = reach(os.open, path, flags | _CAUTIOUS, 0o666)
+    if sys.platform == "win32" and not flags & os.O_WRONLY:
+        return reach(windows.open_to_read, path)
+    descriptor = reach(os.open, path, flags | CAUTIOUS, 0o666)
     try:
         _require_file(path, os.fstat(descriptor))
-        if not WINDOWS:
+        if sys.platform != "win32":
             os.set_blocking(descriptor, True)
     except OSError:
         os.close(descriptor)
@@ -233,7 +259,8 @@ def _link(source: str, target: str) -> None:
     try:
         reach_both(os.link, source, target, follow_symlinks=False)
     except OSError as error:
-        if error.errno in {*NO_SUCH_CALL, errno.EACCES, errno.EMLINK}:
+        # rclone's mount says EIO. If the disk is really failing, the rename that comes next says so too.
+        if error.errno in {*NO_SUCH_CALL, errno.EACCES, errno.EMLINK, errno.EIO}:
             raise io.UnsupportedOperation(
                 f"{target!r} cannot be made without the risk of replacing"
             ) from error

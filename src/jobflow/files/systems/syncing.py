@@ -3,12 +3,22 @@
 import errno
 import functools
 import os
+import platform
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from contextlib import ExitStack
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 
-from jobflow.files.systems.syscalls import NO_SUCH_CALL, WINDOWS, linux_call, reach
+from jobflow.files.systems.syscalls import (
+    AS_FOLDER,
+    CAUTIOUS,
+    NO_SUCH_CALL,
+    WINDOWS,
+    flush_drive,
+    linux_call,
+    reach,
+)
 
 #: From this many paths on, their whole device is synced. On a quiet disk that pays from two, but it also
 #: waits for all that other programs have written, so a few files should not risk it.
@@ -20,19 +30,22 @@ _SYNCED_WHOLE = {0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x794C7630, 0x01021
 # Gone, replaced by a link, forbidden, or under another program's lease.
 _PASSED_OVER = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.EPERM, errno.EAGAIN}
 # Windows flushes only a file that is open for writing.
-_AS_FILE = os.O_RDWR if WINDOWS else os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+_AS_FILE = os.O_RDWR if WINDOWS else os.O_RDONLY | CAUTIOUS
 
 
 def sync(paths: Collection[str]) -> None:
     """`FileSystem.sync`, for plain paths."""
     for flags_by_path in _by_device(paths):
-        _sync_on_one_device(flags_by_path)
+        with ExitStack() as at_the_end:
+            _sync_on_one_device(flags_by_path, at_the_end)
 
 
 def _by_device(paths: Collection[str]) -> Iterable[dict[str, int]]:
     """For each device, its files and folders with the flags that open them."""
     devices: defaultdict[int, dict[str, int]] = defaultdict(dict)
     for path in paths:
+        if WINDOWS and re.fullmatch("//[^/]*", path):  # the parent of a share is a server
+            continue
         # A look at its parent would not do: a path may be a mount point, or a link to a folder elsewhere.
         try:
             status = reach(os.lstat, path)
@@ -42,15 +55,15 @@ def _by_device(paths: Collection[str]) -> Iterable[dict[str, int]]:
             if S_ISLNK(status.st_mode):
                 status = reach(os.stat, path)
             if S_ISDIR(status.st_mode) and not WINDOWS:
-                devices[status.st_dev][path] = os.O_RDONLY | os.O_DIRECTORY
+                devices[status.st_dev][path] = AS_FOLDER
         except OSError as error:
             if error.errno not in _PASSED_OVER:
                 raise
     return devices.values()
 
 
-def _sync_on_one_device(flags_by_path: dict[str, int]) -> None:
-    try_whole = len(flags_by_path) >= MANY
+def _sync_on_one_device(flags_by_path: dict[str, int], at_the_end: ExitStack) -> None:
+    try_whole, kept = len(flags_by_path) >= MANY, None
     for path, flags in flags_by_path.items():
         try:
             descriptor = reach(os.open, path, flags)
@@ -63,6 +76,9 @@ def _sync_on_one_device(flags_by_path: dict[str, int]) -> None:
                 return
             try_whole = False
             os.fsync(descriptor)
+            if kept is None and not WINDOWS:  # flushing a drive is slow, and once does for all
+                at_the_end.callback(os.close, kept := os.dup(descriptor))
+                at_the_end.callback(flush_drive, kept)
         except OSError as error:
             if error.errno not in NO_SUCH_CALL:
                 error.filename = path
@@ -94,4 +110,4 @@ def _sync_whole(descriptor: int) -> bool:
 @functools.cache
 def _syncfs_reports_errors() -> bool:
     """Before Linux 5.8, it succeeded even if the data could not be written."""
-    return [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 8]
+    return [int(number) for number in re.findall(r"\d+", platform.release())[:2]] >= [5, 8]
