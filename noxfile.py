@@ -1,4 +1,4 @@
-"""All checks: `nox`. The sessions `everywhere`, `benchmarks`, `faults` and `soak` run only when named."""
+"""All checks: `nox`. The sessions with `default=False` run only when named."""
 
 import os
 import shutil
@@ -68,6 +68,13 @@ def everywhere(session: nox.Session) -> None:
     """Every test on the other Pythons too, but for those in a browser."""
     install(session, "test")
     session.run("pytest", *PARALLEL, "-m", "not browser", *session.posargs)
+
+
+@nox.session(default=False)
+def servers(session: nox.Session) -> None:
+    """The servers that CI lacks: Google's emulator, and Azurite and rclone where they are on the PATH."""
+    install(session, "servers")
+    session.run("pytest", "-q", "tests/other_servers", *session.posargs)
 
 
 @nox.session(default=False)

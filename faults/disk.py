@@ -310,9 +310,15 @@ class MountedDisk:
             self.remove(source)
         return None
 
-    def remove(self, path):
+    def remove(self, path, expected=None):
         def unlink(path):
-            if isinstance(self._disk.find(path), File):
+            if isinstance(file := self._disk.find(path), File):
+                entry = self._entry("", file)
+                if expected and (entry.fingerprint, entry.modified) != (
+                    expected.fingerprint,
+                    expected.modified,
+                ):
+                    return
                 self._disk.change((path, None))
 
         self._call("remove", unlink, path)

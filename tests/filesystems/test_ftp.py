@@ -1,12 +1,16 @@
+import ftplib
 import os
 import ssl
 import traceback
 
 import fsspec
 import pytest
-from support.servers import PASSWORD
+from support.flows import problems
+from support.servers import PASSWORD, wait_until
 
+from jobflow import Engine, Job
 from jobflow.files.systems import ftp_listings, locate
+from jobflow.pollers import Folder, Quiet
 from jobflow.protocols.filesystem import Entry
 
 
@@ -123,3 +127,34 @@ def test_an_account_that_may_not_set_times_gets_no_error(plain_server):
     place = locate(plain_server.url, storage_options={"username": "reader"})
     place.filesystem.copy_metadata(place.joined("a").path, Entry("a", "file", modified=1e9))
     assert (plain_server.root / "a").stat().st_mtime > 1e9
+
+
+def test_a_listing_that_was_cut_short_is_an_error(ftp_server):
+    ftp_server.put("crowded/a", b"a")
+    place = locate(f"{ftp_server.url}/crowded")
+    with pytest.raises(OSError, match="cut its listing short"):
+        place.filesystem.list(place.path)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_on_vsftpd_a_paused_upload_holds_up_nothing_and_done_is_not_listed(
+    vsftpd_server, anyio_backend
+):
+    server = vsftpd_server
+    (server.root / "done").mkdir(0o333)
+    job = Job("read", lambda item: item.file.read_bytes().decode(), poller=Folder(server.url, ready=Quiet(0)))
+    with ftplib.FTP() as sender:
+        sender.connect("127.0.0.1", server.port)
+        sender.login()
+        async with Engine([job], store=":memory:") as engine:
+            with sender.transfercmd(f"STOR {locate(server.url).path}/a") as upload:
+                upload.sendall(bytes(1 << 17))
+                wait_until(lambda: server.read("a"), "the upload to begin")
+                server.put("b", b"whole")
+                assert ((await engine.drain(timeout=20)).done, await problems(engine)) == (1, "")
+                assert "open for writing" in str(await engine.explain("a"))
+                upload.sendall(b"end")
+            sender.voidresp()
+            await engine.drain()
+            assert [item.data[-3:] for item in await engine.items()] == ["ole", "end"]
+    assert len(os.listdir(server.root / "done")) == 2

@@ -4,8 +4,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.flows import nothing, problems
 
-from jobflow.files.systems import locate, s3
+from jobflow import ConfigError, Engine, Job
+from jobflow.files.systems import locate, objects, s3
+from jobflow.pollers import Destination, Folder, Immediately
 from jobflow.protocols.filesystem import FileChangedError
 
 
@@ -74,7 +77,7 @@ def test_a_publish_that_was_cut_off_after_its_copy_is_finished(s3_server, fs, in
 
 def test_a_large_object_is_written_and_copied_in_parts(s3_server, fs, inbox, requests, monkeypatch):
     monkeypatch.setattr(s3, "COPY_PART", 5 << 20)
-    content = random.Random(0).randbytes(s3.UPLOAD_PART + 1)
+    content = random.Random(0).randbytes(objects.UPLOAD_PART + 1)
     fs.write(f"{inbox}/a", io.BytesIO(content))
     entry = fs.stat(f"{inbox}/a")
     fs.publish(f"{inbox}/a", f"{inbox}/b")
@@ -149,3 +152,56 @@ def test_a_later_upload_of_the_same_content_is_not_moved_for_the_earlier_one(s3_
     assert s3_server.names() == ["a"]
     fs.move(f"{inbox}/a", f"{inbox}/taken", *fs.list(inbox))
     assert s3_server.names() == ["taken"]
+
+
+@pytest.mark.parametrize("part", [s3.COPY_PART, 5 << 20])
+def test_a_copy_keeps_its_key_class_and_tags(s3_server, fs, inbox, monkeypatch, part):
+    monkeypatch.setattr(s3, "COPY_PART", part)
+    kept = {"StorageClass": "STANDARD_IA", "ServerSideEncryption": "aws:kms", "SSEKMSKeyId": "invoices"}
+    client, bucket = s3_server.client, {"Bucket": s3_server.bucket}
+    client.put_object(**bucket, Key="inbox/a", Body=bytes(6 << 20), Tagging="to=a%20b", **kept)
+    fs.move(f"{inbox}/a", f"{inbox}/b")
+    fs.publish(f"{inbox}/b", f"{inbox}/c")
+    assert kept.items() <= client.head_object(**bucket, Key="inbox/c").items()
+    assert client.get_object_tagging(**bucket, Key="inbox/c")["TagSet"] == [{"Key": "to", "Value": "a b"}]
+
+
+def test_a_part_whose_answer_has_no_etag_is_looked_up(s3_server, fs, monkeypatch):
+    monkeypatch.setattr(s3, "COPY_PART", 5 << 20)
+    s3_server.put("careless/a", bytes(6 << 20))
+    fs.move(*(f"{s3_server.bucket}/inbox/careless/{name}" for name in "ab"))
+    assert s3_server.files() == {"careless/b": bytes(6 << 20)}
+
+
+def engine_on(server, below="", **options):
+    folder = Folder(
+        server.url + below, storage_options=server.storage_options, ready=Immediately(), **options
+    )
+    return Engine([Job("read", nothing, poller=folder)], store=":memory:")
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_nothing_is_taken_from_a_server_that_ignores_conditions(s3_server, anyio_backend):
+    s3_server.put("careless/a", b"a")
+    async with engine_on(s3_server, "/careless") as engine:
+        await engine.drain()
+        assert "does not honour the condition of a delete" in await problems(engine)
+    assert s3_server.names() == ["careless/a"]
+    for choice in ({"done": None}, {"unique_names": True}):
+        assert (await engine_on(s3_server, "/careless", **choice).drain()).done == 1
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_keep_deletes_conditionally_and_copies_nothing(s3_server, requests, anyio_backend):
+    s3_server.put("a", b"a")
+    await engine_on(s3_server, keep=0).drain()
+    filing, deletion = (request for request in requests if "/done/" in request.partition("\n")[0])
+    assert (filing[:3], deletion[:6], "\nif-match:" in deletion) == ("put", "delete", True)
+    assert s3_server.names() == [".jobflow/folder-id"]
+
+
+def test_one_path_on_two_servers_is_two_folders():
+    first, second = ({"endpoint_url": f"http://127.0.0.1:{port}"} for port in (1, 2))
+    with pytest.raises(ConfigError, match="is the watched folder"):
+        Folder("s3://a/in", storage_options=first, done=Destination("s3://a/in", storage_options=first))
+    Folder("s3://a/in", storage_options=first, done=Destination("s3://a/in", storage_options=second))

@@ -16,6 +16,11 @@ class Plain(FTPHandler):
             return self.respond(f"530 {line} is not the password.")
         return super().ftp_PASS(line)
 
+    def respond(self, resp, *args, **options):
+        if resp.startswith("226") and self.fs.cwd.endswith("crowded"):
+            resp = f"226-Output truncated to 10000 matches\r\n{resp}"  # as Pure-FTPd does
+        super().respond(resp, *args, **options)
+
 
 class Old(Plain):
     """Has no MLSD or MLST, like vsftpd."""

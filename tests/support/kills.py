@@ -152,7 +152,7 @@ class TrippingFileSystem:
             inner.make_folder, lambda path: inner.renames and not inner.stat(path)
         )
         if not inner.renames:  # S3's move has a step inside it, between the copy and the delete
-            inner._remove_version = self._counted(inner._remove_version)
+            inner._delete_version = self._counted(inner._delete_version)
 
     def _counted(self, call, has_effect=lambda path: True):
         def counted(*args):
@@ -256,7 +256,7 @@ class World:
         for name, content in self.others.items():
             shelves.put(name, content)
 
-    def start(self, at=None, signal_number=signal.SIGKILL):
+    def start(self, at=None, signal_number=9):
         """Fork an engine that drains the folder, and give its pid."""
         hour = next(self._hours)
         if pid := os.fork():

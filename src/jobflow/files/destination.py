@@ -14,6 +14,8 @@ from jobflow.values.times import from_timestamp
 
 Location: TypeAlias = str | os.PathLike[str]
 
+#: In these URLs the first name is a bucket's, and the storage options say which server has it.
+_BUCKETS = ("s3", "s3a", "gs", "gcs", "az")
 _DATED = re.compile(
     r"(?i)[^/]*\{(created\b|\w+:%|(id|name|stem|suffix|date|year|month|day)\}|(data|tags)\[).*"
 )
@@ -92,7 +94,7 @@ def _place(target: Location, source: Destination, root: Place) -> Place:
         place = locate(text, source.filesystem)
     else:
         return locate(text)  # the inbox's credentials are not for another server
-    if place.origin != root.origin:
+    if (place.origin, place.server) != (root.origin, root.server):
         return place
     # The same filesystem object, so that filing can be a rename.
     return attrs.evolve(place, filesystem=root.filesystem)
@@ -100,7 +102,7 @@ def _place(target: Location, source: Destination, root: Place) -> Place:
 
 def _server(url: str) -> tuple[str, str]:
     scheme, _, rest = url.partition("://")
-    return scheme, "" if scheme.startswith("s3") else rest.partition("/")[0].rpartition("@")[2]
+    return scheme, "" if scheme in _BUCKETS else rest.partition("/")[0].rpartition("@")[2]
 
 
 def _protocols(filesystem: object) -> tuple[str, ...]:

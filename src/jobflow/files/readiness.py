@@ -1,5 +1,6 @@
 """Rules that say when a file has been written to its end."""
 
+import errno
 import math
 from collections.abc import Callable
 from datetime import timedelta
@@ -16,6 +17,8 @@ from jobflow.values.times import Duration, duration
 
 #: How long a file whose end is doubtful must be unchanged, at the least.
 DOUBT_SECONDS = 30
+#: The longest before a server is asked again about a file that it says is busy.
+_BUSY_SECONDS = 60
 
 
 class NotReady(NamedTuple):
@@ -56,6 +59,8 @@ def ask(rule: Readiness, file: Candidate, unchanged_for: float) -> NotReady | No
     try:
         return BEING_WRITTEN if rule.waits_for_writer(file) else rule.objection(file)
     except Exception as error:
+        if isinstance(error, OSError) and error.errno == errno.EBUSY:  # a server says so, and asking is slow
+            return BEING_WRITTEN._replace(stands_until=unchanged_for + min(unchanged_for, _BUSY_SECONDS))
         return NotReady(f"it could not be checked ({describe_error(error)})", is_error=True)
 
 

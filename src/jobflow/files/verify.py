@@ -104,7 +104,7 @@ class Verifier:
             if objection := ask(self._file_settings.ready, file, unchanged_for):
                 if objection.is_error:
                     spool.sentinel.require()  # an outage is not held against the file
-                if unchanged_for >= limit and objection is not BEING_WRITTEN:
+                if unchanged_for >= limit and objection.reason != BEING_WRITTEN.reason:
                     return FileCheck("unusable", files, given_up(ref.name, objection.reason, limit))
                 reason = f"{ref.name!r} is not ready: {objection.reason}"
                 return FileCheck("unready", files, reason, self._settling)

@@ -214,18 +214,14 @@ class Withdrawal:
 
     def _remove(self, ref: FileRef) -> None:
         archive, (path, entry) = self._archive, self._source(ref)
-        private = archive.private_path(ref.withdrawn or "", ref.filed_as or "")
         archive.needs_sweep = True
-        if entry is not None and path != private:  # a move is the only conditional delete that there is
-            with suppress(FileNotFoundError, FileChangedError):
-                make_folders(
-                    archive.filesystem, archive.place.path, parent(private)[len(archive.path_of("")) :]
-                )
-                archive.filesystem.move(path, private, entry)
-        archive.filesystem.remove(private)
+        if archive.filesystem.renames:
+            archive.filesystem.remove(path)
+        elif entry is not None:  # it still has its shared name
+            archive.filesystem.remove(path, entry)
         if self._source(ref)[1] is not None:  # on a dropped mount, it found nothing to do
             raise FolderUnavailableError(f"The folder {archive.place.address!r} was away for a moment.")
-        self._sync([private])
+        self._sync([path])
 
     # Deleting.
 

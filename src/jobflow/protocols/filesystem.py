@@ -97,8 +97,8 @@ class FileSystem(Protocol):
         Raises `io.UnsupportedOperation` where the filesystem has no such call.
         """
 
-    def remove(self, path: str) -> None:
-        """Delete one file, if it is there."""
+    def remove(self, path: str, expected: Entry | None = None) -> None:
+        """Delete one file, if it is there. Where moves are copies, any but the `expected` version stays."""
 
     def remove_folder(self, folder: str) -> bool:
         """Delete a folder if it is there and empty. True says that it was, and False promises nothing."""

@@ -190,7 +190,10 @@ class FileSystemContract:
             earlier = entry._replace(modified=entry.modified - 60)
             with _raises(FileChangedError):
                 filesystem.move(f"{folder}/a.pdf", f"{folder}/taken", earlier)
+            filesystem.remove(f"{folder}/a.pdf", earlier)
             assert _contents(filesystem, folder) == {"a.pdf": b"a"}
+            filesystem.remove(f"{folder}/a.pdf", entry)
+            assert _contents(filesystem, folder) == {}
 
     def test_a_sync_changes_nothing_and_passes_over_what_is_gone(
         self, filesystem: FileSystem, folder: str

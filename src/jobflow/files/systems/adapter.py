@@ -7,6 +7,7 @@ they act on `scan1.pdf` when given `scan[1].pdf`; `exists`, `isdir` and `find` t
 import errno
 import io
 import posixpath
+import re
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
@@ -24,11 +25,12 @@ from jobflow.protocols.filesystem import Entry, Kind
 
 T = TypeVar("T")
 
-_OBJECT_STORES = {"abfs", "az", "gcs", "gs", "lakefs", "oci", "oss"}
+_OBJECT_STORES = {"lakefs", "oci", "oss"}
 _KINDS: dict[str, Kind] = {"file": "file", "directory": "folder", "link": "link"}
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "modified", "modificationTime")
 _TAG_KEYS = ("ETag", "etag", "md5Hash")
 _LISTING_TRIES = 3
+_MEANS_MORE_IN_A_URL = re.compile("[;#?%]")
 
 
 def protocols(fs: Any) -> tuple[str, ...]:
@@ -67,8 +69,23 @@ class FsspecAdapter:
                     raise os_error(errno.ENOTDIR, folder)
                 continue  # the folder's own marker
             with suppress(FileNotFoundError):
-                entries.append(self._entry(posixpath.join(folder, posixpath.basename(name)), info))
+                path = posixpath.join(folder, posixpath.basename(name))
+                is_safe = self._is_addressable(path)
+                entries.append(
+                    self._entry(path, info) if is_safe else Entry(posixpath.basename(name), "unsafe")
+                )
         return entries
+
+    def _is_addressable(self, path: str) -> bool:
+        """A backend that puts names in URLs unescaped would act on `a` when given `a;b.pdf`."""
+        if not (self.remote and _MEANS_MORE_IN_A_URL.search(name := posixpath.basename(path))):
+            return True
+        try:
+            return bool(posixpath.basename(self._info(path)["name"].rstrip("/")) == name)
+        except (TimeoutError, ConnectionError):
+            raise
+        except OSError:
+            return False
 
     def stat(self, path: str) -> Entry | None:
         try:
@@ -121,7 +138,12 @@ class FsspecAdapter:
     def publish(self, source: str, target: str) -> None:
         raise io.UnsupportedOperation(f"{self._origin} cannot move a file without the risk of replacing one")
 
-    def remove(self, path: str) -> None:
+    def why_moves_are_unsafe(self, scratch: str) -> str | None:
+        return None if self.renames else "its backend has neither a rename nor a conditional delete"
+
+    def remove(self, path: str, expected: Entry | None = None) -> None:
+        if expected and not ((found := self.stat(path)) and _is_expected(found, expected)):
+            return
         with suppress(FileNotFoundError):
             self._call("rm_file", path)
 

@@ -7,6 +7,7 @@ import posixpath
 import re
 import socket
 import ssl
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -25,6 +26,10 @@ _BLOCK = 1 << 16
 _SAYS_ABSENT = re.compile(
     r"5\d\d[ -](.*: )?(no such file or directory|the system cannot find the \w+ specified)\W*", re.I
 )
+#: How vsftpd, Pure-FTPd and ProFTPD say that they found no plain file, whatever the reason.
+_SAYS_NO_FILE = re.compile(r"could not get file size|can't check for file existence|cannot be listed", re.I)
+#: vsftpd answers no download of a file while it is being uploaded. After these seconds that is assumed.
+_LOCK_WAIT = 1
 # What a server may have put for a byte that it could not decode, or may trim or read as a separator.
 _DOUBTFUL_NAME = re.compile(r"[?\\\ufffd\udc80-\udcff]|^\s|\s$")
 
@@ -52,6 +57,11 @@ class FtpSession:
                 self._command("OPTS UTF8 ON")
         self._has_facts = "MLST" in features
         self._sets_times = "MFMT" in features
+        self._lock_wait: float | None = None
+        with suppress(_RefusedError):
+            began = time.monotonic()
+            if not self._has_facts and "vsFTPd" in self._command("STAT"):
+                self._lock_wait = _LOCK_WAIT + 10 * (time.monotonic() - began)
         self._command("TYPE I")
 
     def close(self) -> None:
@@ -90,6 +100,11 @@ class FtpSession:
         except _RefusedError as refusal:
             if _SAYS_ABSENT.fullmatch(str(refusal)):
                 return None
+            if _SAYS_NO_FILE.search(str(refusal)):  # an archive may be far too large to list for each name
+                if self._can_enter(path):
+                    return Entry(name, "folder")
+                if self._can_enter(folder):
+                    return None
         # Only the folder's listing can tell a missing file from a forbidden one.
         try:
             with self._explaining(folder):
@@ -98,8 +113,27 @@ class FtpSession:
             return None
         return self._dated(folder, entry) if entry and entry.kind == "file" and not self._has_facts else entry
 
+    def _can_enter(self, folder: str) -> bool:
+        with suppress(_RefusedError):
+            return bool(self._command("CWD", folder))
+        return False
+
+    @contextmanager
+    def _unless_locked(self, path: str) -> Iterator[None]:
+        assert self._ftp.sock is not None
+        sock, usual = self._ftp.sock, self._ftp.sock.gettimeout()
+        sock.settimeout(self._lock_wait or usual)
+        try:
+            yield
+        except TimeoutError:
+            if self._lock_wait is None:
+                raise
+            raise os_error(errno.EBUSY, path) from None
+        finally:
+            sock.settimeout(usual)
+
     def download(self, path: str, offset: int) -> Download:
-        with self._explaining(path), self._exchange():
+        with self._explaining(path), self._exchange(), self._unless_locked(path):
             data = self._ftp.transfercmd(f"RETR {self._sent(path)}", offset or None)
 
         def read(count: int) -> bytes:
@@ -170,6 +204,8 @@ class FtpSession:
                 content = b"".join(iter(lambda: data.recv(_BLOCK), b""))
                 _finish_tls(data)
             verdict = self._ftp.voidresp()
+        if "truncated" in verdict.lower():  # as by Pure-FTPd, at 10,000 names
+            raise OSError(f"The server has cut its listing short. Raise its limit. It says: {verdict}")
         if "failed to open" in verdict.lower():  # how vsftpd ends its empty listing of a forbidden folder
             raise _RefusedError(verdict)
         return content.decode(self._encoding, "surrogateescape")

@@ -3,17 +3,28 @@
 import os
 import posixpath
 import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 import fsspec
 from fsspec.implementations import cached, dirfs, local, memory
 
 from jobflow.files.systems.adapter import FsspecAdapter, protocols
+from jobflow.files.systems.failures import Guard
 from jobflow.files.systems.in_process import DiskAdapter, MemoryAdapter
 from jobflow.files.systems.local import LocalFileSystem
-from jobflow.files.systems.options import check_names, split_url, take_timeout
+from jobflow.files.systems.options import check_names, server_of, split_url, take_timeout
 from jobflow.files.systems.place import Place, normalised
+from jobflow.protocols.filesystem import FileSystem
 from jobflow.values.errors import ConfigError, did_you_mean
+
+#: By the first protocol of their fsspec classes.
+_OBJECT_STORES = {
+    "abfs": "jobflow.files.systems.azure:AzureFileSystem",
+    "gs": "jobflow.files.systems.gcs:GcsFileSystem",
+}
 
 
 def on_fsspec(fs: Any, location: str, options: dict[str, Any]) -> Place:
@@ -48,8 +59,9 @@ def on_fsspec(fs: Any, location: str, options: dict[str, Any]) -> Place:
 
     check_names(options, ["timeout"], "A filesystem that is already made")
     origin = f"{protocols(base)[0]}://{getattr(base, 'host', '')}" + (f"{root}/" if root else "")
-    adapter = FsspecAdapter(lambda: fs, type(base), origin, base.storage_options, take_timeout(options))
-    return Place(adapter, path, origin)
+    if protocols(base)[0] in _OBJECT_STORES:
+        fs, path, origin = base, posixpath.join(root, path), f"{protocols(base)[0]}://"
+    return _place(lambda: fs, type(base), path, origin, base.storage_options, take_timeout(options))
 
 
 def at_other_url(scheme: str, rest: str, options: dict[str, Any]) -> Place:
@@ -71,11 +83,19 @@ def at_other_url(scheme: str, rest: str, options: dict[str, Any]) -> Place:
     settings = kind._get_kwargs_from_urls(url) | options
     path = _without_login(kind._strip_protocol(url))
     origin = f"{protocols(kind)[0]}://{parts.host if path.startswith('/') else ''}"
-    secrets = parts.options | settings
-    adapter = FsspecAdapter(
-        lambda: kind(**settings, skip_instance_cache=True), kind, origin, secrets, timeout
-    )
-    return Place(adapter, path, origin)
+    make = partial(kind, **settings, skip_instance_cache=True)
+    return _place(make, kind, path, origin, parts.options | settings, timeout)
+
+
+def _place(
+    make: Callable[[], Any], kind: Any, path: str, origin: str, options: Mapping[str, Any], timeout: float
+) -> Place:
+    filesystem: FileSystem
+    if backend := _OBJECT_STORES.get(protocols(kind)[0]):
+        filesystem = resolve_name(backend)(make, Guard(origin + path.partition("/")[0], options), timeout)
+    else:
+        filesystem = FsspecAdapter(make, kind, origin, options, timeout)
+    return Place(filesystem, path, origin, server=server_of(options))
 
 
 def _check_usable(fs: object) -> None:

@@ -101,7 +101,7 @@ class LocalFileSystem:
         sync_folder(os.path.dirname(target))  # or a power cut could keep the unlink, and lose the link
         self.remove(source)
 
-    def remove(self, path: str) -> None:
+    def remove(self, path: str, expected: Entry | None = None) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):
             reach(even_if_read_only(os.unlink), path)
 

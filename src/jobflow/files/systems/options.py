@@ -10,6 +10,7 @@ from jobflow.values.times import duration
 
 DEFAULT_TIMEOUT = 30
 
+_SERVER_OPTIONS = ("endpoint_url", "base_url", "account_name", "account_host", "host", "port")
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[\w:.%]+)\]|(?P<host>[\w.-]*))(?::(?P<port>[0-9]{1,5})?)?")
 
 
@@ -47,6 +48,14 @@ def server_origin(scheme: str, host: str, options: Mapping[str, Any], usual_port
     port = options.get("port", usual_port)
     name = f"[{host}]" if ":" in host else host
     return f"{scheme}://{account}{name.lower()}" + ("" if port == usual_port else f":{port}")
+
+
+def server_of(options: Mapping[str, Any]) -> str:
+    """What in these options chooses a server, where the URL does not. It holds no secret."""
+    settings = {**(options.get("client_kwargs") or {}), **options}
+    named = [str(settings[name]) for name in _SERVER_OPTIONS if settings.get(name)]
+    named += re.findall(r"(?i)(?:AccountName|BlobEndpoint)=([^;]+)", options.get("connection_string") or "")
+    return " ".join(sorted(re.sub(r"^\w+://([^/]*@)?|/*(\?.*)?$", "", each).lower() for each in named))
 
 
 def take_timeout(options: dict[str, Any]) -> float:

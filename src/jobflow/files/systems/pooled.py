@@ -121,7 +121,7 @@ class PooledFileSystem:
     def publish(self, source: str, target: str) -> None:
         self._change(lambda session: session.publish(normalised(source), normalised(target)))
 
-    def remove(self, path: str) -> None:
+    def remove(self, path: str, expected: Entry | None = None) -> None:
         with suppress(FileNotFoundError):
             self._change(lambda session: session.remove(normalised(path)))
 
@@ -183,7 +183,7 @@ class PooledFileSystem:
                 try:
                     return session, self._attempt(call, session)
                 except OSError as error:
-                    if not session.closed:
+                    if not session.closed or error.errno == errno.EBUSY:
                         raise
                     _close_all(self._idle)  # the server restarted or dropped us, so they are dead too
                     if isinstance(error, TimeoutError):

@@ -1,38 +1,31 @@
-"""Folders in S3 buckets.
-
-This makes S3's own requests through s3fs's client. Its file calls cache listings, cut a key at
-`?versionId=`, and cannot make a copy or a delete conditional.
-"""
+"""Folders in S3 buckets, through s3fs's client."""
 
 import errno
-import functools
-import hashlib
 import io
-import itertools
 import posixpath
-import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, BinaryIO
+from urllib.parse import urlencode
 
 from jobflow.files.systems.failures import Guard, changed, os_error
-from jobflow.files.systems.options import Url, check_names, take_timeout
+from jobflow.files.systems.objects import ObjectStore, Version, bucket_and_key, prefix_of
+from jobflow.files.systems.options import Url, check_names, server_of, take_timeout
 from jobflow.files.systems.place import Place
 from jobflow.files.systems.streams import Download, reader
-from jobflow.protocols.filesystem import Entry, FileChangedError
+from jobflow.protocols.filesystem import Entry
 from jobflow.values.errors import ConfigError
 
 Answer = Mapping[str, Any]
 
 #: Larger objects are copied in parts, which also keeps each request inside the timeout. One copy may be 5 GB.
 COPY_PART = 128 << 20
-UPLOAD_PART = 8 << 20
 
 _MOST_PARTS = 10_000
-_SLOWEST_UPLOAD = 64 << 10  # bytes a second
-_ORIGIN_MARK = "jobflow-source"
+_MARK = "jobflow-source"
 _KEPT_HEADERS = ("CacheControl", "ContentDisposition", "ContentEncoding", "ContentLanguage", "ContentType")
+#: Unless it is told these again, a copy gets the bucket's defaults.
+_KEPT_STORAGE = ("StorageClass", "ServerSideEncryption", "SSEKMSKeyId", "BucketKeyEnabled")
 _OPTIONS = (
     *("key", "secret", "token", "username", "password", "anon", "profile"),
     *("endpoint_url", "use_ssl", "session"),
@@ -77,130 +70,67 @@ def _place(make: Callable[[], Any], path: str, options: Mapping[str, Any], timeo
     bucket = path.partition("/")[0]
     if not bucket:
         raise ConfigError("The S3 location names no bucket. Use s3://bucket/folder.")
-    return Place(S3FileSystem(make, Guard(f"s3://{bucket}", options), timeout), path, "s3://")
+    filesystem = S3FileSystem(make, Guard(f"s3://{bucket}", options), timeout)
+    return Place(filesystem, path, "s3://", server=server_of(options))
 
 
-class S3FileSystem:
+class S3FileSystem(ObjectStore):
     """Paths are `bucket/key`."""
 
-    remote = True
-    renames = False
-
-    def __init__(self, make: Callable[[], Any], guard: Guard, timeout: float) -> None:
-        self._make = functools.cache(make)
-        self._making = threading.Lock()
-        self._guard = guard
-        self._timeout = timeout
-
-    def list(self, folder: str) -> Sequence[Entry]:
-        entries = []
-        page = self._page(folder)
-        start = len(_prefix(folder))
+    def _entries(self, folder: str, page: int | None = None) -> Iterator[Entry]:
+        prefix = prefix_of(folder)
+        query: dict[str, Any] = {"Prefix": prefix, "Delimiter": "/"} | ({"MaxKeys": page} if page else {})
         while True:
-            for item in page.get("Contents", ()):
-                if name := item["Key"][start:]:  # a folder's own marker has no name
-                    entries.append(_entry(name, item["Size"], item))
-            entries += [Entry(item["Prefix"][start:-1], "folder") for item in page.get("CommonPrefixes", ())]
-            if not page.get("IsTruncated"):
-                break
-            page = self._page(folder, ContinuationToken=page["NextContinuationToken"])
-        # As part of a path, these names would point to some other place.
-        return [
-            Entry(entry.name or "/", "unsafe") if entry.name in ("", ".", "..") else entry
-            for entry in entries
-        ]
+            answer = self._request("list_objects_v2", folder, **query)
+            for item in answer.get("Contents", ()):
+                yield _entry(item["Key"][len(prefix) :], item["Size"], item)
+            for item in answer.get("CommonPrefixes", ()):
+                yield Entry(item["Prefix"][len(prefix) : -1], "folder")
+            if not answer.get("IsTruncated"):
+                return
+            query["ContinuationToken"] = answer["NextContinuationToken"]
 
-    def stat(self, path: str) -> Entry | None:
-        name, is_bucket = posixpath.basename(path), not _address(path)["Key"]
-        if not is_bucket and (head := self._head(path)):
-            return _entry(name, head["ContentLength"], head)
-        page = self._page(path, MaxKeys=1)  # which also tells a missing key from a missing bucket
-        return (
-            Entry(name, "folder") if is_bucket or page.get("Contents") or page.get("CommonPrefixes") else None
-        )
+    def _describe(self, path: str) -> Version:
+        return _version(path, self._request("head_object", path))
 
     def open(self, path: str) -> BinaryIO:
-        first = self._request("get_object", path)
-        unread = [first]
+        """The first answer describes the object too, which saves a request."""
+        unread = [first := self._request("get_object", path)]
+        version = _version(path, first)
+        return reader(
+            lambda offset: self._body(unread.pop()) if unread else self._download(path, version, offset),
+            version.entry.size,
+        )
 
-        def start(offset: int) -> Download:
-            again = {"Range": f"bytes={offset}-", "IfMatch": first["ETag"]}
-            body = (unread.pop() if unread else self._request("get_object", path, **again))["Body"]
+    def _download(self, path: str, version: Version, offset: int) -> Download:
+        return self._body(self._request("get_object", path, Range=f"bytes={offset}-", IfMatch=version.tag))
 
-            async def close() -> None:
-                body.close()
+    def _body(self, answer: Answer) -> Download:
+        async def close() -> None:
+            answer["Body"].close()
 
-            return Download(lambda count: self._await(body.read, count), lambda: self._await(close))
+        return Download(lambda count: self._await(answer["Body"].read, count), lambda: self._await(close))
 
-        return reader(start, first["ContentLength"])
+    def _upload(self, path: str, content: bytes) -> None:
+        self._request("put_object", path, Body=content)
 
-    def write(self, path: str, content: BinaryIO) -> None:
-        chunks = _chunks(content)
-        first = next(chunks, b"")
-        if len(first) < UPLOAD_PART:
-            self._request("put_object", path, Body=first)
-        else:
-            parts = ({"Body": chunk} for chunk in itertools.chain([first], chunks))
-            self._in_parts(path, "upload_part", parts, headers={}, condition={})
+    def _upload_parts(self, path: str, parts: Iterator[bytes]) -> None:
+        self._in_parts(path, "upload_part", ({"Body": part} for part in parts), headers={}, condition={})
 
-    def make_folder(self, folder: str) -> None:
-        """A folder is there as soon as a key is in it."""
-
-    def move(self, source: str, target: str, expected: Entry | None = None) -> None:
-        head = self._existing(source)
-        found = _entry("", head["ContentLength"], head)
-        # The ETag alone would miss a later upload of the same content.
-        if expected and (found.fingerprint, found.modified) != (expected.fingerprint, expected.modified):
-            raise changed(source)
-        self._copy(source, target, head, marks={}, condition={})
-        newer = self._remove_version(source, head)
-        if newer and newer["ETag"] != head["ETag"] and newer["ETag"] == self._existing(target)["ETag"]:
-            self.remove(target)  # some look-alikes ignore the condition, and copy what is there by then
-            raise changed(source)
-
-    def publish(self, source: str, target: str) -> None:
-        head = self._existing(source)
-        # The mark lets a repeat know its own copy, if the first try was cut off before its delete.
-        mark = hashlib.sha256(
-            f"{source}\0{head['ETag']}\0{head['LastModified'].timestamp()}".encode()
-        ).hexdigest()
-        there = self._head(target)  # some S3 look-alikes ignore If-None-Match
-        if there is None:
-            try:
-                self._copy(source, target, head, marks={_ORIGIN_MARK: mark}, condition={"IfNoneMatch": "*"})
-            except FileChangedError:  # S3 does not say which of the two conditions failed
-                if (there := self._head(target)) is None:
-                    raise
-        if there and there["Metadata"].get(_ORIGIN_MARK) != mark:
-            raise os_error(errno.EEXIST, target)
-        self._remove_version(source, head)
-
-    def remove(self, path: str) -> None:
-        with suppress(FileNotFoundError):
-            self._request("delete_object", path)
-
-    def remove_folder(self, folder: str) -> bool:
-        """A folder vanishes with its last key. Folder marker objects are left, since jobflow makes none."""
-        return False
-
-    def sync(self, paths: Collection[str]) -> None:
-        """S3 answers a request only when its effect is durable."""
-
-    def copy_metadata(self, path: str, like: Entry) -> None:
-        """An object has no mode, and only S3 sets its time."""
-
-    def local_path(self, path: str) -> Path | None:
-        return None
-
-    def _copy(self, source: str, target: str, head: Answer, *, marks: Answer, condition: Answer) -> None:
-        size = head["ContentLength"]
-        origin = {"CopySource": _address(source), "CopySourceIfMatch": head["ETag"]}
-        headers = {name: head[name] for name in _KEPT_HEADERS if name in head}
-        headers["Metadata"] = {**head["Metadata"], **marks}
+    def _copy(self, source: str, target: str, version: Version, mark: str | None) -> None:
+        size, head = version.entry.size, version.facts
+        origin = {"CopySource": _address(source), "CopySourceIfMatch": version.tag}
+        condition = {"IfNoneMatch": "*"} if mark else {}
+        headers = {name: head[name] for name in (*_KEPT_HEADERS, *_KEPT_STORAGE) if name in head}
+        headers["Metadata"] = head["Metadata"] | ({_MARK: mark} if mark else {})
         if size <= COPY_PART:
-            new_headers = {"MetadataDirective": "REPLACE", **headers} if marks else {}
-            self._request("copy_object", target, **origin, **new_headers, **condition)
+            self._request(
+                "copy_object", target, **origin, MetadataDirective="REPLACE", **headers, **condition
+            )
             return
+        with suppress(io.UnsupportedOperation):  # only a copy in one request brings them along
+            if tags := self._request("get_object_tagging", source).get("TagSet"):
+                headers["Tagging"] = urlencode({tag["Key"]: tag["Value"] for tag in tags})
         step = max(COPY_PART, -(-size // _MOST_PARTS))
         spans = (f"bytes={start}-{min(start + step, size) - 1}" for start in range(0, size, step))
         parts = (origin | {"CopySourceRange": span} for span in spans)
@@ -209,80 +139,41 @@ class S3FileSystem:
     def _in_parts(
         self, path: str, method: str, parts: Iterable[Answer], *, headers: Answer, condition: Answer
     ) -> None:
-        upload = self._request("create_multipart_upload", path, **headers)["UploadId"]
+        upload = {"UploadId": self._request("create_multipart_upload", path, **headers)["UploadId"]}
         try:
             sent = []
             for number, part in enumerate(parts, 1):
-                answer = self._request(method, path, UploadId=upload, PartNumber=number, **part)
-                sent.append({"PartNumber": number, "ETag": answer.get("CopyPartResult", answer)["ETag"]})
+                answer = self._request(method, path, **upload, PartNumber=number, **part)
+                if not (
+                    tag := answer.get("CopyPartResult", answer).get("ETag")
+                ):  # some look-alikes give none
+                    listed = self._request("list_parts", path, **upload, PartNumberMarker=number - 1)
+                    tag = next(each["ETag"] for each in listed["Parts"] if each["PartNumber"] == number)
+                sent.append({"PartNumber": number, "ETag": tag})
             self._request(
-                "complete_multipart_upload",
-                path,
-                UploadId=upload,
-                MultipartUpload={"Parts": sent},
-                **condition,
+                "complete_multipart_upload", path, **upload, MultipartUpload={"Parts": sent}, **condition
             )
         except BaseException:
             with suppress(OSError):  # unfinished parts are invisible, but are billed
-                self._request("abort_multipart_upload", path, UploadId=upload)
+                self._request("abort_multipart_upload", path, **upload)
             raise
 
-    def _remove_version(self, path: str, head: Answer) -> Answer | None:
-        """Delete an object, or else give the newer version that was found in its place."""
-        # The ETag alone would miss a second upload of the same content, and some look-alikes ignore If-Match.
-        now = self._head(path)
-        if not now or any(now.get(name) != head.get(name) for name in ("ETag", "LastModified", "VersionId")):
-            return now
-        try:
-            with suppress(FileChangedError, FileNotFoundError):
-                self._request("delete_object", path, IfMatch=head["ETag"])
-        except io.UnsupportedOperation:
-            raise OSError(
-                f"s3://{path} was copied but not deleted: the server has no conditional delete, so a newer "
-                "upload could be lost. Use done=None to leave files in place."
-            ) from None
-        return None
-
-    def _existing(self, path: str) -> Answer:
-        head = self._head(path)
-        if head is None:
-            self._page(path, MaxKeys=1)  # raises if it is the bucket that is missing
-            raise os_error(errno.ENOENT, path)
-        return head
-
-    def _head(self, path: str) -> Answer | None:
-        try:
-            return self._request("head_object", path)
-        except FileNotFoundError:
-            return None
-
-    def _page(self, folder: str, **more: Any) -> Answer:
-        return self._request("list_objects_v2", folder, Prefix=_prefix(folder), Delimiter="/", **more)
+    def _delete(self, path: str, tag: str | None) -> None:
+        self._request("delete_object", path, **({"IfMatch": tag} if tag else {}))
 
     def _request(self, method: str, path: str, **parameters: Any) -> Answer:
-        address = _address(path)
+        address, fs = _address(path), self._fs()
         if method == "list_objects_v2":
             del address["Key"]
-        limit = self._timeout + len(parameters.get("Body", b"")) / _SLOWEST_UPLOAD
-        fs = self._fs()
 
-        def send() -> Answer:
+        async def send() -> Answer:
             try:
-                answer: Answer = fs.call_s3(method, timeout=limit, **address, **parameters)
+                answer: Answer = await fs._call_s3(method, **address, **parameters)
             except OSError as error:
                 raise _explained(error, path) from None
             return answer
 
-        return self._guard(send)
-
-    def _await(self, function: Callable[..., Any], *args: object) -> Any:
-        from fsspec.asyn import sync
-
-        return self._guard(sync, self._fs().loop, function, *args, timeout=self._timeout)
-
-    def _fs(self) -> Any:
-        with self._making:
-            return self._guard.connecting(self._make)
+        return self._await(send, sending=len(parameters.get("Body", b"")))
 
 
 def _explained(error: OSError, path: str) -> OSError:
@@ -299,13 +190,12 @@ def _explained(error: OSError, path: str) -> OSError:
 
 
 def _address(path: str) -> dict[str, str]:
-    bucket, _, key = path.partition("/")
-    return {"Bucket": bucket, "Key": key}
+    return dict(zip(("Bucket", "Key"), bucket_and_key(path), strict=True))
 
 
-def _prefix(folder: str) -> str:
-    key = _address(folder)["Key"]
-    return f"{key}/" if key else ""
+def _version(path: str, head: Answer) -> Version:
+    entry = _entry(posixpath.basename(path), head["ContentLength"], head)
+    return Version(entry, head["ETag"], head["Metadata"].get(_MARK), head)
 
 
 def _entry(name: str, size: int, facts: Answer) -> Entry:
@@ -313,15 +203,3 @@ def _entry(name: str, size: int, facts: Answer) -> Entry:
     modified = float(int(facts["LastModified"].timestamp()))
     # The time tells our object from a later upload of the same content.
     return Entry(name, "file", size, modified, facts["ETag"].strip('"'), f"{modified:.0f}")
-
-
-def _chunks(content: BinaryIO) -> Iterator[bytes]:
-    """Full parts, even from a stream that gives short reads. They grow, since there may be only so many."""
-    for number in itertools.count():
-        pieces, wanted = [], UPLOAD_PART << (number // 1_000)
-        while wanted and (piece := content.read(wanted)):
-            pieces.append(piece)
-            wanted -= len(piece)
-        if not pieces:
-            return
-        yield b"".join(pieces)

@@ -193,7 +193,8 @@ class Inbox:
         since = seen.objected_since if objection.is_error else seen.since
         if now - since < self._policy.give_up_after or self._taker.objection(seen.unit, Markers()):
             return False
-        if has_writer := any(self._candidate(file).has_writer() for file in seen.unit.files):
+        is_busy = objection.reason == BEING_WRITTEN.reason
+        if has_writer := is_busy or any(self._candidate(file).has_writer() for file in seen.unit.files):
             span = format_duration(self._policy.give_up_after)
             self._trouble = f"{seen.unit.name!r} has not changed for {span}, but {BEING_WRITTEN.reason}."
         return not has_writer

@@ -12,8 +12,10 @@ import attrs
 
 from jobflow.files.destination import Destination, Location, dated_part, resolve
 from jobflow.files.in_place import InPlaceFiles
+from jobflow.files.names import join
 from jobflow.files.patterns import TEMPORARY, Patterns, PatternText, split_patterns
 from jobflow.files.readiness import Quiet, Readiness, readiness
+from jobflow.files.sentinel import MARKER
 from jobflow.files.settings import FileSettings
 from jobflow.files.store import FileStore
 from jobflow.files.systems import Place
@@ -95,6 +97,8 @@ class Folder(FilePoller):
             and handles each version once. Default: "done".
         failed: The folder for the files of failed and cancelled items. Default: "failed".
         keep: How long files stay in `done`. Default: "forever".
+        unique_names: Declares that no sender ever uses a name twice, so that files may be taken where a move
+            could lose a second upload under the same name. Default: False.
     """
 
     location: Location
@@ -109,6 +113,7 @@ class Folder(FilePoller):
     done: Location | Destination | None = attrs.field(default="done", kw_only=True)
     failed: Location | Destination | None = attrs.field(default="failed", kw_only=True)
     keep: timedelta | Forever = attrs.field(default="forever", kw_only=True, converter=_keep)
+    unique_names: bool = attrs.field(default=False, kw_only=True)
     batch: Batch | None = attrs.field(default=None, kw_only=True)
     deduplicate: bool = attrs.field(default=False, kw_only=True)
     events: bool | None = attrs.field(default=None, kw_only=True, alias="watch")  # `watch` is the method
@@ -142,6 +147,7 @@ class Folder(FilePoller):
 
     def __attrs_post_init__(self) -> None:
         checks.optional_count(self.max_per_poll, "max_per_poll")
+        checks.flag(self.unique_names, "unique_names")
         check_priority(self.priority)
         encode_tags(self.tags)
         if not isinstance(self.batch, Companions | Subfolders):
@@ -204,6 +210,7 @@ class Folder(FilePoller):
     async def poll(self, context: Context) -> Iterable[Found]:
         if Inbox not in context.memory:
             context = cast(FileContext, context)
+            await self._require_safe_moves(context)
             policy = Policy(
                 order=self.order,
                 limit=context.job.max_per_poll or self.max_per_poll,
@@ -214,6 +221,18 @@ class Folder(FilePoller):
             context.memory[Inbox] = Inbox(self.view, policy, self._taker(context), context)
         await context.memory[Inbox].look()
         return ()
+
+    async def _require_safe_moves(self, context: FileContext) -> None:
+        root = self.view.root
+        ask = getattr(root.filesystem, "why_moves_are_unsafe", None)
+        if ask and self.done is not None and not self.unique_names:
+            scratch = join(root.path, MARKER)  # a sweep removes this file's drafts, if a kill leaves one
+            if why := await context.run_sync(ask, scratch):
+                raise ConfigError(
+                    f"Nothing is taken from {root.address!r}, since {why}. An upload that replaced a file "
+                    "during its move would be lost. Use done=None or, if no name is ever used twice, "
+                    "unique_names=True."
+                )
 
     def _taker(self, context: FileContext) -> Taker:
         if isinstance(context.files, FileStore):
