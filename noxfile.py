@@ -28,7 +28,8 @@ def lint(session: nox.Session) -> None:
     install(session, "lint")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-    session.run("mypy")
+    for platform in ("linux", "win32", "darwin"):
+        session.run("mypy", "--platform", platform)
     session.run("lint-imports")
 
 
@@ -80,7 +81,7 @@ def servers(session: nox.Session) -> None:
 @nox.session(default=False)
 def benchmarks(session: nox.Session) -> None:
     """jobflow beside its peers: `nox -s benchmarks -- [CASE ...] [--runs N] [--quick]`."""
-    install(session, "bench", ["postgres", "watch"])
+    install(session, "bench", ["postgres", "s3", "watch"])
     session.run("python", "-m", "benchmarks", *session.posargs)
 
 

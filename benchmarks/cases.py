@@ -67,6 +67,15 @@ def _flow() -> dict[str, list[Row]]:
     return cases
 
 
+def _remote(kind: str, most: int) -> list[Row]:
+    side, work = ours("remote.folder", n=100, kind=kind), f"{kind} at 20 ms"
+    return [
+        Row(f"{work}, small files", *RATE, side),
+        Row(f"{work}, requests for each", "requests", "", side, target=f"<= {most}"),
+        Row(f"{work}, requests in flight on average", "in_flight", "", side, target=">= 5"),
+    ]
+
+
 def _search(store: str) -> Row:
     side = Side("jobflow", "search.pages", {"n": MILLION}, postgres=store == "PostgreSQL")
     return Row(f"{store}, the slowest search of 1,000,000 records", "ms", " ms", side, target="< 50")
@@ -213,6 +222,7 @@ CASES = {
     "import": _imports(),
     "million": _million("SQLite"),
     "postgres-million": _million("PostgreSQL"),
+    "remote": [*_remote("S3", 12), *_remote("FTP", 18)],
     "search": [_search("SQLite"), _search("PostgreSQL")],
     **_backlog(),
     "stalls": _stalls(),

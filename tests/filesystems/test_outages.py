@@ -4,6 +4,7 @@ import gc
 import io
 import logging
 import random
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -70,6 +71,7 @@ def test_a_restart_between_two_calls_goes_unnoticed(server):
     fs, folder = connect(server)
     (entry,) = fs.list(folder)
     server.stop()
+    time.sleep(0.05)  # a connection that has only just answered is trusted
     server.start()
     fs.move(f"{folder}/a", f"{folder}/b", entry)
     assert server.files() == {"b": b"a"}
@@ -143,10 +145,10 @@ def test_many_open_files_block_nothing_and_leave_no_connections(server):
     server.put("a", LARGE[: 4 << 20])
     fs, folder = connect(server)
     with ExitStack() as stack:
-        files = [stack.enter_context(fs.open(f"{folder}/a")) for _ in range(6)]
-        assert [file.read(9) for file in files] == [LARGE[:9]] * 6
+        files = [stack.enter_context(fs.open(f"{folder}/a")) for _ in range(8)]
+        assert [file.read(9) for file in files] == [LARGE[:9]] * 8
         assert len(fs.list(folder)) == 1
-    wait_until(lambda: gc.collect() >= 0 and server.connections() <= 4, "spare connections to close")
+    wait_until(lambda: gc.collect() >= 0 and server.connections() <= 6, "spare connections to close")
     del fs, files
     wait_until(lambda: gc.collect() >= 0 and not server.connections(), "all connections to close")
 

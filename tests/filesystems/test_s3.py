@@ -100,7 +100,7 @@ def test_a_name_taken_during_a_publish_is_not_replaced(s3_server, fs, inbox, mon
 
 
 def test_a_seek_never_joins_two_versions(s3_server, fs, inbox):
-    s3_server.put("a", b"old")
+    s3_server.put("a", b"old" * 100_000)
     with fs.open(f"{inbox}/a") as file:
         s3_server.put("a", b"new")
         file.seek(1)

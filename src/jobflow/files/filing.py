@@ -17,7 +17,7 @@ from jobflow.files.claims import Claims
 from jobflow.files.names import OURS, digest, fitted, folders_of, leaf, parent, spellings
 from jobflow.files.reasons import reason_names, reason_text
 from jobflow.files.spool import Spool, Unique, ref_of
-from jobflow.files.steps import Step, for_each
+from jobflow.files.steps import Step, spread
 from jobflow.files.systems.streams import content_hash
 from jobflow.files.targets import targets
 from jobflow.files.verify import Verifier, is_written
@@ -53,7 +53,7 @@ class Filing:
 
     async def plan(self, records: Sequence[Record]) -> list[Step]:
         run_sync = self._context.run_sync
-        listed = await run_sync(for_each, records, self._list)
+        listed = await spread(self._context, self._spool.filesystem, records, self._list)
         names = (name for each in listed if isinstance(each, FileSet) for name in targets(each).values())
         claims = await Claims.read(self._context, self._archive, names, records)
 
@@ -64,7 +64,8 @@ class Filing:
             return Transition(files) if isinstance(files, Record) else files
 
         await run_sync(self._archive.make)
-        return list(await run_sync(for_each, list(zip(records, listed, strict=True)), plan))
+        pairs = list(zip(records, listed, strict=True))
+        return list(await spread(self._context, self._archive.filesystem, pairs, plan))
 
     def _list(self, record: Record) -> FileSet | Record:
         """All that is in the item's folder. Or the item's next record, if it must start over instead."""
@@ -169,7 +170,7 @@ class Filing:
     # Publishing.
 
     async def publish(self, records: Sequence[Record]) -> list[Step]:
-        moved = await self._context.run_sync(self._publish_all, records)
+        moved = await self._publish_all(records)
         planned = (ref.filed_as for record in records for ref in FileSet.of(record).refs)
         actual = (ref.filed_as for each in moved if isinstance(each, FileSet) for ref in each.refs)
         claims = await Claims.read(self._context, self._archive, filter(None, {*planned, *actual}), records)
@@ -178,22 +179,29 @@ class Filing:
             steps.append(self._published(record, files, claims) if isinstance(files, FileSet) else files)
         return steps
 
-    def _publish_all(self, records: Sequence[Record]) -> list[FileSet | Transition | Exception]:
-        archive, spool = self._archive, self._spool
-        archive.make()
-        results = for_each(records, self._publish)
+    async def _publish_all(self, records: Sequence[Record]) -> list[FileSet | Transition | Exception]:
+        context, archive, spool = self._context, self._archive, self._spool
+        await context.run_sync(archive.make)
+        results = await spread(context, archive.filesystem, records, self._publish)
+        await context.run_sync(self._sync_archive)
+        filed, unemptied = [files for files in results if isinstance(files, FileSet)], {}
+        cleared = await spread(context, spool.filesystem, [f.unique for f in filed], spool.clear_if_empty)
+        for files, is_cleared in zip(filed, cleared, strict=True):
+            if isinstance(is_cleared, Exception):
+                raise is_cleared
+            if not is_cleared:
+                logger.info("Files were added to %s while it was being filed", files.unique)
+                unemptied[files.unique], spool.needs_recovery = [ref.name for ref in files.refs], True
+        # The sources too: where a move is a link and an unlink, a power cut could bring one back.
+        await context.run_sync(spool.sync, unemptied)
+        return results
+
+    def _sync_archive(self) -> None:
+        archive = self._archive
         for folder in (parent(archive.place.path), *folders_of(archive.place.path, "")):
             self._touched[folder] = None
         archive.filesystem.sync(self._touched)
         archive.sentinel.require()
-        # The sources too: where a move is a link and an unlink, a power cut could bring one back.
-        unemptied: dict[str, list[str]] = {}
-        for files in results:
-            if isinstance(files, FileSet) and not spool.clear_if_empty(files.unique):
-                logger.info("Files were added to %s while it was being filed", files.unique)
-                unemptied[files.unique], spool.needs_recovery = [ref.name for ref in files.refs], True
-        spool.sync(unemptied)
-        return results
 
     def _publish(self, record: Record) -> FileSet | Transition:
         """The files as they were filed. Or a change that must be committed first."""

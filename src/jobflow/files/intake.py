@@ -20,7 +20,7 @@ from jobflow.files.duplicates import Duplicates
 from jobflow.files.recovery import Adoption, Orphan
 from jobflow.files.settings import FileSettings
 from jobflow.files.spool import COPIED, WRITTEN, Manifest, Move, Spool, Unique, ref_of
-from jobflow.files.steps import commit, for_each
+from jobflow.files.steps import commit, for_each, spread
 from jobflow.model import rules
 from jobflow.model.fileset import FileRef, FileSet
 from jobflow.model.filestore import FileContext
@@ -74,35 +74,35 @@ class Intake:
         """Make an item of each, and give the errors. One whose files have all gone makes none."""
         context, spool = self._context, self._spool
         with self._recovering_on_error():
-            uniques = await context.run_sync(for_each, takes, lambda take: spool.prepare(take.manifest))
+            uniques = await spread(
+                context, spool.filesystem, takes, lambda take: spool.prepare(take.manifest)
+            )
             await self._check_token([unique for unique in uniques if isinstance(unique, str)])
-            results = await context.run_sync(self._move, takes, uniques)
+            results = await spread(
+                context, spool.filesystem, list(zip(takes, uniques, strict=True)), self._move
+            )
+            await context.run_sync(self._finish, takes, uniques, results)
             await self._record([result for result in results if isinstance(result, _Arrival)])
         return [result if isinstance(result, Exception) else None for result in results]
 
-    def _move(
-        self, takes: Sequence[Take], uniques: Sequence[str | Exception]
-    ) -> list[_Arrival | Exception | None]:
-        spool, now = self._spool, self._context.clock.time()
+    def _move(self, prepared: tuple[Take, str | Exception]) -> _Arrival | None:
+        (manifest, failure), unique = prepared
+        if isinstance(unique, Exception):
+            raise unique
+        if not (refs := self._spool.take(unique, manifest)):
+            return None
+        # A file that was given up on is unsettled, so that a retry cannot complete it as it is.
+        since = None if failure is None else self._context.clock.time()
+        files = FileSet(unique, tuple(refs), unsettled_since=since, lacks=tuple(manifest.lacks))
+        return _Arrival(files, None, failure)
 
-        def move(pair: tuple[Take, str | Exception]) -> _Arrival | None:
-            (manifest, failure), unique = pair
-            if isinstance(unique, Exception):
-                raise unique
-            if not (refs := spool.take(unique, manifest)):
-                return None
-            # A file that was given up on is unsettled, so that a retry cannot complete it as it is.
-            since = None if failure is None else now
-            files = FileSet(unique, tuple(refs), unsettled_since=since, lacks=tuple(manifest.lacks))
-            return _Arrival(files, None, failure)
-
-        results = for_each(list(zip(takes, uniques, strict=True)), move)
+    def _finish(self, takes: Sequence[Take], uniques: Sequence[object], results: Sequence[object]) -> None:
+        spool = self._spool
         for take, unique, result in zip(takes, uniques, results, strict=True):
             if not isinstance(result, _Arrival) and not (isinstance(unique, str) and self._clear(unique)):
                 spool.needs_recovery = True
                 self.claimed.update(move.source for move in take.manifest.moves)
         self._sync([result for result in results if isinstance(result, _Arrival)])
-        return results
 
     def _clear(self, unique: str) -> bool:
         with suppress(OSError):

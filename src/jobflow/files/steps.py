@@ -1,14 +1,19 @@
 """What the steps in the life of a file share: each works on a batch, and ends in a commit."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
+
+import anyio
 
 from jobflow.model.filestore import FileContext
+from jobflow.protocols.filesystem import FileSystem
 from jobflow.protocols.store import STORE_RETRY, Note, Record, Transition
 from jobflow.values.errors import FolderUnavailableError, StoreUnavailableError
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_IN_FLIGHT = 6
 
 #: What a step made of one record: the change to commit, the error that stopped it, or None if it must wait.
 Step: TypeAlias = Transition | Exception | None
@@ -24,6 +29,22 @@ def for_each(values: Sequence[T], work: Callable[[T], R]) -> list[R | Exception]
             return results + [error] * (len(values) - len(results))
         except Exception as error:
             results.append(error)
+    return results
+
+
+async def spread(
+    context: FileContext, filesystem: FileSystem, values: Sequence[T], work: Callable[[T], R]
+) -> list[R | Exception]:
+    """`for_each`, off the event loop. A server is given several at a time, since most of a call is waiting."""
+    shares = min(_IN_FLIGHT if filesystem.remote else 1, len(values))
+    results: list[Any] = [None] * len(values)
+
+    async def do(share: int) -> None:
+        results[share::shares] = await context.run_sync(for_each, values[share::shares], work)
+
+    async with anyio.create_task_group() as tasks:
+        for share in range(shares):
+            tasks.start_soon(do, share)
     return results
 
 

@@ -2,8 +2,10 @@
 
 import errno
 import io
+import math
 import posixpath
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
@@ -19,8 +21,10 @@ from jobflow.protocols.filesystem import Entry
 T = TypeVar("T")
 
 # Servers limit the connections of one client, and OpenSSH drops logins past ten at once.
-_MOST_CALLS = 4
-_MOST_IDLE = 4
+_MOST_CALLS = 6
+_MOST_IDLE = 6
+#: A connection that has answered within these seconds is not tested before a change.
+_FRESH = 0.05
 
 
 class ServerSession(Protocol):
@@ -58,6 +62,7 @@ class PooledFileSystem:
         self._timeout = timeout
         self._turns = threading.Semaphore(_MOST_CALLS)
         self._idle: deque[ServerSession] = deque()
+        self._used = weakref.WeakKeyDictionary[ServerSession, float]()
         weakref.finalize(self, _close_all, self._idle)
 
     def __repr__(self) -> str:
@@ -93,7 +98,7 @@ class PooledFileSystem:
         return reader(start, opened.size)
 
     def write(self, path: str, content: BinaryIO) -> None:
-        session, _ = self._begin(lambda session: session.ping())
+        session, _ = self._begin(self._test)
         try:
             self._guard(session.write, normalised(path), content)
         finally:
@@ -168,11 +173,15 @@ class PooledFileSystem:
 
     def _change(self, call: Callable[[ServerSession], None]) -> None:
         """Make a call once only: if its answer is lost, a repeat would report that the file is missing."""
-        session, _ = self._begin(lambda session: session.ping())
+        session, _ = self._begin(self._test)
         try:
             self._guard(call, session)
         finally:
             self._give_back(session)
+
+    def _test(self, session: ServerSession) -> None:
+        if time.monotonic() - self._used.get(session, -math.inf) > _FRESH:
+            session.ping()
 
     def _begin(self, call: Callable[[ServerSession], T]) -> tuple[ServerSession, T]:
         """Get a connection and make a repeatable call on it. On success the caller must give it back."""
@@ -204,6 +213,7 @@ class PooledFileSystem:
         if session.closed or len(self._idle) >= _MOST_IDLE:
             session.close()
         else:
+            self._used[session] = time.monotonic()
             self._idle.append(session)
 
 

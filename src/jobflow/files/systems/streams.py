@@ -26,7 +26,10 @@ class Download(NamedTuple):
 
 def reader(start: Callable[[int], Download], size: int) -> BinaryIO:
     """A file of `size` bytes. `start(offset)` begins a download, and raises if the file has changed."""
-    return io.BufferedReader(_Reader(start, size), _BUFFER)
+    if size > _BUFFER:
+        return io.BufferedReader(_Reader(start, size), _BUFFER)
+    with _Reader(start, size) as small:  # at once, so that no seek costs another download
+        return io.BytesIO(small.readall())
 
 
 class _Reader(io.RawIOBase):
