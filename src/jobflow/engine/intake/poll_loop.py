@@ -208,6 +208,7 @@ class PollLoop:
         finally:
             self._looking_since = None
         self._failures = 0
+        self._mounts.check_now(self._name)  # the look may have marked a folder that was replaced
         if context.warning is None:
             runtime.health.resolve(self._name, "look")
         else:

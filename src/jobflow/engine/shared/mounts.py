@@ -83,7 +83,12 @@ class Mounts(Service):
         self._pause_jobs()
 
     def _recheck(self) -> None:
-        for origin, bell in self._bells.items():
+        for origin in self._bells:
+            self.check_now(origin)
+
+    def check_now(self, origin: str) -> None:
+        """If a folder is out of reach, do not wait for its next check."""
+        if bell := self._bells.get(origin):
             self._checking.add(origin)
             bell.ring()
 

@@ -64,12 +64,12 @@ class LocalFileSystem:
     def open(self, path: str) -> BinaryIO:
         # Look first: merely opening a FIFO would release a writer that waits on it.
         _require_file(path, reach(os.lstat, path))
-        return open(path, "rb", opener=_open_regular)
+        return open(_for_programs(path), "rb", opener=_open_regular)
 
     def write(self, path: str, content: BinaryIO) -> None:
         # What is there may be a second link to a published file, which must not be truncated.
         self.remove(path)
-        with open(path, "wb", opener=_open_regular) as file:
+        with open(_for_programs(path), "wb", opener=_open_regular) as file:
             shutil.copyfileobj(content, file, CHUNK)
             file.flush()
             flush(file.fileno())
@@ -135,7 +135,12 @@ class LocalFileSystem:
 
 def as_path(path: str) -> Path:
     """A `/`-separated path as other programs on this machine must spell it."""
-    return Path(windows.for_programs(path) if WINDOWS else path)
+    return Path(_for_programs(path))
+
+
+def _for_programs(path: str) -> str:
+    """Python's `open` needs it too, whatever its opener: on Windows it takes `con.txt` for the console."""
+    return windows.for_programs(path) if WINDOWS else path
 
 
 def sync_folder(folder: str) -> None:
