@@ -158,3 +158,13 @@ async def test_on_vsftpd_a_paused_upload_holds_up_nothing_and_done_is_not_listed
             await engine.drain()
             assert [item.data[-3:] for item in await engine.items()] == ["ole", "end"]
     assert len(os.listdir(server.root / "done")) == 2
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_server_that_allows_two_connections_is_served_by_two(ftp_server, anyio_backend):
+    for number in range(12):
+        ftp_server.put(str(number), b"a")
+    folder = Folder(ftp_server.url, storage_options={"username": "limited"}, ready=Quiet(0))
+    job = Job("read", lambda item: len(item.file.read_bytes()), poller=folder, concurrency=4)
+    summary = await Engine([job], store=":memory:").drain()
+    assert (summary.done, summary.problems) == (12, [])

@@ -1,3 +1,4 @@
+import errno
 import io
 import threading
 
@@ -8,7 +9,9 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 from support.filesystems import PlainStore, private_memory
 
+from jobflow import Engine, Job
 from jobflow.files.systems import locate
+from jobflow.pollers import Folder, Immediately
 from jobflow.protocols.filesystem import FileChangedError
 
 
@@ -175,3 +178,23 @@ def test_a_change_of_mode_during_a_copy_does_not_leave_the_file_in_both_places()
     store = Racing({}, {"mode": 0o600})
     locate("in", store).filesystem.move("in/a", "in/taken")
     assert store.files == {"in/taken": b"a"}
+
+
+async def test_a_copy_that_was_cut_short_is_never_taken_for_the_file(clock):
+    class Filling(PlainStore):
+        is_full = True
+
+        def cp_file(self, source, target):
+            self.files[target] = self.files[source][: 4 if self.is_full and source == "in/a" else None]
+            if self.files[target] != self.files[source]:
+                self.is_full = False
+                raise OSError(errno.ENOSPC, "No space left")
+
+    store, seen = Filling(), []
+    store.files["in/a"] = b"0123456789"
+    folder = Folder("in", filesystem=store, ready=Immediately(), unique_names=True)
+    job = Job("read", lambda item: seen.append(item.file.read_bytes()), poller=folder)
+    async with Engine([job], store=":memory:", clock=clock) as engine:
+        for _ in range(3):
+            await engine.drain()
+    assert seen == [content for name, content in store.files.items() if "/done/" in name] == [b"0123456789"]

@@ -205,3 +205,13 @@ def test_one_path_on_two_servers_is_two_folders():
     with pytest.raises(ConfigError, match="is the watched folder"):
         Folder("s3://a/in", storage_options=first, done=Destination("s3://a/in", storage_options=first))
     Folder("s3://a/in", storage_options=first, done=Destination("s3://a/in", storage_options=second))
+
+
+def test_the_users_own_key_goes_before_that_of_the_source(s3_server, inbox):
+    ours, client, bucket = {"ServerSideEncryption": "AES256"}, s3_server.client, {"Bucket": s3_server.bucket}
+    client.put_object(
+        **bucket, Key="inbox/a", Body=b"a", ServerSideEncryption="aws:kms", SSEKMSKeyId="theirs"
+    )
+    place = locate(s3_server.url, storage_options=s3_server.storage_options | {"s3_additional_kwargs": ours})
+    place.filesystem.move(f"{inbox}/a", f"{inbox}/b")
+    assert client.head_object(**bucket, Key="inbox/b")["ServerSideEncryption"] == "AES256"

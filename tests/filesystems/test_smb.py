@@ -97,3 +97,11 @@ def test_a_wrong_password_or_share_is_no_missing_file(smb_server, change, messag
     place = locate(url, storage_options={"password": change.get("password", PASSWORD)})
     with pytest.raises(OSError, match=message):
         place.filesystem.stat(f"{place.path}/a")
+
+
+def test_a_fingerprint_has_the_whole_time_and_a_share_is_one_for_all_accounts(smb_server):
+    smb_server.put("a", b"a")
+    os.utime(smb_server.root / "a", ns=(0, 1_700_000_000_123_456_700))
+    place = locate(smb_server.url, storage_options=smb_server.storage_options)
+    assert [entry.fingerprint for entry in place.filesystem.list(place.path)] == ["1-1700000000.1234567"]
+    assert place == locate(smb_server.url, storage_options={"username": "daemon"})

@@ -10,10 +10,14 @@ from pyftpdlib.servers import FTPServer
 
 class Plain(FTPHandler):
     auth_failed_timeout = 0
+    logins = []  # noqa: RUF012 - shared on purpose
 
     def ftp_PASS(self, line):
         if line.startswith("echo-"):  # a careless server, for tests of what errors may quote
             return self.respond(f"530 {line} is not the password.")
+        if self.username == "limited" and sum(each.connected for each in self.logins) >= 2:
+            return self.respond("530 Sorry, the maximum number of clients (2) are already connected.")
+        self.logins.extend([self] * (self.username == "limited"))
         return super().ftp_PASS(line)
 
     def respond(self, resp, *args, **options):
@@ -47,6 +51,7 @@ if __name__ == "__main__":
     handler = {"ftp": Plain, "ftp-old": Old, "ftps": Explicit, "ftps-implicit": Implicit}[kind]
     handler.certfile = certificate
     handler.authorizer = DummyAuthorizer()
-    handler.authorizer.add_user(user, password, root, perm="elradfmwMT")
+    for name in (user, "limited"):
+        handler.authorizer.add_user(name, password, root, perm="elradfmwMT")
     handler.authorizer.add_user("reader", password, root, perm="el")
     FTPServer(("127.0.0.1", int(port)), handler).serve_forever()

@@ -46,7 +46,8 @@ class Filing:
         self._context = context
         self._lifetimes = lifetimes
         self._now = context.clock.time()
-        self._chosen: set[str] = set()  # the names that this batch has planned
+        # The names that this batch has planned. If two threads pick one at once, only one claim is committed.
+        self._chosen: set[str] = set()
         self._touched: dict[str, None] = {}  # the archive's folders that must be synced
 
     # Planning.

@@ -166,8 +166,8 @@ def _is_first_try(orphan: Orphan, manifest: Manifest | None) -> bool:
 
 def _inputs(label: str, present: Mapping[str, Entry]) -> Iterator[Entry]:
     """Which files of a folder without a manifest were taken. The others were written beside them."""
-    if label[:1] in (ONE_FILE, COPIED):
-        yield from (entry for name, entry in present.items() if label.endswith(digest(name)))
+    if label[:1] == ONE_FILE:
+        yield from (entry for name, entry in present.items() if digest(name) == label[1:])
     elif present and not label:  # format 1 took one file, and it is older than what was made of it
         yield min(present.values(), key=lambda entry: entry.modified)
 

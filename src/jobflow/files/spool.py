@@ -29,7 +29,7 @@ _UNIQUE = re.compile(r"(\w{16})-(\w+)(?:-(\w+))?(?:\.(\d+))?")
 
 # The first letter of a label says how a folder was filled, for whoever finds it without a record.
 ONE_FILE = "n"  # by one rename. The digest of the input's name follows, so it needs no manifest
-COPIED = "v"  # by copies. The item's key follows: a hash of their versions, and a lone file's digest
+COPIED = "v"  # by copies. A hash of their sources' versions follows, which is the item's key
 LISTED = "m"  # by the renames that its manifest lists
 WRITTEN = "w"  # by writing. The manifest comes last, so without one the files are not whole
 
@@ -97,11 +97,6 @@ class Manifest(NamedTuple):
         return cls([Move(source, Entry(*entry), role) for source, entry, role in moves], *rest)
 
 
-def _is_plain(manifest: Manifest) -> bool:
-    """Whether its folder's label says all that it does."""
-    return len(manifest.moves) == 1 and not (manifest.earlier or manifest.lacks)
-
-
 def ref_of(entry: Entry, role: Role = "input") -> FileRef:
     return FileRef(entry.name, entry.size, entry.fingerprint, role)
 
@@ -147,7 +142,7 @@ class Spool:
         """Make the folder for a take. An engine that takes over removes it, and so stops a late take."""
         label = label or self._label_for(manifest)
         unique = self.make_new(label)
-        if not _is_plain(manifest):
+        if label[0] != ONE_FILE:
             self.write_manifest(unique, manifest)
         return unique
 
@@ -155,9 +150,9 @@ class Spool:
         moves = manifest.moves
         if not self.filesystem.renames:
             versions = [(move.entry.name, move.entry.fingerprint, move.entry.modified) for move in moves]
-            key = hashlib.sha256(to_json(versions).encode()).hexdigest()[:24]
-            return COPIED + key + (digest(moves[0].entry.name) if len(moves) == 1 else "")
-        return ONE_FILE + digest(moves[0].entry.name) if _is_plain(manifest) else LISTED
+            return COPIED + hashlib.sha256(to_json(versions).encode()).hexdigest()[:24]
+        is_plain = len(moves) == 1 and not (manifest.earlier or manifest.lacks)
+        return ONE_FILE + digest(moves[0].entry.name) if is_plain else LISTED
 
     def take(self, unique: str, manifest: Manifest) -> list[FileRef]:
         """Move files into their prepared folder. Several are taken only if all are as they were seen."""
@@ -269,11 +264,12 @@ class Spool:
         entries = self._everything_in(unique)
         if users_files(entries):
             return False
-        if not (entries or self.filesystem.renames):  # the folder was only a prefix
-            return True
         for entry in reversed(entries):  # what is inside a folder comes after it
             remove = self.filesystem.remove_folder if entry.kind == "folder" else self.filesystem.remove
             remove(self.path_of(unique, entry.name))
+        if not self.filesystem.renames:  # a bucket has no mount that could have dropped
+            self.filesystem.remove_folder(self.path_of(unique))
+            return not users_files(self._everything_in(unique))
         return self.filesystem.remove_folder(self.path_of(unique)) or not self.contents(unique)
 
     def keep_drafts(self, unique: str) -> None:

@@ -35,7 +35,7 @@ def for_each(values: Sequence[T], work: Callable[[T], R]) -> list[R | Exception]
 async def spread(
     context: FileContext, filesystem: FileSystem, values: Sequence[T], work: Callable[[T], R]
 ) -> list[R | Exception]:
-    """`for_each`, off the event loop. A server is given several at a time, since most of a call is waiting."""
+    """`for_each`, off the event loop. A server gets several at a time, since most of a call is waiting."""
     shares = min(_IN_FLIGHT if filesystem.remote else 1, len(values))
     results: list[Any] = [None] * len(values)
 

@@ -31,7 +31,8 @@ class AzureFileSystem(ObjectStore):
         prefix, token = prefix_of(folder), None
 
         async def fetch() -> tuple[list[Any], str | None]:
-            pages = container.walk_blobs(prefix or None, results_per_page=page, **_ONCE).by_page(token)
+            walk = container.walk_blobs(prefix or None, ["metadata"], results_per_page=page, **_ONCE)
+            pages = walk.by_page(token)
             return [found async for found in await anext(pages)], pages.continuation_token
 
         while True:
@@ -44,8 +45,7 @@ class AzureFileSystem(ObjectStore):
 
     def _describe(self, path: str) -> Version:
         blob = self._call(path, "get_blob_properties")
-        name, is_whole = posixpath.basename(path), blob.copy.status in (None, "success")
-        entry = Entry(name, "folder") if blob.metadata.get("hdi_isfolder") else _entry(name, blob)
+        entry, is_whole = _entry(posixpath.basename(path), blob), blob.copy.status in (None, "success")
         return Version(entry, blob.etag, blob.metadata.get(_MARK) if is_whole else None, blob)
 
     def _download(self, path: str, version: Version, offset: int) -> Download:
@@ -79,15 +79,19 @@ class AzureFileSystem(ObjectStore):
             options["headers"] = {"x-ms-access-tier": facts.blob_tier}
         if facts.tag_count:
             options["tags"] = self._call(source, "get_blob_tags")
-        status = self._call(target, "start_copy_from_url", source_url=self._blob(source).url, **options)[
-            "copy_status"
-        ]
-        while status == "pending":
-            time.sleep(0.2)
-            status = self._describe(target).facts.copy.status
-        if status != "success":
+        answer = self._call(target, "start_copy_from_url", source_url=self._blob(source).url, **options)
+        if answer["copy_status"] != "success" and (status := self._ending_of_copy(target)) != "success":
             self.remove(target)
-            raise changed(source)
+            raise changed(source) if status == "failed" else OSError(f"The copy of {source!r} is {status}")
+
+    def _ending_of_copy(self, target: str) -> str:
+        """Or "pending", if it has stopped getting further."""
+        progress, deadline = None, time.monotonic() + self._timeout
+        while (copy := self._describe(target).facts.copy).status == "pending" and time.monotonic() < deadline:
+            if copy.progress != progress:
+                progress, deadline = copy.progress, time.monotonic() + self._timeout
+            time.sleep(0.2)
+        return str(copy.status)
 
     def _delete(self, path: str, tag: str | None) -> None:
         self._call(path, "delete_blob", **(_if(tag) if tag else {}))
@@ -126,5 +130,7 @@ def _if(tag: str) -> dict[str, Any]:
 
 
 def _entry(name: str, blob: Any) -> Entry:
-    tag = blob.etag.strip('"')
-    return Entry(name, "file", blob.size, blob.last_modified.timestamp(), f"{blob.size}-{tag}")
+    if (blob.metadata or {}).get("hdi_isfolder"):
+        return Entry(name, "folder")
+    tag = blob.etag.strip('"')  # a listing leaves the quotes out
+    return Entry(name, "file", blob.size, blob.last_modified.timestamp(), f'{blob.size}-"{tag}"')

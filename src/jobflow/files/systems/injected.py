@@ -21,7 +21,7 @@ from jobflow.protocols.filesystem import FileSystem
 from jobflow.values.errors import ConfigError, did_you_mean
 
 #: By the first protocol of their fsspec classes.
-_OBJECT_STORES = {
+_BACKENDS = {
     "abfs": "jobflow.files.systems.azure:AzureFileSystem",
     "gs": "jobflow.files.systems.gcs:GcsFileSystem",
 }
@@ -59,7 +59,7 @@ def on_fsspec(fs: Any, location: str, options: dict[str, Any]) -> Place:
 
     check_names(options, ["timeout"], "A filesystem that is already made")
     origin = f"{protocols(base)[0]}://{getattr(base, 'host', '')}" + (f"{root}/" if root else "")
-    if protocols(base)[0] in _OBJECT_STORES:
+    if protocols(base)[0] in _BACKENDS:
         fs, path, origin = base, posixpath.join(root, path), f"{protocols(base)[0]}://"
     return _place(lambda: fs, type(base), path, origin, base.storage_options, take_timeout(options))
 
@@ -91,11 +91,11 @@ def _place(
     make: Callable[[], Any], kind: Any, path: str, origin: str, options: Mapping[str, Any], timeout: float
 ) -> Place:
     filesystem: FileSystem
-    if backend := _OBJECT_STORES.get(protocols(kind)[0]):
+    if backend := _BACKENDS.get(protocols(kind)[0]):
         filesystem = resolve_name(backend)(make, Guard(origin + path.partition("/")[0], options), timeout)
     else:
         filesystem = FsspecAdapter(make, kind, origin, options, timeout)
-    return Place(filesystem, path, origin, server=server_of(options))
+    return Place(filesystem, path, origin, server=server_of(origin, options))
 
 
 def _check_usable(fs: object) -> None:

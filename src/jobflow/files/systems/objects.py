@@ -80,7 +80,7 @@ class ObjectStore(ABC):
         # As part of a path, these names would point to some other place. A folder's own marker has no name.
         return [
             Entry(entry.name or "/", "unsafe") if entry.name in ("", ".", "..") else entry
-            for entry in self._entries(folder)
+            for entry in dict.fromkeys(self._entries(folder))  # a folder may be a marker and a prefix
             if entry.name or entry.kind == "folder"
         ]
 

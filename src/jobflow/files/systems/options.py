@@ -50,12 +50,13 @@ def server_origin(scheme: str, host: str, options: Mapping[str, Any], usual_port
     return f"{scheme}://{account}{name.lower()}" + ("" if port == usual_port else f":{port}")
 
 
-def server_of(options: Mapping[str, Any]) -> str:
-    """What in these options chooses a server, where the URL does not. It holds no secret."""
+def server_of(origin: str, options: Mapping[str, Any]) -> str:
+    """An origin, with whatever in the options chooses its server. It holds no secret."""
     settings = {**(options.get("client_kwargs") or {}), **options}
     named = [str(settings[name]) for name in _SERVER_OPTIONS if settings.get(name)]
     named += re.findall(r"(?i)(?:AccountName|BlobEndpoint)=([^;]+)", options.get("connection_string") or "")
-    return " ".join(sorted(re.sub(r"^\w+://([^/]*@)?|/*(\?.*)?$", "", each).lower() for each in named))
+    bare = sorted(re.sub(r"^\w+://([^/]*@)?|/*(\?.*)?$", "", each).lower() for each in named)
+    return " ".join([*bare, origin])
 
 
 def take_timeout(options: dict[str, Any]) -> float:

@@ -33,7 +33,7 @@ class Place:
     path: str = attrs.field(converter=normalised)
     #: What stands before the path in the address, such as `sftp://host`. Nothing for local disk.
     origin: str = ""
-    #: Which server that is, where storage options choose it. One path on two servers is two places.
+    #: What stands for the origin in comparisons, if that alone does not say which server it is.
     server: str = attrs.field(default="", kw_only=True)
     #: Whether a server takes `Done` for `done`. For local disk that is looked up.
     caseless: bool = attrs.field(default=False, kw_only=True)
@@ -56,7 +56,7 @@ class Place:
     def _resolved(self) -> tuple[str, bool]:
         """The address with its links resolved, and whether case counts for nothing, as they are at first."""
         if self.origin:
-            return f"{self.server.replace('/', ' ')} {self.address}".lstrip(), self.caseless
+            return (self.server or self.origin) + self.address.removeprefix(self.origin), self.caseless
         # In a thread that can be left behind, since a mount that hangs must not stop the host.
         resolved = [(self.path, False)]
         thread = Thread(target=lambda: resolved.append(_on_disk(self.path)), daemon=True)

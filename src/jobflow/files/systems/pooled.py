@@ -25,6 +25,8 @@ _MOST_CALLS = 6
 _MOST_IDLE = 6
 #: A connection that has answered within these seconds is not tested before a change.
 _FRESH = 0.05
+#: The seconds for which no more connections are asked of a server that has refused one.
+_FULL = 60
 
 
 class ServerSession(Protocol):
@@ -62,7 +64,8 @@ class PooledFileSystem:
         self._timeout = timeout
         self._turns = threading.Semaphore(_MOST_CALLS)
         self._idle: deque[ServerSession] = deque()
-        self._used = weakref.WeakKeyDictionary[ServerSession, float]()
+        self._used = weakref.WeakKeyDictionary[ServerSession, float]()  # when each last answered
+        self._full_until = 0.0
         weakref.finalize(self, _close_all, self._idle)
 
     def __repr__(self) -> str:
@@ -197,10 +200,33 @@ class PooledFileSystem:
                     _close_all(self._idle)  # the server restarted or dropped us, so they are dead too
                     if isinstance(error, TimeoutError):
                         raise
-            session = self._guard.connecting(self._connect)
+            session = self._another()
             return session, self._attempt(call, session)
         finally:
             self._turns.release()
+
+    def _another(self) -> ServerSession:
+        """A new connection or, if the server allows no more than we have, the next that is given back."""
+        deadline = time.monotonic() + self._timeout
+        while any((each := ref()) and not each.closed for ref in self._used.keyrefs()):
+            if session := _take(self._idle):
+                return session
+            if (now := time.monotonic()) > deadline:
+                raise TimeoutError(f"{self._origin}: it allows no more connections, and ours are all in use")
+            if now < self._full_until:
+                time.sleep(0.01)
+                continue
+            try:
+                return self._counted(self._guard(self._connect))
+            except (TimeoutError, ConnectionRefusedError):
+                raise
+            except OSError:  # many say so as they would refuse a password
+                self._full_until = now + _FULL
+        return self._counted(self._guard.connecting(self._connect))
+
+    def _counted(self, session: ServerSession) -> ServerSession:
+        self._used[session] = time.monotonic()
+        return session
 
     def _attempt(self, call: Callable[[ServerSession], T], session: ServerSession) -> T:
         try:
@@ -213,8 +239,7 @@ class PooledFileSystem:
         if session.closed or len(self._idle) >= _MOST_IDLE:
             session.close()
         else:
-            self._used[session] = time.monotonic()
-            self._idle.append(session)
+            self._idle.append(self._counted(session))
 
 
 def _take(idle: deque[ServerSession]) -> ServerSession | None:

@@ -25,7 +25,7 @@ _MOST_PARTS = 10_000
 _MARK = "jobflow-source"
 _KEPT_HEADERS = ("CacheControl", "ContentDisposition", "ContentEncoding", "ContentLanguage", "ContentType")
 #: Unless it is told these again, a copy gets the bucket's defaults.
-_KEPT_STORAGE = ("StorageClass", "ServerSideEncryption", "SSEKMSKeyId", "BucketKeyEnabled")
+_KEPT_KEY = ("ServerSideEncryption", "SSEKMSKeyId", "BucketKeyEnabled")
 _OPTIONS = (
     *("key", "secret", "token", "username", "password", "anon", "profile"),
     *("endpoint_url", "use_ssl", "session"),
@@ -71,7 +71,7 @@ def _place(make: Callable[[], Any], path: str, options: Mapping[str, Any], timeo
     if not bucket:
         raise ConfigError("The S3 location names no bucket. Use s3://bucket/folder.")
     filesystem = S3FileSystem(make, Guard(f"s3://{bucket}", options), timeout)
-    return Place(filesystem, path, "s3://", server=server_of(options))
+    return Place(filesystem, path, "s3://", server=server_of("s3://", options))
 
 
 class S3FileSystem(ObjectStore):
@@ -121,7 +121,13 @@ class S3FileSystem(ObjectStore):
         size, head = version.entry.size, version.facts
         origin = {"CopySource": _address(source), "CopySourceIfMatch": version.tag}
         condition = {"IfNoneMatch": "*"} if mark else {}
-        headers = {name: head[name] for name in (*_KEPT_HEADERS, *_KEPT_STORAGE) if name in head}
+        chosen = self._fs().s3_additional_kwargs.keys()  # what the user has set goes first
+        kept = [
+            *_KEPT_HEADERS,
+            "StorageClass",
+            *(_KEPT_KEY if "SSEKMSKeyId" in head and not chosen & _KEPT_KEY else ()),
+        ]
+        headers = {name: head[name] for name in kept if name in head and name not in chosen}
         headers["Metadata"] = head["Metadata"] | ({_MARK: mark} if mark else {})
         if size <= COPY_PART:
             self._request(

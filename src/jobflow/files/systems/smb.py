@@ -68,7 +68,8 @@ def _place(host: str, path: str, options: dict[str, Any]) -> Place:
         return SmbSession(session)
 
     filesystem = PooledFileSystem(connect, origin, Guard(origin, options), timeout)
-    return Place(filesystem, path, origin, caseless=True)
+    server = server_origin("smb", host, options | {"username": ""}, _PORT)  # a share is one for all accounts
+    return Place(filesystem, path, origin, server=server, caseless=True)
 
 
 def _log_in(session: Any) -> None:

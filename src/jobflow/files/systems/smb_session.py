@@ -5,10 +5,10 @@ Most calls open a file, act and close it in one compound request, and so take on
 
 import errno
 import posixpath
+import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from datetime import UTC
 from typing import Any, BinaryIO, TypeAlias
 
 from smbprotocol import file_info
@@ -29,7 +29,7 @@ from smbprotocol.tree import TreeConnect
 from jobflow.files.systems.failures import os_error
 from jobflow.files.systems.streams import Download
 from jobflow.files.systems.windows_names import from_windows, to_windows
-from jobflow.protocols.filesystem import Entry, Kind
+from jobflow.protocols.filesystem import Entry
 
 #: A message, and the function that reads its answer.
 _Request: TypeAlias = tuple[Any, Callable[[Any], Any]]
@@ -43,6 +43,10 @@ _FOLDER, _FILE = CreateOptions.FILE_DIRECTORY_FILE, CreateOptions.FILE_NON_DIREC
 #: In a reparse tag, the bit of links and junctions. Deduplicated files have a tag without it.
 _NAME_SURROGATE = 0x20000000
 _SECONDS_FROM_1601 = 11_644_473_600
+_LISTING_CLASS = FileInformationClass.FILE_FULL_DIRECTORY_INFORMATION
+# These two are read here, since smbprotocol drops the last digit of a time, and is slow on a long listing.
+_OPENED = struct.Struct("<24x Q 16x Q I")  # last written, size, attributes
+_LISTED = struct.Struct("<I 20x Q 8x Q 8x I I I")  # next entry, the same three, name's length, reparse tag
 _ERRNOS = {
     NtStatus.STATUS_OBJECT_NAME_NOT_FOUND: errno.ENOENT,
     NtStatus.STATUS_OBJECT_PATH_NOT_FOUND: errno.ENOENT,
@@ -82,35 +86,38 @@ class SmbSession:
 
     def list(self, folder: str, pattern: str = "*") -> Sequence[Entry]:
         """From the listing alone, so that no entry that is locked or forbidden can stop it."""
-        handle, found = self._handle(folder), []
+        handle = self._handle(folder)
+        entries: list[Entry] = []
         with self._exchange(folder):
             self._send(handle, _opening(handle, Access.FILE_READ_DATA, _FOLDER))
             try:
                 with suppress(NoMoreFiles, NoSuchFile):
                     while True:
-                        found += handle.query_directory(
-                            pattern, FileInformationClass.FILE_FULL_DIRECTORY_INFORMATION
-                        )
+                        query = handle.query_directory(pattern, _LISTING_CLASS, send=False)[0]
+                        [answer] = self._send(handle, (query, self._connection.receive))
+                        entries += _listed(answer[8:])
             except SMBResponseException:
                 handle.close()
                 raise
             handle.close()
-        return [entry for entry in map(_listed, found) if entry.name not in (".", "..")]
+        return [entry for entry in entries if entry.name not in (".", "..")]
 
     def stat(self, path: str) -> Entry | None:
         folder, name = posixpath.split(path)
         if not name:
             return Entry("", "folder")
         try:
-            handle = self._act(path, Access.FILE_READ_ATTRIBUTES, _ITSELF)
+            written, size, attributes = _OPENED.unpack_from(
+                self._act(path, Access.FILE_READ_ATTRIBUTES, _ITSELF)
+            )
         except (FileNotFoundError, NotADirectoryError):
             return None
         except PermissionError:
             if folder == "/":
                 raise
         else:
-            if not handle.file_attributes & FileAttributes.FILE_ATTRIBUTE_REPARSE_POINT:
-                return _entry(name, handle.file_attributes, handle.end_of_file, handle.last_write_time)
+            if not attributes & FileAttributes.FILE_ATTRIBUTE_REPARSE_POINT:
+                return _entry(name, attributes, size, written)
         # Its folder's listing tells what kind of reparse point it is, and describes a file that is forbidden.
         return next(iter(self.list(folder, to_windows(name))), None)
 
@@ -204,18 +211,16 @@ class SmbSession:
             path, Access.FILE_WRITE_ATTRIBUTES, _FILE, _information(file_info.FileBasicInformation, **fields)
         )
 
-    def _act(self, path: str, access: int, options: int, *changes: Any, **opening: int) -> Any:
-        """Open, change and close. Gives the handle, which still has what the server said of the file."""
+    def _act(self, path: str, access: int, options: int, *changes: Any, **opening: int) -> bytes:
+        """Open, change and close. Gives the answer to the opening."""
         handle = self._handle(path)
         with self._exchange(path):
             setting = ((_setting(handle, change), self._connection.receive) for change in changes)
-            self._send(
-                handle, _opening(handle, access, options, **opening), *setting, handle.close(send=False)
-            )
-        return handle
+            first, last = _opening(handle, access, options, **opening), handle.close(send=False)
+            return self._send(handle, first, *setting, last)[0]
 
-    def _send(self, handle: Any, *requests: _Request) -> None:
-        """Read every answer, so that none is left behind, and then raise the first refusal."""
+    def _send(self, handle: Any, *requests: _Request) -> Sequence[bytes]:
+        """Gives the answers. It reads them all, so that none is left behind, before it raises a refusal."""
         messages, share, refusals = [message for message, _ in requests], handle.tree_connect, []
         sent = self._connection.send_compound(
             messages, self._session.session_id, share.tree_connect_id, related=len(messages) > 1
@@ -227,6 +232,7 @@ class SmbSession:
                 refusals.append(refusal)
         if refusals:
             raise refusals[0]
+        return [request.response["data"].get_value() for request in sent]
 
     def _handle(self, path: str) -> Any:
         share, name = _split(path)
@@ -291,21 +297,22 @@ def _setting(handle: Any, information: Any) -> Any:
     )
 
 
-def _listed(found: Any) -> Entry:
-    raw, attributes, size, written, tag = (
-        found[field].get_value()
-        for field in ("file_name", "file_attributes", "end_of_file", "last_write_time", "ea_size")
-    )
-    try:
-        name = from_windows(raw.decode("utf-16-le"))
-    except UnicodeDecodeError:
-        return Entry(raw.decode("utf-16-le", "replace"), "unsafe")
-    if attributes & FileAttributes.FILE_ATTRIBUTE_REPARSE_POINT and tag & _NAME_SURROGATE:
-        return Entry(name, "link")
-    return _entry(name, attributes, size, written)
+def _listed(answer: bytes) -> Iterator[Entry]:
+    start, step = 0, 1
+    while step:
+        step, written, size, attributes, length, tag = _LISTED.unpack_from(answer, start)
+        raw, start = answer[start + _LISTED.size : start + _LISTED.size + length], start + step
+        name = raw.decode("utf-16-le", "replace")
+        if name.encode("utf-16-le") != raw:
+            yield Entry(name, "unsafe")
+        elif attributes & FileAttributes.FILE_ATTRIBUTE_REPARSE_POINT and tag & _NAME_SURROGATE:
+            yield Entry(from_windows(name), "link")
+        else:
+            yield _entry(from_windows(name), attributes, size, written)
 
 
-def _entry(name: str, attributes: int, size: int, written: Any) -> Entry:
-    kind: Kind = "folder" if attributes & FileAttributes.FILE_ATTRIBUTE_DIRECTORY else "file"
-    modified = written.replace(tzinfo=UTC).timestamp()
-    return Entry(name, kind) if kind == "folder" else Entry(name, kind, size, modified, f"{size}-{modified}")
+def _entry(name: str, attributes: int, size: int, ticks: int) -> Entry:
+    if attributes & FileAttributes.FILE_ATTRIBUTE_DIRECTORY:
+        return Entry(name, "folder")
+    modified = (ticks - _SECONDS_FROM_1601 * 10**7) / 10**7
+    return Entry(name, "file", size, modified, f"{size}-{modified}")
