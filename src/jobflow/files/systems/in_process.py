@@ -18,7 +18,7 @@ from jobflow.files.systems.failures import not_a_file, os_error
 from jobflow.files.systems.local import LocalFileSystem, sync_folder
 from jobflow.files.systems.options import DEFAULT_TIMEOUT
 from jobflow.files.systems.place import normalised
-from jobflow.files.systems.syscalls import flush
+from jobflow.files.systems.syscalls import WINDOWS, flush
 from jobflow.protocols.filesystem import Entry
 from jobflow.values.times import from_timestamp
 
@@ -52,9 +52,18 @@ class DiskAdapter(_InProcessAdapter):
 
     _disk = LocalFileSystem()
 
+    def list(self, folder: str) -> Sequence[Entry]:
+        listed = super().list(folder)
+        if WINDOWS:  # where a listing has no file ids, and shows a junction as a folder
+            return [entry for each in listed if (entry := self.stat(posixpath.join(folder, each.name)))]
+        return listed
+
     def stat(self, path: str) -> Entry | None:
         # fsspec follows a link, and fails if it dangles or loops.
-        return self._disk.stat(self._real(path)) if os.path.islink(self._real(path)) else super().stat(path)
+        with suppress(OSError):
+            if (found := self._disk.stat(self._real(path))) and found.kind == "link":
+                return found
+        return super().stat(path)
 
     def open(self, path: str) -> BinaryIO:
         if (found := self._disk.stat(self._real(path))) and found.kind != "file":

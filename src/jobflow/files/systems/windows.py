@@ -72,6 +72,8 @@ def call_on(call: Callable[..., T], paths: list[str], *args: Any, **options: Any
         _close_leaked_files(int(time.monotonic()))
         return attempt()
     except OSError as error:
+        if error.errno is None:
+            raise
         failure = OSError(_errno(error) or error.errno, error.strerror, paths[0])
         if paths[1:]:
             failure.filename2 = paths[1]
