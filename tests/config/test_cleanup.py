@@ -51,7 +51,7 @@ async def test_only_old_matching_files_directly_in_the_folder_are_deleted(tmp_pa
 
 async def test_a_name_is_never_taken_for_a_pattern(tmp_path):
     put(tmp_path, "scan[1].pdf")
-    put(tmp_path, "*.pdf")
+    put(tmp_path, "[!a].pdf" if os.name == "nt" else "*.pdf")
     put(tmp_path, "scan1.pdf", days=1)
     await clean(tmp_path)
     assert left_in(tmp_path) == {"scan1.pdf"}
@@ -91,7 +91,7 @@ async def test_a_file_that_cannot_be_deleted_stops_no_other(tmp_path, monkeypatc
     unlink = os.unlink
 
     def refuse_b(path, **options):  # permissions would not stop a test that runs as root
-        if path == str(tmp_path / "b"):
+        if os.path.basename(path) == "b":
             raise PermissionError("in use")
         unlink(path, **options)
 

@@ -28,7 +28,7 @@ asyncio.run(run(sys.argv[1], json.load(sys.stdin)))
 
 
 def samples(page):
-    text = page.read_text()
+    text = page.read_text("utf-8")
     return [(text.count("\n", 0, match.start(1)), match[1]) for match in SAMPLE.finditer(text)]
 
 
@@ -42,13 +42,13 @@ def test_the_code_samples_run(page, tmp_path):
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists(), path
@@ -56,12 +56,12 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
+    readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
 
 
 def test_the_reference_names_every_setting_and_method():
-    reference = (ROOT / "docs" / "reference.md").read_text()
+    reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
     names = {*inspect.signature(Job).parameters, *inspect.signature(Engine).parameters}
     names |= {name for kind in (Engine, Item) for name in dir(kind) if not name.startswith("_")}
     assert [name for name in sorted(names) if not re.search(rf"`[^`]*\b{name}\b[^`]*`", reference)] == []

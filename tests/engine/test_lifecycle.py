@@ -1,6 +1,5 @@
 import asyncio
 import os
-import resource
 import signal
 import sqlite3
 import threading
@@ -148,6 +147,7 @@ async def test_a_full_disk_delays_work_fails_nothing_and_shows_in_status(tmp_pat
         await gate.wait()
         return "x" * 900_000
 
+    resource = pytest.importorskip("resource")
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     async with Engine([Job("work", work, concurrency=8)], store=path) as engine:
         await engine.submit_many("work", range(8))

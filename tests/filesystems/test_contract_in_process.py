@@ -1,3 +1,5 @@
+import os
+
 import fsspec
 import pytest
 from fsspec.implementations.dirfs import DirFileSystem
@@ -9,7 +11,10 @@ from jobflow.files.systems import locate
 
 
 class TestLocalDisk(PlaceContract):
-    awkward_names = (*PlaceContract.awkward_names, "caf\udce9.pdf", "two\nlines", "back\\slash")
+    sets_modes = os.name != "nt"
+    awkward_names = (*PlaceContract.awkward_names, "two\nlines", "back\\slash")
+    if os.name != "nt":  # where a name is text, and not bytes
+        awkward_names += ("caf\udce9.pdf",)
 
     @pytest.fixture
     def place(self, tmp_path):
@@ -22,7 +27,13 @@ class TestBelowTheLongestPath(TestLocalDisk):
         return locate(nest(["é" * 100] * 30))
 
 
-class TestLocalSubclass(TestLocalDisk):
+class ThroughFsspec(TestLocalDisk):
+    @pytest.mark.skipif(os.name == "nt", reason="fsspec does not map the names that Windows refuses")
+    def test_names_are_literal(self, filesystem, folder):
+        super().test_names_are_literal(filesystem, folder)
+
+
+class TestLocalSubclass(ThroughFsspec):
     @pytest.fixture
     def place(self, tmp_path):
         class Subclass(LocalFileSystem):
@@ -31,7 +42,7 @@ class TestLocalSubclass(TestLocalDisk):
         return locate(tmp_path, Subclass(auto_mkdir=True))
 
 
-class TestDirFileSystemOnDisk(TestLocalDisk):
+class TestDirFileSystemOnDisk(ThroughFsspec):
     @pytest.fixture(params=["", "inbox"])
     def place(self, request, tmp_path):
         (tmp_path / request.param).mkdir(exist_ok=True)

@@ -105,11 +105,9 @@ def test_without_renameat2_a_publish_links_and_replaces_nothing(fs, tmp_path, wi
     }
 
 
-def test_without_links_either_a_publish_is_unsupported(fs, tmp_path, without_renameat2, monkeypatch):
-    def refuse(*args, **kwargs):
-        raise OSError(errno.EPERM, "as on FAT")
-
-    monkeypatch.setattr(os, "link", refuse)
+@pytest.mark.parametrize("code", [errno.EPERM, errno.EIO], ids=["FAT", "rclone"])
+def test_without_links_either_a_publish_is_unsupported(fs, tmp_path, without_renameat2, monkeypatch, code):
+    monkeypatch.setattr(os, "link", failing(code))
     (tmp_path / "a").write_bytes(b"a")
     with pytest.raises(io.UnsupportedOperation):
         fs.publish(f"{tmp_path}/a", f"{tmp_path}/b")

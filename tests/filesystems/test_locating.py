@@ -15,20 +15,23 @@ from jobflow.values.errors import ConfigError
 
 def test_spellings_of_a_local_folder_are_one_place(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if sys.platform == "win32" else "HOME", str(tmp_path))
     inbox = tmp_path / "in box"
     disk = fsspec.filesystem("file")
-    spellings = ["in box", "./in box/", "~/in box", "x/../in box", inbox, f"/{inbox}", inbox.as_uri()]
+    spellings = ["in box", "./in box/", "~/in box", "x/../in box", inbox, inbox.as_uri()]
+    spellings.append(f"//?/{inbox}" if sys.platform == "win32" else f"/{inbox}")
     places = [locate(spelling) for spelling in spellings]
     places += [locate("in box", disk), locate("in box", LocalFileSystem())]
 
-    assert {(place.path, place.address, str(place), repr(place)) for place in places} == {(str(inbox),) * 4}
+    assert {(place.path, place.address, str(place), repr(place)) for place in places} == {
+        (inbox.as_posix(),) * 4
+    }
     assert {*places, locate("in box", DirFileSystem(str(tmp_path), disk))} == {locate(inbox)}
 
 
 @pytest.mark.parametrize("name", ["a::b", "a#b", "a?b", "a%20b", "[a]", "a:b"])
 def test_a_local_path_is_literal(tmp_path, name):
-    assert locate(f"{tmp_path}/{name}").path == f"{tmp_path}/{name}"
+    assert locate(f"{tmp_path}/{name}").path == f"{tmp_path.as_posix()}/{name}"
 
 
 @pytest.mark.parametrize(

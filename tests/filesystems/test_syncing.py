@@ -131,3 +131,36 @@ def test_a_wrapped_disk_syncs_the_files_that_it_stands_for(tmp_path, calls):
     place = locate("", DirFileSystem(str(tmp_path), LocalFileSystem()))
     place.filesystem.sync([place.joined("0").path, place.path])
     assert calls.fsync == inodes([*paths, tmp_path])
+
+
+@pytest.fixture
+def as_on_macos(monkeypatch, calls):
+    """Adds "drive" to the fsyncs whenever a drive is flushed."""
+    fcntl = pytest.importorskip("fcntl")
+
+    def flush(descriptor, command):
+        assert command == fcntl.F_FULLFSYNC
+        if code := calls.errors.get("drive"):
+            raise OSError(code, os.strerror(code))
+        calls.fsync.append("drive")
+
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", flush)
+
+
+def test_on_macos_the_drive_is_flushed_after_a_write_and_once_after_a_sync(tmp_path, calls, as_on_macos):
+    paths = files(tmp_path, 3)
+    fs.sync([*paths, f"{tmp_path}/gone"])
+    fs.write(path := f"{tmp_path}/new", io.BytesIO(b"a"))
+    file, folder = inodes([path, tmp_path])
+    assert calls.fsync == [*inodes(paths), "drive", file, "drive", folder, "drive"]
+
+
+def test_on_macos_a_share_may_lack_the_flush_but_a_drive_must_not_fail_it(tmp_path, calls, as_on_macos):
+    paths = files(tmp_path, 1)
+    calls.errors["drive"] = errno.ENOTSUP
+    fs.sync(paths)
+    assert calls.fsync == inodes(paths)
+    calls.errors["drive"] = errno.EIO
+    with pytest.raises(OSError, match="Input/output"):
+        fs.sync(paths)

@@ -74,10 +74,10 @@ async def test_an_async_handler_runs_on_the_engines_library(anyio_backend):
 @asyncio_only
 async def test_local_files_are_read_in_place_and_remote_ones_from_a_copy(inbox):
     memory = MemoryFileSystem()
-    memory.pipe_file(f"{inbox}/far.txt", b"far")
+    memory.pipe_file(f"{inbox.as_posix()}/far.txt", b"far")
     drop(inbox, "near.txt", "near")
     for filesystem, word in ((None, "near"), (memory, "far")):
-        folder = Folder(str(inbox), ready=Immediately(), filesystem=filesystem)
+        folder = Folder(inbox.as_posix(), ready=Immediately(), filesystem=filesystem)
         [item] = await run(in_process(heavy.read, poller=folder))
         assert (item.data["name"], item.data["contents"]) == (f"{word}.txt", [word] * 3)
         assert Path(item.data["path"]).is_relative_to(inbox) == (word == "near")
@@ -131,8 +131,9 @@ async def test_a_crash_fails_only_its_attempt_and_says_how():
     job = in_process(heavy.act, concurrency=2)
     exited, killed, terminated, fine = await run(job, "exit", "kill", "terminate", "fine")
     assert "exit status 3" in exited.error
-    assert "signal 9 (SIGKILL)" in killed.error
-    assert "signal 15 (SIGTERM)" in terminated.error
+    if os.name != "nt":
+        assert "signal 9 (SIGKILL)" in killed.error
+        assert "signal 15 (SIGTERM)" in terminated.error
     assert fine.state == "done"
 
 
@@ -153,7 +154,7 @@ async def test_a_worker_that_died_while_idle_costs_no_attempt():
 @asyncio_only
 async def test_what_a_worker_prints_is_seen_even_if_it_crashes(capfd):
     await run(in_process(heavy.chatter), None)
-    assert capfd.readouterr() == ("to stdout\n", "to stderr\n")
+    assert capfd.readouterr() == (f"to stdout{os.linesep}", f"to stderr{os.linesep}")
 
 
 @pytest.mark.parametrize("how", ["timeout", "cancel", "leave"])

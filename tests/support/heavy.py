@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import urllib.error
+from contextlib import suppress
 from pathlib import Path
 
 import anyio
@@ -46,6 +47,13 @@ def wander(item):
 
 
 def is_running(pid):
+    if sys.platform == "win32":
+        import _winapi
+
+        with suppress(OSError):
+            process = subprocess.Handle(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid))
+            return _winapi.WaitForSingleObject(process, 0) == _winapi.WAIT_TIMEOUT
+        return False
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
     return bool(state.strip()) and not state.strip().startswith("Z")
 
@@ -113,7 +121,8 @@ def act(item):
 
 def hang(item):
     """Starts two processes, one outside its group, and then never lets another thread run."""
-    children = [subprocess.Popen(["sleep", "100"], start_new_session=apart) for apart in (False, True)]
+    sleep = [sys.executable, "-S", "-c", "import time; time.sleep(100)"]
+    children = [subprocess.Popen(sleep, start_new_session=apart) for apart in (False, True)]
     draft = Path(item.data + ".draft")
     draft.write_text(" ".join(map(str, [os.getpid(), *(child.pid for child in children)])))
     draft.rename(item.data)
@@ -149,3 +158,19 @@ def read_parts(item):
 def half_way(item):
     item.progress(1, of=2)
     time.sleep(600)
+
+
+def leak(stream):
+    try:
+        raise ValueError(f"cannot read {stream.read(1)}")
+    except ValueError as error:
+        kept = error  # a cycle, so that only a collection closes the stream
+    raise kept
+
+
+def leak_a_stream(item):
+    leak(item.file.open())
+
+
+def leak_by_path(item):
+    leak(item.file.local_path().open())
