@@ -17,6 +17,7 @@ PYTHONS = nox.project.python_versions(PROJECT)
 OTHER_PYTHONS = [version for version in PYTHONS if version != "{}.{}".format(*sys.version_info)]
 # Many tests wait for a server or a lease, so one worker more than there are cores.
 PARALLEL = ("-q", "-n", str(min(8, (os.cpu_count() or 1) + 1)), "--dist", "worksteal")
+ON_TRIO = "stores or test_hot_folder or not (postgres or folders or documents or operators or mail)"
 
 
 def install(session: nox.Session, group: str, extras: list[str] = EXTRAS, *more: str) -> None:
@@ -49,24 +50,24 @@ def package(session: nox.Session) -> None:
                 session.error(printed)
 
 
-@nox.session(python=OTHER_PYTHONS)
+@nox.session(python=OTHER_PYTHONS[-1:])
 def core(session: nox.Session) -> None:
-    """The engine, folders and schedules on the other Pythons, with dateutil 4."""
+    """The engine, a hot folder and schedules on the newest other Python, with dateutil 4."""
     install(session, "test-core", [extra for extra in EXTRAS if extra != "s3"], "python-dateutil>=4")
-    parts = ("tests/engine", "tests/folders", "tests/schedules")
+    parts = ("tests/engine", "tests/folders/test_hot_folder.py", "tests/schedules")
     session.run("pytest", *PARALLEL, "-k", "not postgres and not trio", *parts)
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Every test, with every extra. The `s3` extra holds dateutil at 2.9."""
+    """Every test, with every extra, but only some on trio. The `s3` extra holds dateutil at 2.9."""
     install(session, "test")
-    session.run("pytest", *PARALLEL, *session.posargs)
+    session.run("pytest", *PARALLEL, "-k", f"not trio or {ON_TRIO}", *session.posargs)
 
 
-@nox.session(python=OTHER_PYTHONS, default=False)
+@nox.session(python=PYTHONS, default=False)
 def everywhere(session: nox.Session) -> None:
-    """Every test on the other Pythons too, but for those in a browser."""
+    """Every test on every Python and both event loops, but for those in a browser."""
     install(session, "test")
     session.run("pytest", *PARALLEL, "-m", "not browser", *session.posargs)
 

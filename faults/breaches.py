@@ -7,7 +7,7 @@ import errno
 from types import SimpleNamespace
 
 from faults.disk import MountedDisk
-from jobflow.files import archive, filing, intake, recovery, sentinel, spool, transfer, verify
+from jobflow.files import archive, filing, intake, recovery, sentinel, spool, targets, transfer, verify
 from jobflow.files.withdrawal import Withdrawal
 from jobflow.model.fileset import FileState
 
@@ -54,7 +54,7 @@ def files_move_before_their_names_are_committed():
 
 
 def publishing_replaces():
-    filing.tagged = lambda names, tag: {name: name for name in names}
+    targets.tagged = lambda names, tag: {name: name for name in names}
     transfer._publish = lambda filesystem, source, target, _: filesystem.move(source, target)
 
 

@@ -196,6 +196,7 @@ async def test_a_pause_stops_the_job_everywhere_and_costs_its_item_nothing(two_e
 
     async with two_engines(Job("call", call, retry=RetryPolicy(retries=0))) as engine:
         _, second = await engine.submit_many("call", range(2))
+        await clock.advance("1s")  # either engine may make the first attempt
         [why] = (await engine.drain()).reasons
         assert (why.reason, "maintenance" in why.sentence, why.until.timestamp() - start) == (
             "paused",

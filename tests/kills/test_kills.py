@@ -23,7 +23,7 @@ SCENARIOS = {
     "a taken name": Scenario(ONE, taken_names=("done/a.txt",)),
     "marker": Scenario(ONE, {"ready": Marker()}, markers=("a.txt.done",)),
     "batch": Scenario([["a", "b", "c"]], {"batch": 3}),
-    "companions": Scenario([["a.tif", "a.txt"]], {"batch": Companions(".tif", ".txt")}),
+    "companions": Scenario([["a.scan", "a.txt"]], {"batch": Companions(".scan", ".txt")}),
     "subfolder": Scenario([["box/1", "box/back/2"]], {"batch": Subfolders()}),
     "failed": Scenario(ONE, fails=True),
     "retried": Scenario(ONE, taken_names=("failed/a.txt",), fails=True, retried=True),

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.timeout(3600 if THOROUGH else 300)
 ONE = [["scan[1].txt"]]
 SCENARIOS = {
     "one file": Scenario(ONE),
-    "companions": Scenario([["a.tif", "a.txt"]], {"batch": Companions(".tif", ".txt")}),
+    "companions": Scenario([["a.scan", "a.txt"]], {"batch": Companions(".scan", ".txt")}),
     "retried": Scenario(ONE, fails=True, retried=True),
     "filed from a disk": Scenario(ONE, elsewhere=True),
 }

@@ -6,7 +6,7 @@ import sys
 
 import anyio
 
-from jobflow.files import filing, recovery
+from jobflow.files import recovery, targets
 from jobflow.files.systems.local import LocalFileSystem
 from soak import line, machine, writers
 from soak.__main__ import main
@@ -16,7 +16,7 @@ publish, work = LocalFileSystem.publish, line.work
 
 def filing_replaces():
     writers.NAMES = 1  # so that even a short run reuses one
-    filing.tagged = lambda names, tag: {name: name for name in names}
+    targets.tagged = lambda names, tag: {name: name for name in names}
     LocalFileSystem.publish = lambda self, source, target: os.rename(source, target)
 
 

@@ -187,7 +187,9 @@ class Delivery:
                     logger.info("%r cannot be delivered under that name, and gets another", name)
                     return plan._replace(names=[*names[:number], *self._tagged([name]), *names[number + 1 :]])
             # Before the markers, so that no power cut leaves one without its file.
-            self._filesystem.sync({folder, *(each for name in names for each in folders_of(root, name))})
+            self._filesystem.sync(
+                dict.fromkeys([folder, *(each for name in names for each in folders_of(root, name))])
+            )
         self._require(plan)
         return plan._replace(is_over=True)
 

@@ -111,7 +111,9 @@ def instant(value: datetime | str, name: str) -> datetime:
             ) from None
         if value.tzinfo is None:
             text = value.isoformat(timespec="minutes")
-            raise ConfigError(f"{name}={text!r} has no time zone. Add its offset, as in '{text}+01:00'.")
+            raise ConfigError(
+                f"{name}={text!r} is naive: it has no time zone. Add its offset, as in '{text}+01:00'."
+            )
     return times.instant(value, name)
 
 

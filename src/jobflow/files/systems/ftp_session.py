@@ -11,13 +11,13 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
 from typing import BinaryIO
 
 from jobflow.files.systems import ftp_listings
 from jobflow.files.systems.failures import os_error
 from jobflow.files.systems.streams import Download
 from jobflow.protocols.filesystem import Entry
+from jobflow.values.times import from_timestamp
 
 #: ftplib passes every byte through in this encoding, so one odd name cannot fail a listing.
 WIRE_ENCODING = "latin-1"
@@ -182,7 +182,7 @@ class FtpSession:
     def copy_metadata(self, path: str, like: Entry) -> None:
         if like.modified and self._sets_times:  # FTP has no standard command for a mode
             with suppress(_RefusedError, OverflowError, ValueError):
-                self._command(f"MFMT {datetime.fromtimestamp(like.modified, UTC):%Y%m%d%H%M%S}", path)
+                self._command(f"MFMT {from_timestamp(like.modified):%Y%m%d%H%M%S}", path)
 
     def _listing(self, folder: str) -> Sequence[Entry]:
         # Given a path, LIST would take it as a pattern, and list a missing folder as empty.

@@ -260,6 +260,7 @@ class FileDatabase:
         writer = self._open("rwc", 0)
         try:
             _insist(writer, "PRAGMA synchronous = FULL", deadline)
+            writer.execute("PRAGMA fullfsync = ON")  # or macOS would not flush the drive
             _insist(writer, "PRAGMA journal_mode = WAL", deadline)
             writer.execute("PRAGMA temp_store = MEMORY")
             writer.rows("PRAGMA journal_size_limit = 67108864")
