@@ -222,7 +222,11 @@ class Line(World):
         fail, items, expected, owed = self.scheduler.fail, await viewer.items(), Counter(), set()
         for item in items:
             files = (*item.files, *item.outputs.values())
-            contents = [await process.run_blocking(file.read_bytes) for file in files]
+            try:
+                contents = [await process.run_blocking(file.read_bytes) for file in files]
+            except FileNotFoundError as error:
+                fail("astray", f"item {item.id}: {error}")
+                continue
             expected.update(contents)
             steps = Counter((entry.job, entry.what) for entry in item.history)
             if steps["first", "split"] > 1 or steps["first", "joined"] > 1:

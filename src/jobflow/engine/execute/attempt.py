@@ -15,8 +15,8 @@ from jobflow.model.outages import Setback
 from jobflow.model.outcomes import Pause
 from jobflow.model.progress import Progress
 from jobflow.model.workspace import Workspace
-from jobflow.protocols.store import STORE_RETRY, Record
-from jobflow.values.errors import StateError, StoreUnavailableError
+from jobflow.protocols.store import Record
+from jobflow.values.errors import StateError
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -183,11 +183,7 @@ class Checkpoints:
         self._attempt.record = saved.as_updated()
 
     async def patiently(self, call: Callable[[], Awaitable[T]]) -> T:
-        while True:
-            try:
-                return await call()
-            except StoreUnavailableError:
-                await self._runtime.clock.wait(STORE_RETRY, pace="routine")
+        return await self._runtime.patiently(call)
 
     async def run_sync(self, function: Callable[[*Args], T], *args: *Args) -> T:
         return await self._runtime.threads.shared.run(function, *args)

@@ -63,7 +63,9 @@ class Products:
         if isinstance(result, Split):  # first, since a generator may write outputs too
             await self._split(result)
         if outputs := await self._in_thread(self._outputs):
-            self._record = await self._in_thread(self._with_outputs, await self._open(), outputs)
+            self._record = await self._in_thread(
+                self._with_outputs, await self._runtime.patiently(self._open), outputs
+            )
         if self._staging is not None:
             await self._in_thread(self._staging.sync)
         return self._record, self._parts
@@ -137,7 +139,7 @@ class Products:
             raise Fail(f"Its parts cannot go to {split.to!r}. {refusal}")
         if split.to == self._record.job and self._attempt.job.ordered_by in self._item.tags:
             raise Fail(f"Its parts cannot go to {split.to!r}, where ordered_by would put them behind it.")
-        if len(await self._ancestors()) > MAX_DEPTH:
+        if len(await self._runtime.patiently(self._ancestors)) > MAX_DEPTH:
             raise Fail(
                 f"It cannot be split: it is a part {MAX_DEPTH} levels deep already, which is the limit."
             )
@@ -147,7 +149,7 @@ class Products:
             if not isinstance(split.parts, list | tuple) or any(
                 getattr(p, "files", None) for p in split.parts
             ):
-                await self._open()
+                await self._runtime.patiently(self._open)
         except (ConfigError, OSError) as error:
             self._no_staging = error
         if isinstance(parts := split.parts, AsyncIterable):

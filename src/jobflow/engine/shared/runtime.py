@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Awaitable, Callable
 from random import Random
+from typing import TypeVar
 from weakref import WeakSet
 
 import attrs
@@ -28,6 +29,8 @@ from jobflow.runtime.ids import random_hex
 from jobflow.runtime.threads import AnyioThreads, Threads, start_thread
 from jobflow.values.data import describe_error
 from jobflow.values.errors import StoreUnavailableError
+
+T = TypeVar("T")
 
 
 class ThreadPools:
@@ -116,6 +119,14 @@ class Runtime:
             seated=self.eligibility.seated,
             progress=dict(self.activity.progress),
         )
+
+    async def patiently(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Repeat a call for as long as the store is unavailable."""
+        while True:
+            try:
+                return await call()
+            except StoreUnavailableError:
+                await self.clock.wait(STORE_RETRY, pace="routine")
 
     async def repeat(self, name: str, step: Callable[[], Awaitable[object]], job: str | None = None) -> None:
         """Repeat a step for ever. Whatever goes wrong in it shows in `status()`, and stops nothing else."""
