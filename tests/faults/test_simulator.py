@@ -18,22 +18,22 @@ pytestmark = pytest.mark.timeout(600)
 #: For each rule, a seed that passes as the code is, and fails if the rule is broken. A change to the order of
 #: calls gives every seed another run. Find new ones with `python -m faults --first 0 --break RULE`.
 CATCHING_SEEDS = {
-    1: 7,
-    2: 5,
-    3: 11,
-    4: 9,
+    1: 2,
+    2: 0,
+    3: 10,
+    4: 13,
     5: 0,
-    6: 39,
-    7: 687,
-    8: 91,
-    9: 0,
-    10: 104,
-    11: 499,
-    12: 1022,
-    13: 16,
-    14: 0,
-    15: 5,
-    16: 791,
+    6: 30,
+    7: 836,
+    8: 82,
+    9: 12,
+    10: 7,
+    11: 20568,
+    12: 1317,
+    13: 10,
+    14: 4,
+    15: 10,
+    16: 3640,
 }
 
 
