@@ -187,11 +187,17 @@ class SqlReader(ABC):
         ]
         groups += [] if where.name is None else [[where.name]]
         if len(groups) > 1:
-            some = f"SELECT 1 FROM jobflow_search WHERE {self._one_of('term')} LIMIT 5000"
             groups.sort(
-                key=lambda terms: self.rows(f"SELECT count(*) FROM ({some}) AS glance", as_list(terms))
+                key=lambda terms: -min((self._reach(term, where) for term in terms), default=NO_LIMIT)
             )
         return groups
+
+    def _reach(self, term: str, where: Where) -> int:
+        """How far a search gets with a thousand of the records that have a term."""
+        order, beyond, sign = (" DESC", "<", -1) if where.newest_first else ("", ">", 1)
+        sql = f"SELECT record FROM jobflow_search WHERE term = ? AND record {beyond} ? ORDER BY record{order}"
+        start = where.after_seq or (NO_LIMIT if where.newest_first else 0)
+        return next((sign * seq for (seq,) in self.rows(f"{sql} LIMIT 1 OFFSET 1000", term, start)), NO_LIMIT)
 
     def ahead_of(self, item_id: str) -> Record | None:
         line = f"SELECT line FROM jobflow_records WHERE id = ? AND phase + 0 = {BEHIND}"
