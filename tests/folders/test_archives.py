@@ -229,6 +229,24 @@ async def test_retry_cancel_and_retry_leave_one_file(inbox, clock):
     )
 
 
+async def test_the_item_that_retry_gives_reads_its_file_wherever_that_has_got_to(inbox, clock):
+    class Reading(LocalFileSystem):
+        def sync(self, folders):
+            super().sync(folders)
+            read.extend(item.file.read_bytes() for item in retried)
+
+    read, retried = [], []
+    drop(inbox, "a")
+    job = Job("read", unless_retried, poller=Folder(inbox, filesystem=Reading()))
+    engine = Engine([job], store=inbox.parent / "jobflow.db", clock=clock)
+    await engine.drain()
+    retried += [await engine.retry(item) for item in await engine.items()]
+    await engine.drain()
+    assert files_in(inbox / "done") == {"a": b"content"}
+    assert len(read) >= 3  # withdrawn, queued and filed
+    assert {*read, retried[0].file.read_bytes()} == {b"content"}
+
+
 async def test_an_item_never_reads_a_later_file_of_its_name(inbox, clock):
     drop(inbox, "a", "ours")
     async with Engine([Job("read", nothing, poller=Folder(inbox))], store=":memory:", clock=clock) as engine:

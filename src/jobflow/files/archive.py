@@ -214,6 +214,12 @@ class Archive:
                     raise
         return folder
 
+    def withdrawn_paths(self, record: Record, ref: FileRef) -> Iterator[str]:
+        """Where any try has hidden one of a record's files, below the archive."""
+        for folder in self._list_private() or ():
+            if (each := Try.parse(folder)) and (each.item, each.kind) == (record.id, "withdrawn"):
+                yield f"{PRIVATE}/{folder}/{ref.filed_as}"
+
     def require_private(self, folder: str) -> None:
         """A subfolder stays for as long as a record names it. If it is missing, this is another archive."""
         if self.filesystem.renames and self.stat(path := self.private_path(folder)) is None:

@@ -53,6 +53,11 @@ class Unique(NamedTuple):
         """The item's id and generation. No other filing has the same."""
         return f"{self.item}.{self.generation}" if self.generation else self.item
 
+    @property
+    def successor(self) -> "Unique":
+        """The folder that a retry brings the files back to."""
+        return self._replace(generation=self.generation + 1)
+
     def __str__(self) -> str:
         name = "-".join(filter(None, self[:3]))
         return f"{name}.{self.generation}" if self.generation else name

@@ -1,8 +1,7 @@
 """The `FileStore`, which owns an item's files from their arrival to their deletion, whatever brought them."""
 
-import errno
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
@@ -12,24 +11,21 @@ from jobflow.files.archive import Archive
 from jobflow.files.claims import Claims
 from jobflow.files.duplicates import Duplicates
 from jobflow.files.filing import Filing
+from jobflow.files.finder import find
 from jobflow.files.handles import MovedFile, StoredFile
 from jobflow.files.intake import Intake
 from jobflow.files.listing import remove_tree
-from jobflow.files.locations import Location, locations
-from jobflow.files.names import join
 from jobflow.files.sentinel import RootSentinel
 from jobflow.files.settings import FileSettings
 from jobflow.files.spool import Spool, owner_of
 from jobflow.files.staging import Pending, Staging
 from jobflow.files.steps import Step, commit_steps, for_each
-from jobflow.files.targets import targets
 from jobflow.files.verify import Verifier
 from jobflow.files.withdrawal import Withdrawal
 from jobflow.model import rules
 from jobflow.model.files import Handles
 from jobflow.model.fileset import RUNNABLE, ArchiveName, FileRef, FileSet, FileState
 from jobflow.model.filestore import FileCheck, FileContext, LifetimesOf
-from jobflow.protocols.filesystem import FileSystem
 from jobflow.protocols.store import Record, Transition
 from jobflow.values.errors import ConfigError, FolderUnavailableError, StoreUnavailableError
 
@@ -108,33 +104,10 @@ class FileStore:
             stored = StoredFile(
                 spool.filesystem, spool.path_of(files.unique, ref.name), name, ref.size, copies
             )
-            return stored if is_held else MovedFile(stored, partial(self._locate, record, ref))
+            return stored if is_held else MovedFile(stored, partial(find, spool, self._archives, record, ref))
 
         outputs = {name: handle(name, ref) for name, ref in files.outputs.items()}
         return Handles([handle(ref.name, ref) for ref in files.inputs], outputs)
-
-    def _locate(self, record: Record, ref: FileRef) -> tuple[FileSystem, str]:
-        for archive, (in_archive, relative, is_shared) in self._places(record, ref):
-            filesystem = archive.filesystem if in_archive else self.spool.filesystem
-            entry = filesystem.stat(
-                path := join(archive.place.path if in_archive else self.spool.path, relative)
-            )
-            if entry and (not is_shared or archive.holds(path, entry, ref)):
-                return filesystem, path
-        raise FileNotFoundError(
-            errno.ENOENT, "It is no longer where it was filed, or was changed there", ref.name
-        )
-
-    def _places(self, record: Record, ref: FileRef) -> Iterator[tuple[Archive, Location]]:
-        files = FileSet.of(record)
-        if files.archive is not None or files.previous:
-            archive = self._archives[files.archive or "failed"]
-            yield from ((archive, each) for each in locations(record.file_state, files, ref))
-            return
-        for archive in self._archives.values():  # it may have been filed since this record was read
-            planned = files._replace(dated=archive.folder_for(record))
-            filed = ref._replace(filed_as=targets(planned)[ref.name])
-            yield from ((archive, each) for each in locations(FileState.PUBLISHING, planned, filed))
 
     def before_step(self, record: Record, now: float) -> FileCheck:
         check = self._verifier.before_step(record, now)

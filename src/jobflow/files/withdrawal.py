@@ -144,8 +144,7 @@ class Withdrawal:
             )
         private = [archive.private_path(r.withdrawn, r.filed_as) for r in refs if r.withdrawn and r.filed_as]
         self._sync(private)
-        unique = Unique.parse(files.unique)
-        successor = str(unique._replace(generation=unique.generation + 1)) if recalls else files.unique
+        successor = str(Unique.parse(files.unique).successor) if recalls else files.unique
         files = files._replace(unique=successor, refs=tuple(refs), restarts=0)
         withdrawn = rules.advanced(record, "withdrawn", self._now, files)
         return Transition(withdrawn, deleted_notes=claims.held_by(record, _names(record)))
