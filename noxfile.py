@@ -15,6 +15,7 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 EXTRAS = list(PROJECT["project"]["optional-dependencies"])
 PYTHONS = nox.project.python_versions(PROJECT)
 OTHER_PYTHONS = [version for version in PYTHONS if version != "{}.{}".format(*sys.version_info)]
+NEWEST_OTHER = [version for version in OTHER_PYTHONS if shutil.which(f"python{version}")][-1:]
 # Many tests wait for a server or a lease, so one worker more than there are cores.
 PARALLEL = ("-q", "-n", str(min(8, (os.cpu_count() or 1) + 1)), "--dist", "worksteal")
 ON_TRIO = "stores or test_hot_folder or not (postgres or folders or documents or operators or mail)"
@@ -50,12 +51,19 @@ def package(session: nox.Session) -> None:
                 session.error(printed)
 
 
-@nox.session(python=OTHER_PYTHONS[-1:])
+@nox.session
+def docs(session: nox.Session) -> None:
+    """The manual as a site, in docs/_build. A warning fails it."""
+    install(session, "docs")
+    session.run("sphinx-build", "--quiet", "--fail-on-warning", "--fresh-env", "docs", "docs/_build")
+
+
+@nox.session(python=NEWEST_OTHER)
 def core(session: nox.Session) -> None:
-    """The engine, a hot folder and schedules on the newest other Python, with dateutil 4."""
+    """The engine, a hot folder and Django on the newest other Python that is installed, with dateutil 4."""
     install(session, "test-core", [extra for extra in EXTRAS if extra != "s3"], "python-dateutil>=4")
-    parts = ("tests/engine", "tests/folders/test_hot_folder.py", "tests/schedules")
-    session.run("pytest", *PARALLEL, "-k", "not postgres and not trio", *parts)
+    parts = ("tests/engine", "tests/folders/test_hot_folder.py", "tests/schedules", "tests/django_host")
+    session.run("pytest", *PARALLEL, "-k", "not (postgres or trio or restarted or reloads)", *parts)
 
 
 @nox.session

@@ -40,6 +40,8 @@ if TYPE_CHECKING:
         StoreUnavailableError,
     )
 
+    __version__: str
+
 __all__ = [
     "Audit",
     "Bell",
@@ -133,6 +135,8 @@ _HOMES = {
 if not TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return import_module("importlib.metadata").version("jobflow-engine")
         for module, names in _HOMES.items():
             if name in names.split():
                 value = globals()[name] = getattr(import_module(f"jobflow.{module}"), name)

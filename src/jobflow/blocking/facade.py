@@ -1,16 +1,12 @@
 """Blocking wrappers of the async `Client` and `Engine`, from which they take signatures and docstrings."""
 
 import atexit
-import inspect
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial, wraps
 from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeAlias, TypeVar
 
-import anyio
-
-from jobflow.blocking.loop_thread import LoopThread, Task
+from jobflow.blocking.loop_thread import LoopThread
 from jobflow.client.client import Client as AsyncClient
 from jobflow.client.items import Items
 from jobflow.engine.engine import Engine as AsyncEngine
@@ -19,9 +15,12 @@ from jobflow.model.events import Event
 from jobflow.model.item import Item
 from jobflow.model.job import Job
 from jobflow.model.sources import Sources, named_sources
+from jobflow.protocols.loops import call_soon, current_loop, run_without_loop
 from jobflow.protocols.store import Record
+from jobflow.runtime.signals import on_stop_signal
+from jobflow.stores import hosts
 from jobflow.values.checks import job_name
-from jobflow.values.errors import ConfigError, StateError
+from jobflow.values.errors import ConfigError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,19 +57,8 @@ def _blocking_form_of(
     return wraps(method)
 
 
-def _run_without_loop(write: Coroutine[Any, Any, T]) -> T:
-    """Run `Store.add(connection=...)` on this thread, which owns the connection.
-
-    The protocol makes it a coroutine, but with a blocking connection it never suspends. An event loop is no
-    alternative: this thread may be running one already, and Django refuses queries under one.
-    """
-    try:
-        write.send(None)
-    except StopIteration as end:
-        result: T = end.value
-        return result
-    write.close()
-    raise StateError("The store's add() waited for an event loop, which it must not with connection=.")
+async def _its_loop() -> object:
+    return current_loop()
 
 
 def _takes_the_arguments_of(model: Method[P, None]) -> Callable[[Callable[..., None]], Method[P, None]]:
@@ -127,10 +115,10 @@ class Client:
         **options: Any,
     ) -> Item:
         submitter = self.asynchronous._submitter
-        record = submitter.record(job_name(job), data, **options)
+        record = submitter.record(job, data, **options)
         if not (named := named_sources(files)):
             return self._add(record.job, [record], connection)[0]
-        received = self._loop.run(partial(submitter.receive, record, named))
+        received = self._loop.run(partial(submitter.receive, record, named, connection))
         [item] = self._add(record.job, received.records, connection)
         self._loop.run(partial(received.keep_only, [item.id]))
         return item
@@ -139,20 +127,19 @@ class Client:
     def submit_many(
         self, job: Job | str, many_data: Iterable[Any], *, connection: object = None, **options: Any
     ) -> Items:
-        name = job_name(job)
-        return self._add(
-            name, list(self.asynchronous._submitter.records(name, many_data, **options)), connection
-        )
+        records = list(self.asynchronous._submitter.records(job, many_data, **options))
+        return self._add(job_name(job), records, connection)
 
     def _add(self, job: str, records: Sequence[Record], connection: object) -> Items:
         submitter = self.asynchronous._submitter
         if connection is None:
             stored = self._loop.run(partial(submitter.add, job, records))
-        elif inspect.iscoroutinefunction(getattr(connection, "commit", None)):
+        elif hosts.is_async(connection):
             raise ConfigError("connection= is async. Use a blocking connection, or jobflow.Client.")
         else:
+            # On this thread, which owns the connection. Django refuses queries under an event loop.
             prepared = self._loop.run(partial(submitter.prepare, job, records))
-            stored = _run_without_loop(submitter.write(prepared, connection))
+            stored = run_without_loop(submitter.write(prepared, connection))
         return Items(stored, self.asynchronous._session.item)
 
     item = _blocking(AsyncClient.item)
@@ -183,7 +170,7 @@ class Client:
 
 
 class Engine(Client):
-    """A `jobflow.Engine` that works in the background from `start()` to `stop()`, or in a `with` block."""
+    """A `jobflow.Engine` that works in `serve()`, in a `with` block, or from `start()` to `stop()`."""
 
     asynchronous: AsyncEngine
 
@@ -191,43 +178,39 @@ class Engine(Client):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         engine = AsyncEngine(*args, **kwargs)
         self._wrap(engine, lambda: engine.running)
-        self._host: Task[None] | None = None
 
     @property
     def running(self) -> bool:
+        """Whether the engine has been started, and has not yet stopped."""
         return self.asynchronous.running
 
     def start(self) -> Self:
         """Return once the engine is working. It goes on until `stop()`, or until the interpreter exits."""
-        entered: Future[None] = Future()
-
-        async def host() -> None:
-            async with self.asynchronous:
-                self._host = task
-                entered.set_result(None)
-                await anyio.sleep_forever()
-
-        task = Task(host)
-        try:
-            self._loop.spawn(task)
-            wait([entered, task.outcome], return_when=FIRST_COMPLETED)
-            if task.outcome.done():
-                task.outcome.result()
-        except BaseException:
-            task.cancel()
-            raise
+        self._loop.run(self.asynchronous.start)
         atexit.register(self.stop)
         return self
 
     def stop(self) -> None:
-        """Leave as `async with` does: running items get their grace period, and the rest are returned."""
+        """Start no more items, and give the running ones the `grace` period. Any thread may call it."""
         if self._loop.inherited:
             return  # this is a forked child, and the engine runs in the parent
         self._loop.check_caller()
-        if self._host is not None:
-            self._host.cancel()
         atexit.unregister(self.stop)
-        super().stop()
+        try:
+            if self.running:
+                self._loop.run(self.asynchronous.__aexit__)
+        finally:
+            super().stop()
+
+    @_blocking_form_of(AsyncEngine.serve)
+    def serve(self) -> None:
+        engine = self.asynchronous
+        loop = self._loop.run(_its_loop)
+        try:
+            with on_stop_signal(lambda _: call_soon(loop, engine._signalled)):
+                self._loop.run(engine._serve)
+        finally:
+            self.stop()
 
     def events(self, buffer: int = hooks.BUFFER) -> "EventStream":
         """This engine's events from now on, for a `for` loop."""

@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 #: The seconds for which a stop or a fork waits for other threads' calls.
 _CALLS_WAIT = 5
+#: A signal does not end a wait on Windows, or when the system gives it to another thread.
+_SIGNAL_CHECK = 0.2
 
 
 class Task(Generic[T]):
@@ -76,12 +78,14 @@ class LoopThread:
     def run(self, function: Callable[[], Awaitable[T]]) -> T:
         task = Task(function)
         try:
-            self.spawn(task)
+            self._spawn(task)
+            while not wait([task.outcome], _SIGNAL_CHECK).done:
+                pass
             return task.outcome.result()
         finally:
             task.cancel()  # if the caller was interrupted
 
-    def spawn(self, task: Task[Any]) -> None:
+    def _spawn(self, task: Task[Any]) -> None:
         self.check_caller()
         with self._gate:
             portal = task.portal = self._portal or self._open()

@@ -56,8 +56,8 @@ class Client:
             `Store`. Required.
         files: The folder, URL or `Destination` for files that belong to no job's folder, such as submitted
             ones. Default: the one that the store knows, or else beside a SQLite file.
-        jobs: Jobs whose files are to be read, if this host has another path to them or needs credentials.
-            Default: none, which uses the addresses that the store knows.
+        jobs: The jobs, so that `submit` can check their `data`, and their files can be read where this host
+            has another path or needs credentials. Default: none, which uses the paths that the store knows.
         kinds: The handlers and other classes that stored jobs may name: a dict of handlers or `Kind`s by
             name, or a `Registry`. Default: only the built-in ones and those of installed plugins.
         clock: Where time comes from, such as a `VirtualClock` in tests. Default: the system's.
@@ -120,24 +120,28 @@ class Client:
         key: object = None,
         priority: int = 0,
         at: datetime | None = None,
+        delay: Duration | None = None,
         tags: Mapping[str, Tag] | None = None,
         connection: object = None,
     ) -> Item:
         """Add an item to `job`, and return it. It is on disk when this returns.
 
-        data: Any JSON value of up to 1 MiB, which the handler reads as `item.data`. Default: None.
+        data: What the handler reads as `item.data`: a JSON value, which may hold dataclasses, `Decimal`s,
+            dates and the like. It is stored as up to 1 MiB of JSON. Default: None.
         files: A list of paths, or a dict of paths, bytes or binary streams by name. They are copied, and
             become `item.files`. Default: none.
         key: Prevents duplicates: while the job has an item with this key, that item is returned and none
             is added. Default: none.
         priority: Items with a higher one run first. Default: 0.
         at: An aware datetime before which the item does not run. Default: now.
+        delay: A duration for which it does not run, in place of `at`. Default: none.
         tags: Named strings, integers or booleans, which conditions can test. Default: none.
-        connection: Your own connection to the store's database. The item is added in its transaction, and
-            exists only once you commit. Default: none.
+        connection: Your own connection to the store's database, from sqlite3, psycopg, asyncpg, SQLAlchemy or
+            Django. The item is added in its transaction, and exists only once you commit. Default: none.
         """
-        record = self._submitter.record(job_name(job), data, key=key, priority=priority, at=at, tags=tags)
-        received = await self._submitter.receive(record, named) if (named := named_sources(files)) else None
+        record = self._submitter.record(job, data, key=key, priority=priority, at=at, delay=delay, tags=tags)
+        named = named_sources(files)
+        received = await self._submitter.receive(record, named, connection) if named else None
         stored = await self._submitter.add(record.job, received.records if received else [record], connection)
         if received:
             await received.keep_only([stored[0].id])
@@ -151,16 +155,19 @@ class Client:
         key: Callable[[Any], object] | None = None,
         priority: int = 0,
         at: datetime | None = None,
+        delay: Duration | None = None,
         tags: Mapping[str, Tag] | None = None,
         connection: object = None,
     ) -> Items:
         """Add an item to `job` for each value in `many_data`, all or none.
 
-        `key` is a function that gives a value's key. `priority`, `at`, `tags` and `connection` are as for
-        `submit`, and apply to every item.
+        `key` is a function that gives a value's key. `priority`, `at`, `delay`, `tags` and `connection` are
+        as for `submit`, and apply to every item.
         """
         name, records = job_name(job), list[Record]()
-        for record in self._submitter.records(name, many_data, key=key, priority=priority, at=at, tags=tags):
+        for record in self._submitter.records(
+            job, many_data, key=key, priority=priority, at=at, delay=delay, tags=tags
+        ):
             records.append(record)
             if connection is None and not len(records) % PAGE:
                 await anyio.lowlevel.checkpoint()

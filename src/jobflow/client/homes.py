@@ -19,7 +19,7 @@ from jobflow.protocols.clock import Clock
 from jobflow.protocols.store import Record, Store
 from jobflow.runtime.threads import Threads
 from jobflow.state.scopes import FOLDERS
-from jobflow.values.errors import ConfigError
+from jobflow.values.errors import ConfigError, StoreUnavailableError
 
 
 class Homes:
@@ -84,10 +84,19 @@ class Homes:
             self._homes[name, folders, stored_as] = home
         return home.files
 
-    async def receive(self, arrivals: Sequence[tuple[Record, Mapping[str, Source]]]) -> "Received":
+    async def receive(
+        self, arrivals: Sequence[tuple[Record, Mapping[str, Source]]], *, host_may_lock: bool = False
+    ) -> "Received":
         """Copy the files of new records into the shared home."""
         home, now = await self.require_shared(), self._clock.time()
         assert isinstance(home.files, FileStore)
+        try:
+            await home.files.connect(create=True)
+        except StoreUnavailableError:
+            # The store cannot hear of a new folder while the host's own transaction has SQLite's write lock.
+            # The first engine that finds the folder's marker tells it.
+            if not (host_may_lock and await home.run_sync(home.files.sentinel.accept_if_new)):
+                raise
         staging = await home.files.staging(Pending(began=int(now)))
 
         def write() -> list[Record]:

@@ -25,7 +25,7 @@ class MonitoredStore:
     """Passes each call on to a store, and notes its outages for `status()`."""
 
     def __init__(self, store: Store, clock: Clock) -> None:
-        self._store = store
+        self.unwatched = store
         self._clock = clock
         self._failures: dict[
             str, tuple[ReportedProblem, float]
@@ -33,7 +33,7 @@ class MonitoredStore:
         self.store = cast(Store, self)
 
     def __getattr__(self, name: str) -> Any:
-        method = getattr(self._store, name)
+        method = getattr(self.unwatched, name)
 
         async def watched(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -51,7 +51,7 @@ class MonitoredStore:
 
     async def renew_elsewhere(self, station: str, seconds: float) -> None:
         """Renew a lease from another event loop, where this object's own state must not be touched."""
-        await self._store.renew_lease(station, seconds, self._clock.time())
+        await self.unwatched.renew_lease(station, seconds, self._clock.time())
 
     def _failed(self, method: str, error: StoreUnavailableError) -> None:
         if (earlier := self.problem) is None:

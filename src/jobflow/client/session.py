@@ -15,6 +15,7 @@ from jobflow.files.homes import files_of
 from jobflow.model.files import File, Handles
 from jobflow.model.filestore import ItemFiles
 from jobflow.model.item import Item
+from jobflow.model.job import Job
 from jobflow.model.notes import JobEntry, Signal
 from jobflow.model.progress import Progress
 from jobflow.model.reports import Report
@@ -59,6 +60,10 @@ class Session:
 
     def entry(self, job: str) -> JobEntry | None:
         return self.catalog.entries.get(job)
+
+    def job(self, name: str) -> Job | None:
+        """The job itself, if it is known in this process."""
+        return self.homes.jobs.get(name)
 
     async def prepare(self, job: str | None = None) -> None:
         """Bring the catalog up to date, for an operation that may be about one job."""

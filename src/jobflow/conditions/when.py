@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import attrs
 
-from jobflow.model.condition import Condition
+from jobflow.model.condition import Condition, answer_of
 from jobflow.model.context import Context
 from jobflow.values import checks
 from jobflow.values.times import Duration, duration
@@ -49,12 +49,7 @@ class When(Condition):
         return self.every.total_seconds()
 
     async def holds(self, context: Context) -> bool:
-        arguments = (context,) if self.takes_context else ()
-        if checks.is_async(self.function):
-            answer = self.function(*arguments)
-        else:
-            answer = await context.run_sync(self.function, *arguments)
-        return bool(await answer if inspect.isawaitable(answer) else answer)
+        return await answer_of(self.function, context, *([context] if self.takes_context else []))
 
     def __hash__(self) -> int:
         # Many lambdas have one name, and a callable object may not be hashable.

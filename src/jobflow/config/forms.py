@@ -1,6 +1,5 @@
 """What may be written for a setting, worked out from the signature of the class that takes it."""
 
-import dataclasses
 import inspect
 import os
 import re
@@ -18,14 +17,17 @@ import attrs
 
 from jobflow.config.registry import FAMILIES
 from jobflow.files.destination import Destination
+from jobflow.model.job import Job
 from jobflow.model.lane import Lane
 from jobflow.model.retry import Cause, Exponential, RetryPolicy
 from jobflow.values.checks import Named
 from jobflow.values.times import Duration
+from jobflow.values.typed import is_model, is_pydantic_model, is_typed_dict
 
 # The settings whose type in a file differs from the one in their class's signature.
 _HINTS: Mapping[tuple[object, str], Any] = {
     (RetryPolicy, "delays"): Mapping[Cause, Duration | Exponential],
+    (Job, "data"): Callable[..., object] | None,  # the name of a registered class
     (Lane, "jobs"): list[str],
 }
 _LISTS = (list, abc.Sequence, abc.MutableSequence, abc.Iterable, abc.Collection, abc.Container)
@@ -48,14 +50,22 @@ class Setting(NamedTuple):
     hint: Any
     attribute: str  # where an instance keeps it
     required: bool
-    default: object
-    converter: Callable[[Any], Any] | None
-    validator: Callable[[Any], object] | None  # that of an attrs field, called with no instance
-    spread: bool  # whether it is *args
+    default: object = None
+    converter: Callable[[Any], Any] | None = None
+    validator: Callable[[Any], object] | None = None  # that of an attrs field, called with no instance
+    spread: bool = False  # whether it is *args
 
 
-def settings_of(target: Callable[..., Any]) -> dict[str, Setting]:
-    fields = {f.alias: f for f in attrs.fields(target)} if attrs.has(target) else {}  # type: ignore[arg-type]
+def settings_of(target: Any) -> dict[str, Setting]:
+    if is_typed_dict(target):
+        hints = typing.get_type_hints(target)
+        return {name: Setting(hint, name, name in target.__required_keys__) for name, hint in hints.items()}
+    if is_pydantic_model(target):
+        return {
+            field.alias or name: Setting(field.annotation, name, field.is_required(), field.default)
+            for name, field in target.model_fields.items()
+        }
+    fields = {f.alias: f for f in attrs.fields(target)} if attrs.has(target) else {}
     settings = {}
     for name, parameter in inspect.signature(target).parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
@@ -106,10 +116,6 @@ def _options(hint: Any) -> Iterator[Any]:
         yield hint
 
 
-def is_record(cls: object) -> bool:
-    return isinstance(cls, type) and (attrs.has(cls) or dataclasses.is_dataclass(cls))
-
-
 def _own_kinds(base: type) -> Iterator[type]:
     """The records that derive from a base class in its own package, as the readiness rules do."""
     subclasses: list[type] = type.__subclasses__(base)
@@ -117,7 +123,7 @@ def _own_kinds(base: type) -> Iterator[type]:
         is_own = cls.__module__.partition(".")[0] == base.__module__.partition(".")[0]
         # attrs replaces a class to give it slots, and the first one lingers among the subclasses.
         if is_own and getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls:
-            yield from [cls] if is_record(cls) else ()
+            yield from [cls] if is_model(cls) else ()
             yield from _own_kinds(cls)
 
 
@@ -165,7 +171,7 @@ class Form:
             item = arguments[0] if arguments else Any
             self.items = item if self.items is None else Union[self.items, item]  # noqa: UP007
             self.collection = tuple if origin is tuple else _SETS.get(origin, list)
-        elif is_record(origin):
+        elif is_model(origin):
             self.classes[snake_case(origin)] = origin
         elif isinstance(origin, type) and (kinds := list(_own_kinds(origin))):
             self.classes |= {snake_case(kind): kind for kind in kinds}

@@ -24,6 +24,8 @@ def gap_among(values: Collection[object]) -> Gap | None:
 def _message(error: Exception, origin: str) -> str:
     if isinstance(error, ConfigError):
         return str(error)
+    if not origin and hasattr(error, "errors"):  # pydantic's
+        return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
     # Validators raise these. Those of attrs put the field and the value in further arguments.
     if not origin and isinstance(error, ValueError | TypeError) and error.args:
         return str(error.args[0])

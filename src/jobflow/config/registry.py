@@ -16,6 +16,7 @@ from jobflow.model.schedule import Schedule
 from jobflow.protocols.store import Store
 from jobflow.values import checks
 from jobflow.values.errors import ConfigError, did_you_mean
+from jobflow.values.typed import check_model
 
 Group: TypeAlias = Literal["handlers", "pollers", "conditions", "schedules", "stores", "objects"]
 
@@ -33,18 +34,18 @@ _MOST_LISTED = 15
 
 @attrs.frozen
 class Kind:
-    """A handler that jobs may name. A job's `config` is checked against the class, and given as one."""
+    """A `handler` that stored jobs and TOML files may name.
+
+    `config` is an attrs class, a dataclass, a `TypedDict` or a pydantic model. A job's `config` table is
+    checked against it, and the handler gets an instance as `item.config`.
+    """
 
     handler: Handler
     config: type | None = attrs.field(default=None, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         Job("kind", self.handler)  # refuses what no job could run
-        if self.config is not None and not (isinstance(self.config, type) and attrs.has(self.config)):
-            raise ConfigError(
-                f"config= is a {type(self.config).__name__}, not an attrs class. "
-                "Pass the class itself, decorated with @attrs.frozen."
-            )
+        check_model(self.config, "config")
 
 
 #: The kind of `Job.manual`.

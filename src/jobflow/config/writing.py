@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from jobflow.config import surroundings
-from jobflow.config.forms import Form, Setting, is_record, settings_of, snake_case
+from jobflow.config.forms import Form, Setting, settings_of, snake_case
 from jobflow.config.problems import Place, Problems
 from jobflow.config.reading import COMBINATIONS
 from jobflow.config.registry import FAMILIES, Registry
@@ -23,6 +23,7 @@ from jobflow.model.schedule import Between, Schedule, Skipping
 from jobflow.values import calendar, checks
 from jobflow.values.errors import ConfigError
 from jobflow.values.times import format_duration
+from jobflow.values.typed import is_model
 
 MAX_DEPTH = 50
 TOO_DEEP = f"It contains itself, or is nested over {MAX_DEPTH} deep."
@@ -64,7 +65,7 @@ class Writer:
             if isinstance(value, tuple(FAMILIES)):
                 return self._kind(value, place)
         cls = value if value in form.classes.values() else type(value)  # `ready=Marker` is `Marker()`
-        if cls in form.classes.values() or (is_record(cls) and form.plain and not form.opaque):
+        if cls in form.classes.values() or (is_model(cls) and form.plain and not form.opaque):
             settings = {} if cls is value else self._instance(value, place)
             return {snake_case(cls): settings} if form.tagged else settings
         what = checks.function_name(value) if callable(value) else f"A {type(value).__name__}"

@@ -17,7 +17,7 @@ from jobflow.engine.progress import show_progress
 from jobflow.engine.supervisor import Supervisor
 from jobflow.model.fileset import FileState
 from jobflow.model.filestore import FilePoller
-from jobflow.model.item import NOT_DUE, UNFINISHED
+from jobflow.model.item import NOT_DUE, UNFINISHED, Item
 from jobflow.protocols.clock import Bell
 from jobflow.protocols.store import STORE_RETRY, Record, Where
 from jobflow.state.scopes import POSITIONS
@@ -28,6 +28,7 @@ _SETTLING_ROUNDS = 3
 _MAY_SETTLE = (FileState.SETTLING, FileState.IN_PLACE)
 #: The seconds between looks at what other engines are doing.
 _RECHECK = 0.1
+_SHOWN = 10
 
 
 @attrs.frozen(kw_only=True)
@@ -39,6 +40,7 @@ class Summary(Printable):
     remaining: Mapping[str, int]  # unfinished items, by job
     reasons: Sequence[Explanation]  # for those jobs, and for the files that were seen and left
     problems: Sequence[Problem]
+    retrying: Sequence[Item] = ()  # the first ten items that wait for a retry, each with its `error`
     timed_out: bool
 
     def _blocks(self) -> Iterator[Block]:
@@ -58,6 +60,17 @@ class Summary(Printable):
             },
             "Remaining",
         )
+        yield Table(
+            self.retrying,
+            {
+                "item": lambda item: item.id,
+                "job": lambda item: item.job,
+                "attempts": lambda item: item.attempt,
+                "next": lambda item: item.due_at,
+                "error": lambda item: item.error,
+            },
+            "Waiting for a retry",
+        )
 
 
 class Drain:
@@ -74,19 +87,19 @@ class Drain:
         # The engine's count of work when the pollers were last asked to look. None after another's work.
         self._looked_after: int | None = runtime.activity.work_done
 
-    async def run(self, *, progress: bool) -> Summary:
+    async def run(self, *, progress: bool, raise_errors: bool) -> Summary:
         runtime, overview = self._runtime, None
-        try:
-            with runtime.activity.draining(self._bell):
-                runtime.topics.drain_began.publish()
+        with runtime.activity.draining(self._bell, raise_errors=raise_errors):
+            runtime.topics.drain_began.publish()
+            try:
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(self._time_out, tasks.cancel_scope)
                     if progress:
                         tasks.start_soon(show_progress, runtime)
                     overview = await self._until_idle()
                     tasks.cancel_scope.cancel()
-        except* Exception as group:
-            raise group.exceptions[0] from None
+            except* Exception as group:
+                raise group.exceptions[0] from None
         if runtime.activity.leaving:
             raise StateError("The engine was left while drain() was waiting.")
         return await self._summary(overview)
@@ -208,6 +221,7 @@ class Drain:
         )
         try:
             overview = overview or await read_overview(self._runtime.session, idle_jobs=False)
+            retrying = await self._retrying(overview)
         except StoreUnavailableError as error:
             return attrs.evolve(summary, problems=[Problem(str(error), None, None, None)])
         counts = {job: sum(overview.count(job, state) for state in UNFINISHED) for job in overview.tallies}
@@ -215,6 +229,15 @@ class Drain:
         return attrs.evolve(
             summary,
             remaining=remaining,
+            retrying=retrying,
             reasons=[*(explain_job(overview, job) for job in remaining), *explain_left_files(overview)],
             problems=list(problems_in(overview)),
+        )
+
+    async def _retrying(self, overview: Overview) -> Sequence[Item]:
+        session = self._runtime.session
+        if not any(overview.count(job, "waiting") for job in overview.tallies):
+            return ()
+        return await session.items(
+            await session.store.find(Where(states=["waiting"], has_error=True), _SHOWN)
         )

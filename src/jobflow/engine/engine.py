@@ -1,19 +1,17 @@
 """The `Engine`: a `Client` that also runs jobs, inside the host's event loop."""
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
-from functools import partial
 from typing import Self
 
 import anyio
-from anyio.abc import TaskGroup
 
 from jobflow.client.client import Client, StoreLocation
 from jobflow.client.session import Session
 from jobflow.config import Kinds, Registry
 from jobflow.engine.audit import Audit
 from jobflow.engine.drain import Drain, Summary
+from jobflow.engine.lifetime import Lifetime
 from jobflow.engine.progress import require_tqdm
 from jobflow.engine.session import EngineSession
 from jobflow.engine.shared.hooks import BUFFER, EventStream, Hooks, Middleware, Subscriber
@@ -22,20 +20,23 @@ from jobflow.files.destination import Destination, Location
 from jobflow.model.job import ContextFactory, Job
 from jobflow.model.lane import Lane, flatten
 from jobflow.protocols.clock import Clock
+from jobflow.protocols.loops import call_soon, current_loop
 from jobflow.protocols.store import Record, Store
+from jobflow.runtime.signals import on_stop_signal
+from jobflow.runtime.threads import ThreadContext
 from jobflow.values import checks
 from jobflow.values.errors import ConfigError, StateError, did_you_mean
 from jobflow.values.times import Duration, duration, retention
 
-logger = logging.getLogger("jobflow.engine")
-
 
 class Engine(Client):
-    """Runs jobs in the host's event loop (asyncio or trio), for as long as its `async with` block lasts.
+    """Runs jobs in the host's event loop (asyncio or trio): in `serve()`, or in the background.
 
         async with Engine([job], store="jobflow.db") as engine:
             await engine.submit(job, {"number": 1})
             await engine.drain()
+
+    It works for as long as its `async with` block lasts, or from `start()` to `stop()`.
 
     Many engines may share one store. An engine is also a `Client`, with all its methods. For code without
     `await`, use `jobflow.blocking.Engine`. A duration is a `timedelta`, a number of seconds, or text such as
@@ -58,6 +59,9 @@ class Engine(Client):
         kinds: The handlers and other classes that stored jobs may name: a dict of handlers or `Kind`s by
             name, or a `Registry`. Default: only the built-in ones and those of installed plugins.
         roles: Functions that give a context manager, by the names that `Job(role=...)` uses. Default: none.
+        thread_context: A function that gives a context manager, such as Flask's `app.app_context`. Each call
+            that the engine makes in a thread, as to a plain handler or poller, runs inside one. Default:
+            none.
 
     Polling and retention:
         poll_interval: The duration between polls, unless the job or its poller sets one. Default: 0.5
@@ -70,7 +74,7 @@ class Engine(Client):
     Sharing a store, and stopping:
         lease: How long after its last heartbeat this engine counts as dead, so that others take over its
             items. Default: "30s".
-        grace: How long running items get to finish when the block is left. Default: "10s".
+        grace: How long running items get to finish when the engine stops. Default: "10s".
         sync_interval: How often it reads the store when no notification of a change comes. Default: 0.5
             seconds.
         patience: How long starting, or a call such as `submit`, waits for an unavailable store before it
@@ -106,6 +110,7 @@ class Engine(Client):
         sync_interval: Duration = 0.5,
         kinds: Kinds | None = None,
         roles: Mapping[str, ContextFactory] | None = None,
+        thread_context: ThreadContext | None = None,
         middleware: Iterable[Middleware] = (),
         subscribers: Iterable[Subscriber] = (),
         seats: int | None = None,
@@ -133,12 +138,12 @@ class Engine(Client):
             max_per_poll=max_per_poll,
             sync_interval=duration(sync_interval, "sync_interval", positive=True).total_seconds(),
             roles=roles or {},
+            thread_context=thread_context and checks.function(thread_context, "thread_context"),
             seats=seats,
             host=host_name(host),
             seed=seed,
         )
-        self._owner: TaskGroup | None = None
-        self._leave: anyio.Event | None = None
+        self._lifetime: Lifetime | None = None
         self._hooks = Hooks(self._session.clock, self._session.item)
         for each in middleware:
             self.add_middleware(each)
@@ -147,8 +152,8 @@ class Engine(Client):
 
     @property
     def running(self) -> bool:
-        """Whether the engine is inside its `async with` block."""
-        return self._owner is not None
+        """Whether the engine has been started, and has not yet stopped."""
+        return self._lifetime is not None and not self._lifetime.is_over
 
     def add_middleware(self, middleware: Middleware) -> None:
         """Wrap each attempt in `async def middleware(item, call_next)`. The first one added is outermost."""
@@ -175,58 +180,52 @@ class Engine(Client):
     def _make_session(self, store: Store, clock: Clock, registry: Registry, patience: float) -> Session:
         return EngineSession(store, clock, registry, patience)
 
-    async def __aenter__(self) -> Self:
-        if self._owner is not None:
-            raise StateError("This engine is already running. Enter it once, and share it.")
-        owner = self._owner = anyio.create_task_group()
-        self._leave, started = anyio.Event(), anyio.Event()
-        failure: list[Exception] = []
-        await owner.__aenter__()
-        owner.start_soon(self._live, self._leave, started, failure, name="jobflow engine")
+    async def start(self) -> None:
+        """Return once the engine is working. It goes on in the background until `stop`."""
+        if self.running:
+            raise StateError("This engine is already running. Start it once, and share it.")
+        self._lifetime = Lifetime(self._session, self._hooks, self.aclose)
+        await self._lifetime.started()
+
+    async def stop(self) -> None:
+        """Start no more items, and give the running ones the `grace` period. Any task may call it.
+
+        Items that have not finished by then are put back. The engine can be started again.
+        """
+        if self._lifetime is not None:
+            self._lifetime.leave()
+            await self._lifetime.ended()
+
+    async def serve(self) -> None:
+        """Work until SIGTERM or SIGINT, or until another task calls `stop`, and then stop in order.
+
+        A second signal ends the grace period at once. This is the only call that handles signals, so it must
+        be made on the main thread.
+        """
+        loop = current_loop()
+        with on_stop_signal(lambda _: call_soon(loop, self._signalled)):
+            await self._serve()
+
+    async def _serve(self) -> None:
         try:
-            await started.wait()
-            if failure:
-                raise failure[0]
-        except BaseException:
+            if not self.running:
+                await self.start()
+            assert self._lifetime is not None
+            await self._lifetime.ended()
+        finally:
             await self.__aexit__()
-            raise
+
+    def _signalled(self) -> None:
+        if self._lifetime is not None:
+            self._lifetime.signalled()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        assert self._owner is not None
-        assert self._leave is not None
-        self._leave.set()
-        try:
-            # The task group is not told of the body's exception, or it would wrap that in a group.
-            await self._owner.__aexit__(None, None, None)
-        finally:
-            self._owner = None
-
-    async def _live(self, leave: anyio.Event, started: anyio.Event, failure: list[Exception]) -> None:
-        """The one task that owns all the others. It is shielded, so that cancellation stops them in order."""
-        session = self._session
         with anyio.CancelScope(shield=True):
-            try:
-                async with anyio.create_task_group() as tasks:
-                    try:
-                        supervisor = await session.do(partial(session.join, self._hooks, tasks))
-                    except Exception as error:
-                        failure.append(error)
-                        tasks.cancel_scope.cancel()
-                        return
-                    supervisor.start()
-                    started.set()
-                    await leave.wait()
-                    await supervisor.stop()
-                    tasks.cancel_scope.cancel()
-                if not leave.is_set():
-                    logger.error("The engine was cancelled from within, and has stopped working")
-                    supervisor.runtime.activity.begin_leaving(grace=0)
-                await supervisor.sign_off()
-            finally:
-                session.left()
-                await self.aclose()
-                started.set()
+            await self.stop()
 
     def _admit(self, job: str, records: Sequence[Record]) -> Sequence[Record]:
         known = self._session.catalog.entries
@@ -242,26 +241,36 @@ class Engine(Client):
         return await self._session.audit(arrived)
 
     async def drain(
-        self, *, retries: bool = False, timeout: Duration | None = None, progress: bool = False
+        self,
+        *,
+        retries: bool = False,
+        timeout: Duration | None = None,
+        progress: bool = False,
+        raise_errors: bool = False,
     ) -> Summary:
         """Poll every source, wait for new files to become ready, and return when no work is left.
 
         Work is left while an item that this engine may run is due, running or having its files moved, and
         until a poll after the last of them finds nothing. Schedules go on meanwhile, but their later slots
-        are not waited for. Outside `async with`, the engine runs for just this call. The `Summary` says what
-        was done and what remains.
+        are not waited for. An engine that is not running is started for just this call. The `Summary` says
+        what was done and what remains.
 
             retries: Also wait for items in a retry delay or a snooze. Default: False.
             timeout: Return after this duration at the latest, with `timed_out` set. Default: no limit.
             progress: Show a progress bar, which needs tqdm. Default: False.
+            raise_errors: In place of a summary, raise the first exception of a handler or a poller, even one
+                that led to a retry. It suits tests. Default: False.
         """
         seconds = None if timeout is None else duration(timeout, "timeout").total_seconds()
         if progress:
             require_tqdm()
         if self.running and not self._session.running:
             raise StateError("The engine is starting or being left. To share it, enter it with async with.")
-        if self._owner is None:
+        if not self.running:
             async with self:
-                return await self.drain(retries=retries, timeout=timeout, progress=progress)
+                return await self.drain(
+                    retries=retries, timeout=timeout, progress=progress, raise_errors=raise_errors
+                )
         assert self._session.supervisor is not None
-        return await Drain(self._session.supervisor, retries=retries, timeout=seconds).run(progress=progress)
+        drain = Drain(self._session.supervisor, retries=retries, timeout=seconds)
+        return await drain.run(progress=progress, raise_errors=raise_errors)

@@ -20,6 +20,7 @@ from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.settings import Settings
 from jobflow.engine.supervisor import Supervisor
 from jobflow.model.filestore import ItemFiles
+from jobflow.model.job import Job
 from jobflow.model.notes import JobEntry
 from jobflow.model.reports import Report
 from jobflow.state.scopes import Action
@@ -64,6 +65,9 @@ class EngineSession(Session):
             return entry
         return entry._replace(then=own.then, manual=own.is_manual)
 
+    def job(self, name: str) -> Job | None:
+        return self.supervisor.runtime.jobs.get(name) if self.supervisor else super().job(name)
+
     async def audit(self, arrived: Iterable[str | bytes] | None) -> Audit:
         """Not through `do`, which would register this engine's jobs."""
         tally = None if arrived is None else await self.threads.run(tally_arrivals, arrived)
@@ -95,4 +99,6 @@ class EngineSession(Session):
         return supervisor
 
     def left(self) -> None:
+        if self.supervisor and self.running:
+            self.supervisor.runtime.activity.begin_leaving(grace=0)  # in case it has ended by itself
         self.running = False

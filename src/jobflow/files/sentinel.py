@@ -132,6 +132,7 @@ class RootSentinel(MountSentinel):
         self._context = context
         self._makes_root = makes_root
         self.folder_id = ""
+        self._new_id: str | None = None  # of a folder that is marked, and that the store has not heard of
 
     async def connect(self, *, create: bool) -> None:
         context, address = self._context, self.place.address
@@ -140,6 +141,8 @@ class RootSentinel(MountSentinel):
         note = await FOLDERS.get(context.store, context.stored_as)
         known_id, places = note.value
         addresses = tuple(sorted({*places, address}))
+        if known_id is None and self._makes_root and not (create or note.error):
+            create = bool(await context.run_sync(self.read))  # marked by a client that could not say so
         if known_id is None and not (create or note.error):
             # There is nothing to reach yet. The address tells this host's dropped mount from a new folder.
             if address in places or await note.write(
@@ -167,10 +170,18 @@ class RootSentinel(MountSentinel):
 
         if (known := KnownFolder(folder_id, addresses)) != note.value:
             await context.run_sync(self.make_final)
+            self._new_id = None if known_id else folder_id
             if not await note.write(context.store, known, context.clock.time()):
                 return await self.connect(create=create)
-        self.folder_id = folder_id
+        self.folder_id, self._new_id = folder_id, None
         return await context.run_sync(self.accept)
+
+    def accept_if_new(self) -> bool:
+        """After a `connect` that failed only to tell the store of the job's first folder, do without that."""
+        if self._new_id is not None:
+            self.folder_id = self._new_id
+            self.accept()
+        return self._new_id is not None
 
     async def _in_use(self) -> bool:
         """Whether the known folder holds work or is served elsewhere, so that this one cannot replace it."""

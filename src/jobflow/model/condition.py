@@ -1,14 +1,15 @@
 """Whether to work now: the base class and its combinators."""
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from datetime import datetime
 from typing import ClassVar, NoReturn
 
 import attrs
 
 from jobflow.model.context import Context
-from jobflow.values.checks import instance
+from jobflow.values.checks import instance, is_async
 from jobflow.values.errors import ConfigError
 
 
@@ -33,7 +34,8 @@ class Condition(ABC):
         return 0
 
     @abstractmethod
-    async def holds(self, context: Context) -> bool: ...
+    def holds(self, context: Context) -> bool | Awaitable[bool]:
+        """The answer now. It may be async, and a plain method runs in a thread."""
 
     def changes_at(self, now: datetime) -> datetime | None:
         """When the answer will next change, if that can be known."""
@@ -60,6 +62,12 @@ class Condition(ABC):
         return type(self).__name__
 
 
+async def answer_of(question: Callable[..., object], context: Context, *arguments: object) -> bool:
+    """Call an async function on the event loop, and a plain one in a thread."""
+    answer = question(*arguments) if is_async(question) else await context.run_sync(question, *arguments)
+    return bool(await answer if inspect.isawaitable(answer) else answer)
+
+
 def check_condition(value: Condition, name: str = "condition") -> Condition:
     return instance(value, name, Condition, "When(function) or During('8:00', '18:00', tz=...)")
 
@@ -78,7 +86,7 @@ class _Several(Condition):
     async def holds(self, context: Context) -> bool:
         decisive = isinstance(self, AnyOf)
         for part in self.parts:
-            if bool(await part.holds(context)) == decisive:
+            if await answer_of(part.holds, context, context) == decisive:
                 return decisive
         return not decisive
 
@@ -111,7 +119,7 @@ class Not(Condition):
     part: Condition = attrs.field(converter=check_condition)
 
     async def holds(self, context: Context) -> bool:
-        return not await self.part.holds(context)
+        return not await answer_of(self.part.holds, context, context)
 
     def leaves(self) -> Iterator[Condition]:
         return self.part.leaves()

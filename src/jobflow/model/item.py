@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol
 
 from jobflow.display.blocks import Block, Facts, Table, json_text, marked
 from jobflow.display.plain import as_json
@@ -21,6 +21,18 @@ from jobflow.protocols.store import Record
 from jobflow.values.data import NO_TAGS, Tag, encode_tags, storable
 from jobflow.values.errors import StateError
 from jobflow.values.times import from_timestamp
+from jobflow.values.typed import read_data
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Data_co = TypeVar(
+        "Data_co", covariant=True, bound=Any, default=Any
+    )  # the bound is for lambdas in pyright
+else:
+    from typing import TypeVar
+
+    Data_co = TypeVar("Data_co", covariant=True)
 
 
 class State(StrEnum):
@@ -58,6 +70,10 @@ class Run(Protocol):
     def config(self) -> Any: ...
 
     @property
+    def model(self) -> type | None:
+        """The class of the item's data."""
+
+    @property
     def workspace(self) -> Workspace: ...
 
     def new_step(self) -> Step | None:
@@ -86,10 +102,11 @@ _UNREAD: Any = object()
 _FILES_NAMED = 10
 
 
-class Item(Printable):
+class Item(Printable, Generic[Data_co]):
     """One piece of work, as it was when it was read. Read it again with `Client.item` for later changes.
 
-    Handlers are given one, and `submit` and `items` return them.
+    Handlers are given one, and `submit` and `items` return them. `Item[Invoice]` tells a type checker the
+    class of its `data`.
 
         What it carries: `id`, `data`, `initial_data`, `tags`, `file`, `files`, `outputs`, `key`, `priority`
         and `trace`. Where it is: `job`, `state`, `attempt`, `error`, `reason`, `history`, `attempts`,
@@ -138,11 +155,15 @@ class Item(Printable):
         return State(self.record.state)
 
     @property
-    def data(self) -> Any:
-        """Its JSON value. To change it, a handler returns the new value."""
+    def data(self) -> Data_co:
+        """Its JSON value or, in the handler of a job with `data=`, an instance of that class.
+
+        To change it, a handler returns the new value.
+        """
         if self._data is _UNREAD:
-            self._data = json.loads(self.record.data)
-        return self._data
+            model = self.run.model if self.run else None
+            self._data = json.loads(self.record.data) if model is None else read_data(self.record.data, model)
+        return self._data  # type: ignore[no-any-return]
 
     @property
     def initial_data(self) -> Any:
@@ -350,6 +371,7 @@ class Item(Printable):
 
         names = "initial_data parent parts slot scheduled claimed_by claimed_until last_progress history"
         return _item_record(self) | {
+            "data": json.loads(self.record.data),
             "files": [described(file.relative_path, file) for file in self.files],
             "outputs": [described(*each) for each in self.outputs.items()],
             **{name: getattr(self, name) for name in names.split()},
@@ -390,7 +412,7 @@ def _item_blocks(item: Item) -> Iterator[Block]:
             "outputs": ", ".join(list(item.outputs)[:_FILES_NAMED]) or None,
             "part of": item.parent,
             "parts": Journal.of(item.record).parts,
-            "data": json_text(item.data),
+            "data": json_text(json.loads(item.record.data)),
             "tags": tags_text(item),
             "key": item.key,
             "priority": item.priority or None,

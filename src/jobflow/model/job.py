@@ -6,11 +6,12 @@ from concurrent.futures import Executor
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import timedelta
 from functools import reduce
-from typing import Any, Literal, TypeAlias
+from typing import Any, Generic, Literal, TypeAlias
 
 import attrs
 
 from jobflow.model.condition import AllOf, AnyOf, Condition, check_condition
+from jobflow.model.item import Data_co, Item
 from jobflow.model.notes import SYSTEM_PREFIX
 from jobflow.model.poller import Poller
 from jobflow.model.retry import Breaker, RetryPolicy
@@ -20,6 +21,7 @@ from jobflow.values.checks import Named, job_name
 from jobflow.values.errors import ConfigError
 from jobflow.values.rates import rate_of
 from jobflow.values.times import Duration, Forever, duration, retention
+from jobflow.values.typed import check_model
 
 Handler: TypeAlias = Callable[..., Any]
 ContextFactory: TypeAlias = Callable[[], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
@@ -99,7 +101,7 @@ def _by_people() -> None:
 
 
 @attrs.frozen(eq=False, repr=False)
-class Job:
+class Job(Generic[Data_co]):
     """One step of work: a handler, where its items come from, and what follows success or failure.
 
         Job("invoices", read_invoice, poller=Folder("inbox", "*.pdf"), then="archive")
@@ -113,6 +115,8 @@ class Job:
             schedule. Default: none.
         handler: A plain or async function that takes the `Item`, or nothing. It may return new data for the
             item, `Hold`, `Goto` or `Split`, and may raise `Retry`, `Fail`, `Snooze` or `Pause`.
+        data: The class of `item.data`: an attrs class, a dataclass, a `TypedDict` or a pydantic model. Data
+            that does not fit is refused, or fails its item. Default: none, so it is any JSON value.
         run_in: Where a plain handler runs: "thread" (the default), "process", or an `Executor`.
         config: Any value, which the handler reads as `item.config`. Default: None.
         role: The name of one of the engine's `roles`. Each attempt runs inside that context manager. Default:
@@ -160,7 +164,8 @@ class Job:
     """
 
     name: str = attrs.field(converter=_name)
-    handler: Handler
+    handler: Callable[[Item[Data_co]], object] | Callable[[], object]
+    data: type[Data_co] | None = attrs.field(default=None, kw_only=True)
     poller: Poller | None = attrs.field(default=None, kw_only=True)
     schedule: Schedule | None = attrs.field(default=None, kw_only=True, converter=_schedule)
     start: Condition | None = attrs.field(default=None, kw_only=True, converter=_start)
@@ -205,6 +210,7 @@ class Job:
         return checks.is_async(self.handler)
 
     def __attrs_post_init__(self) -> None:
+        check_model(self.data, "data")
         checks.instance(self.retry, "retry", RetryPolicy, "RetryPolicy(retries=3)")
         checks.choice(self.on_crash, "on_crash", ("retry", "hold"))
         checks.optional_count(self.concurrency, "concurrency")

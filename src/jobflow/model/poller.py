@@ -1,10 +1,12 @@
 """Where a job looks for work."""
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 from jobflow.model.context import Context
 from jobflow.model.found import Found
+from jobflow.values.checks import is_async
 
 
 class Poller(ABC):
@@ -13,8 +15,11 @@ class Poller(ABC):
     __slots__ = ()
 
     @abstractmethod
-    async def poll(self, context: Context) -> Iterable[Found]:
-        """Look once. An exception is shown in `status()`, and the look is repeated."""
+    def poll(self, context: Context) -> Iterable[Found] | Awaitable[Iterable[Found]]:
+        """Look once. An exception is shown in `status()`, and the look is repeated.
+
+        It may be async. A plain method, or a generator, runs in a thread.
+        """
 
     @property
     def default_interval(self) -> float | None:
@@ -26,3 +31,14 @@ class Poller(ABC):
 
     def __str__(self) -> str:
         return type(self).__name__
+
+
+async def look(poller: Poller, context: Context) -> Iterable[Found]:
+    """Call `poll`, however it is written."""
+
+    def in_thread() -> Iterable[Found] | Awaitable[Iterable[Found]]:
+        found = poller.poll(context)
+        return found if inspect.isawaitable(found) else list(found or ())
+
+    found = poller.poll(context) if is_async(poller.poll) else await context.run_sync(in_thread)
+    return (await found if inspect.isawaitable(found) else found) or ()

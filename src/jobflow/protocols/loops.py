@@ -1,12 +1,15 @@
-"""The little that is done on asyncio or trio directly, where anyio's way costs more than a small item."""
+"""The little that is done on asyncio or trio directly, where anyio has no way or a slow one."""
 
+import contextvars
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 import anyio.lowlevel
+
+T = TypeVar("T")
 
 
 def current_loop() -> Any:
@@ -44,3 +47,21 @@ class Wakeup:
 
     def wait(self) -> Awaitable[object]:
         return self._event.wait() if self._future is None else self._future
+
+
+def start_unowned(work: Callable[[], Coroutine[Any, Any, None]], name: str) -> object:
+    """Start a task that outlives its caller's, which anyio cannot. Keep the result, or it may be lost."""
+    if hasattr(loop := current_loop(), "create_task"):
+        return loop.create_task(work(), name=name)
+    return sys.modules["trio"].lowlevel.spawn_system_task(work, name=name, context=contextvars.copy_context())
+
+
+def run_without_loop(work: Coroutine[Any, Any, T]) -> T:
+    """For code that serves blocking and async connections alike, and never suspends with a blocking one."""
+    try:
+        work.send(None)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    work.close()
+    raise RuntimeError("The store's add() waited for an event loop, which it must not with connection=.")

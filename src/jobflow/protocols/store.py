@@ -125,6 +125,7 @@ class Where(NamedTuple):
     tags: Mapping[str, Collection[Tag]] = {}  # one of the values, for each tag
     name: str | None = None  # one of its `names`
     error_contains: str | None = None  # a literal part of `error`, not empty; may scan
+    has_error: bool = False  # if so, only those with an `error`; may scan
     since: float | None = None  # `created` is no earlier
     until: float | None = None  # `created` is earlier
     after_created: float | None = None  # that of the record with `after_seq`. `since` and `until` need it

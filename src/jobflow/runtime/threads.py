@@ -13,9 +13,10 @@ import threading
 from _thread import LockType
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, TypeAlias, TypeVar, TypeVarTuple
 
 import anyio
 from anyio.abc import TaskGroup
@@ -27,6 +28,8 @@ from jobflow.runtime import environment
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
+
+ThreadContext: TypeAlias = Callable[[], AbstractContextManager[object]]
 
 #: The seconds after which a thread with nothing to do ends.
 IDLE_LIFE = 3
@@ -43,6 +46,15 @@ def sorted_gently(values: Iterable[T], key: Callable[[T], Any]) -> Iterator[T]:
 
 def start_thread(work: Callable[[], None]) -> None:
     threading.Thread(target=work, name="jobflow", daemon=True).start()
+
+
+def _inside(context: ThreadContext, function: Callable[[*Args], T]) -> Callable[[*Args], T]:
+    def call(*args: *Args) -> T:
+        with context():
+            return function(*args)
+        raise RuntimeError("The thread_context suppressed an error, which it must let through")
+
+    return call
 
 
 class AnyioThreads:
@@ -121,7 +133,7 @@ class Threads:
     """Worker threads with a limit of their own, so that one user of threads cannot starve another.
 
     A cancelled caller leaves at once. Its call is dropped if it has not begun, and otherwise runs to its end.
-    `start` runs a worker in a new thread.
+    `start` runs a worker in a new thread, and each call is made inside a `context`.
     """
 
     def __init__(
@@ -131,7 +143,9 @@ class Threads:
         *,
         patience: float = 10,
         start: Callable[[Callable[[], None]], None] = start_thread,
+        context: ThreadContext | None = None,
     ) -> None:
+        self._context = context
         self._limit = limit
         self._clock = clock or SystemClock()
         self._patience = patience
@@ -149,6 +163,8 @@ class Threads:
         self._coming = False  # whether a worker is on its way to the queue
 
     async def run(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        if self._context is not None:
+            function = _inside(self._context, function)
         if (substitute := environment.current.get()) is not None:
             return await substitute.run_blocking(function, *args)
         loop, mailbox = current_loop(), self._mailbox

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from math import inf
 from time import monotonic
-from typing import NoReturn, Protocol, TypeVar, TypeVarTuple
+from typing import ClassVar, NoReturn, Protocol, TypeVar, TypeVarTuple
 
 import anyio
 
@@ -24,6 +25,7 @@ from jobflow.protocols.store import (
     Where,
 )
 from jobflow.runtime.threads import Threads
+from jobflow.stores.hosts import Host, through
 from jobflow.stores.listeners import Listener, Listeners
 from jobflow.stores.session import SqlSession
 from jobflow.values.data import Tag
@@ -62,6 +64,8 @@ class Database(Protocol):
 class SqlStore(ABC):
     """What the built-in stores share. `Store` documents the methods."""
 
+    _VENDOR: ClassVar[str]
+
     def __init__(self, database: Database, *, readers: Runner, writers: Runner) -> None:
         self._database = database
         self._readers = readers
@@ -88,12 +92,13 @@ class SqlStore(ABC):
         connection: object = None,
     ) -> Sequence[Record]:
         if connection is not None:
-            return await self._add_through(connection, records, now, reuse_keys_before)
+            add = partial(self._add_through, records, now, reuse_keys_before)
+            return await through(connection, self._VENDOR, add)
         return await self.write(lambda session: session.add(records, now, reuse_keys_before, as_of))
 
     @abstractmethod
     async def _add_through(
-        self, connection: object, records: Sequence[Record], now: float, reuse_keys_before: float | None
+        self, records: Sequence[Record], now: float, reuse_keys_before: float | None, host: Host
     ) -> Sequence[Record]:
         """`add` in the host's transaction. Never suspends if the connection is a blocking one."""
 

@@ -22,10 +22,12 @@ def load_migrations(package: str) -> list[str]:
     return [script.read_text("utf-8") for script in sorted(scripts, key=lambda script: script.name)]
 
 
-def pending(session: SqlSession, scripts: Sequence[str], place: str) -> Sequence[str]:
+def pending(
+    session: SqlSession, scripts: Sequence[str], place: str, *, is_shared: bool = False
+) -> Sequence[str]:
     """The scripts that a database still needs. Only reads, and refuses a foreign or newer database."""
     tables = session.tables()
-    if not tables:
+    if not tables or (is_shared and "jobflow_meta" not in tables):
         return scripts
     if "jobflow_meta" not in tables:
         raise ConfigError(
@@ -41,9 +43,9 @@ def pending(session: SqlSession, scripts: Sequence[str], place: str) -> Sequence
     return scripts[version:]
 
 
-def migrate(session: SqlSession, scripts: Sequence[str], place: str) -> None:
+def migrate(session: SqlSession, scripts: Sequence[str], place: str, *, is_shared: bool = False) -> None:
     """Bring a schema up to date. The caller holds a transaction that keeps other migrators out."""
-    needed = pending(session, scripts, place)
+    needed = pending(session, scripts, place, is_shared=is_shared)
     version = len(scripts) - len(needed)
     if version and needed:
         _require_no_engines(session, place)  # first without locks, which would hold those engines up

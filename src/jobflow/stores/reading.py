@@ -166,6 +166,7 @@ class SqlReader(ABC):
             "finalize_at <= ?": where.finalize_by,
             "(replace(files, ?, '') <> files)": where.files_contain,
             "(replace(error, ?, '') <> error)": where.error_contains,
+            "length(error) > ?": 0 if where.has_error else None,
             self._one_of("file_state"): None if where.file_states is None else as_list(where.file_states),
             "waits_for = ?": where.waits_for,
             "coalesce(entered, created) < ?": where.entered_before,

@@ -3,6 +3,7 @@
 from jobflow.runtime.environment import Environment, use_environment
 from jobflow.testing.clock import VirtualClock
 from jobflow.testing.filesystem_contract import FileSystemContract
+from jobflow.testing.items import make_item
 from jobflow.testing.simulation import Arrivals, Simulation, Station, Varying, simulate
 from jobflow.testing.store_contract import StoreContract
 
@@ -15,6 +16,7 @@ __all__ = [
     "StoreContract",
     "Varying",
     "VirtualClock",
+    "make_item",
     "simulate",
     "use_environment",
 ]

@@ -1,14 +1,19 @@
 """A clock that moves only when it is told to."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from functools import partial
+from threading import get_ident
+from typing import Any
 
 import anyio
 import anyio.lowlevel
 
 from jobflow.protocols.clock import Bell, Pace
+from jobflow.protocols.loops import call_soon, current_loop
 from jobflow.values.times import Duration, duration, instant
 
 _SECOND = 1_000_000
@@ -19,16 +24,32 @@ _QUIET_TURNS = 12
 _EXACT_ROUTINE_STOPS = 300
 #: The real seconds that an eager wait with no end of its own gives running work before it moves time.
 _EAGER_PAUSE = 0.05
+#: The real seconds for which another thread's event loop is waited for.
+_LONGEST_TURN = 2
 
 
 class _Timer:
     """One task's wait on a `VirtualClock`, which ends at the virtual time `at` or when it is woken."""
 
     def __init__(self, at: int | None, bell: Bell, pace: Pace, *, sleeps: bool) -> None:
+        self.loop, self.thread = current_loop(), get_ident()
         self.at = at
         self.bell = bell
         self.pace = pace
         self.sleeps = sleeps
+
+    def end(self) -> None:
+        if self.thread == get_ident():
+            self.bell.ring()
+        else:
+            call_soon(self.loop, self.bell.ring)
+
+
+class _Done:
+    """The result of a call that has blocked. It may be awaited all the same."""
+
+    def __await__(self) -> Generator[Any, None, None]:
+        yield from ()
 
 
 class VirtualClock:
@@ -36,6 +57,8 @@ class VirtualClock:
 
     `start` is an aware datetime, by default Monday, 7 January 2030, at 00:00 UTC. The clock also moves by
     itself while `drain()` waits or an engine shuts down, so that neither hangs.
+
+    With a `jobflow.blocking.Engine`, call `advance` and `jump` without `await`.
     """
 
     def __init__(self, start: datetime | None = None) -> None:
@@ -56,10 +79,26 @@ class VirtualClock:
     def monotonic(self) -> float:
         return self._elapsed / _SECOND
 
-    async def advance(self, by: Duration = 0) -> None:
+    def advance(self, by: Duration = 0) -> Awaitable[None]:
         """Let time pass, and return when all that falls due in it has been done."""
+        return self._awaited_or_done(partial(self._advance, duration(by, "by")))
+
+    def jump(self, to: datetime) -> Awaitable[None]:
+        """Set the wall clock, forward or back, as an administrator might. No time passes."""
+        return self._awaited_or_done(partial(self._jump, instant(to, "to")))
+
+    def _awaited_or_done(self, work: Callable[[], Coroutine[Any, Any, None]]) -> Awaitable[None]:
+        """It blocks if this thread has no event loop, or only engines in other threads use the clock."""
+        threads = {timer.thread for timer in list(self._timers)}
+        if get_ident() in threads or (not threads and _is_in_event_loop()):
+            return work()
+        with ThreadPoolExecutor(1) as helper:  # in a notebook, this thread's loop is taken
+            helper.submit(anyio.run, work).result()
+        return _Done()
+
+    async def _advance(self, by: timedelta) -> None:
         began = self._elapsed
-        target, stops = began + duration(by, "by") // timedelta(microseconds=1), 0
+        target, stops = began + by // timedelta(microseconds=1), 0
         self._advancing += 1
         try:
             await self._settle()
@@ -72,10 +111,9 @@ class VirtualClock:
         finally:
             self._advancing -= 1
 
-    async def jump(self, to: datetime) -> None:
-        """Set the wall clock, forward or back, as an administrator might. No time passes."""
-        self._offset = (instant(to, "to") - _EPOCH) // timedelta(microseconds=1) - self._elapsed
-        await self.advance()
+    async def _jump(self, to: datetime) -> None:
+        self._offset = (to - _EPOCH) // timedelta(microseconds=1) - self._elapsed
+        await self._settle()
 
     async def sleep(self, length: Duration) -> None:
         """For async handlers that take virtual time."""
@@ -103,7 +141,7 @@ class VirtualClock:
         while not timer.bell.rung:
             await self._settle(unless=timer.bell)
             activity = self._activity
-            target = timer.at or min((t.at for t in self._timers if t.at and t.sleeps), default=None)
+            target = timer.at or min((t.at for t in list(self._timers) if t.at and t.sleeps), default=None)
             if target is None or self._advancing:
                 with anyio.move_on_after(_EAGER_PAUSE):
                     await timer.bell.wait()
@@ -115,14 +153,14 @@ class VirtualClock:
                 self._move_to(min(routine, self._soonest(("exact", "eager"), target or stride)))
 
     def _soonest(self, paces: tuple[Pace, ...], limit: int) -> int:
-        return min([limit, *(t.at for t in self._timers if t.at is not None and t.pace in paces)])
+        return min([limit, *(t.at for t in list(self._timers) if t.at is not None and t.pace in paces)])
 
     def _move_to(self, elapsed: int) -> None:
         self._elapsed = max(self._elapsed, elapsed)
         self._activity += 1
-        for timer in [t for t in self._timers if t.at is not None and t.at <= self._elapsed]:
-            del self._timers[timer]
-            timer.bell.ring()
+        for timer in [t for t in list(self._timers) if t.at is not None and t.at <= self._elapsed]:
+            self._timers.pop(timer, None)
+            timer.end()
 
     @contextmanager
     def working(self, patience: float) -> Iterator[None]:
@@ -144,4 +182,22 @@ class VirtualClock:
                 quiet = 0
             else:
                 await anyio.lowlevel.checkpoint()
+                for loop in {timer.loop for timer in list(self._timers) if timer.thread != get_ident()}:
+                    await _let_turn(loop)
                 quiet = quiet + 1 if activity == self._activity else 0
+
+
+async def _let_turn(loop: Any) -> None:
+    """Wait until another thread's event loop has had a turn, unless it has ended or is blocked."""
+    turned = anyio.Event()
+    call_soon(loop, partial(call_soon, current_loop(), turned.set))
+    with anyio.move_on_after(_LONGEST_TURN):
+        await turned.wait()
+
+
+def _is_in_event_loop() -> bool:
+    try:
+        current_loop()
+    except RuntimeError:
+        return False
+    return True

@@ -8,6 +8,7 @@ from math import isfinite
 from typing import NamedTuple, TypeAlias
 
 from jobflow.values.errors import ConfigError
+from jobflow.values.typed import unstructure
 
 Tag: TypeAlias = str | int | bool
 
@@ -26,7 +27,7 @@ _PASSWORD = re.compile(
 )
 
 # ASCII, so that NUL and the lone surrogates of undecodable file names fit any database.
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=unstructure).encode
 
 
 class _NotJsonError(Exception):
@@ -36,7 +37,7 @@ class _NotJsonError(Exception):
 
 
 def encode_data(data: object) -> str:
-    """Give data as JSON text. Refuses what would not read back the same, apart from tuples as lists."""
+    """Give data as JSON text. Refuses what neither JSON nor a class in `Job(data=)` could bring back."""
     if data is None:
         return NO_DATA
     try:
@@ -44,7 +45,8 @@ def encode_data(data: object) -> str:
     except _NotJsonError as error:
         place = error.place if len(error.place) < 120 else error.place[:120] + "..."
         raise ConfigError(
-            f"data{place} is not JSON: {error}. Use dict, list, str, int, float, bool or None."
+            f"data{place} is not JSON: {error}. Use dict, list, str, int, float, bool, None, Decimal, "
+            "a date, a UUID, a Path, an enum, or a dataclass or the like that holds those."
         ) from None
     if not fits or len(text := to_json(data)) > MAX_DATA_BYTES:
         raise ConfigError(
@@ -63,10 +65,13 @@ def _room_after(value: object, room: int, depth: int) -> int:
         return room - 1
     if value is None or (isinstance(value, float) and isfinite(value)):
         return room - 1
-    if not isinstance(value, dict | list | tuple):
-        raise _NotJsonError(f"{reprlib.repr(value)} is a {type(value).__name__}")
     if depth >= MAX_DATA_DEPTH:
         raise _NotJsonError(f"it contains itself or is nested over {MAX_DATA_DEPTH} deep")
+    if not isinstance(value, dict | list | tuple):
+        try:
+            return _room_after(unstructure(value), room, depth)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise _NotJsonError(error) from None
     named = isinstance(value, dict)
     for key, member in value.items() if isinstance(value, dict) else enumerate(value):
         if named and not isinstance(key, str):

@@ -9,7 +9,7 @@ import anyio
 
 from jobflow.engine.shared.guard import contained
 from jobflow.engine.shared.runtime import Runtime
-from jobflow.model.condition import Condition
+from jobflow.model.condition import Condition, answer_of
 from jobflow.model.context import Context
 from jobflow.protocols.clock import ROUNDING, Bell
 from jobflow.values.data import describe_error
@@ -147,7 +147,7 @@ class ConditionCache:
             try:
                 with contained():
                     asked = clock.now()
-                    answer = bool(await leaf.holds(question.context))
+                    answer = await answer_of(leaf.holds, question.context, question.context)
                     change, reuse = leaf.changes_at(asked), float(leaf.reuse_for)
                     changes_at = change.timestamp() if change else None
             except Exception as error:

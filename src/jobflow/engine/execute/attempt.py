@@ -146,6 +146,10 @@ class Attempt:
     def config(self) -> Any:
         return self.job.config
 
+    @property
+    def model(self) -> type | None:
+        return self.job.data
+
 
 class Checkpoints:
     """An attempt's `Step`. A checkpoint is a write to its record, so it is refused as an outcome would be."""

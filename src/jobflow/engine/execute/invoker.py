@@ -14,7 +14,7 @@ from jobflow.engine.execute.attempt import Attempt
 from jobflow.engine.shared.hooks import CallNext, Middleware
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.model.item import Item
-from jobflow.model.job import Job
+from jobflow.model.job import Handler, Job
 
 if TYPE_CHECKING:
     from jobflow.engine.execute.processes.runner import OutOfProcessRunner
@@ -61,10 +61,11 @@ class Invoker:
         job = attempt.job
         if job.run_in != "thread" and not isinstance(job.run_in, ThreadPoolExecutor):
             return await self._call_out_of_process(attempt, item)
+        handler: Handler = job.handler
         arguments = (item,) if job.takes_item else ()
         if job.is_async:
             with role:
-                return await job.handler(*arguments)
+                return await handler(*arguments)
         result = await self._call_in_thread(attempt, arguments, role)
         if not inspect.isawaitable(result):
             return result

@@ -42,6 +42,7 @@ def after_error(runtime: Runtime, attempt: Attempt, record: Record, error: BaseE
     if isinstance(error, Pause):
         attempt.setback = error
         return rules.returned(record)
+    runtime.activity.user_error(error)
     if job.breaker and (gate := runtime.eligibility.gates.get(job.name)):
         record = outages.refunded(gate, record)
     trace = None

@@ -33,6 +33,13 @@ def _unstorable(refusal: ConfigError) -> Fail:
     return Fail(f"The handler's result cannot be stored: {refusal}")
 
 
+def _require_fitting_data(item: Item) -> None:
+    try:
+        _ = item.data
+    except ConfigError as misfit:  # no retry would mend it
+        raise Fail(str(misfit)) from None
+
+
 class Runner(Service):
     """Runs the attempts that the dispatcher has claimed, and keeps their outcomes until it records them."""
 
@@ -141,6 +148,8 @@ class Runner(Service):
         if attempt.cause is None:
             attempt.reached_handler = True
             try:
+                if attempt.job.data is not None:
+                    _require_fitting_data(item)
                 result = await self._invoker.call(attempt, item)
                 if attempt.cause is None and may_have_made(attempt, item, result):
                     made = await self._keep_products(attempt, item, result)

@@ -15,6 +15,7 @@ from jobflow.engine.shared.mounts import Mounts
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.model.context import Slot
 from jobflow.model.notes import Signal
+from jobflow.model.poller import look
 from jobflow.protocols.clock import ROUNDING, Bell, Pace
 from jobflow.state.scopes import POSITIONS
 from jobflow.values.data import describe_error
@@ -199,7 +200,7 @@ class PollLoop:
         self._looking_since = runtime.clock.monotonic()
         try:
             with contained():
-                await context.record(await self._poller.poll(context) or ())
+                await context.record(await look(self._poller, context))
         except StoreUnavailableError:
             raise
         except Exception as error:
@@ -230,6 +231,7 @@ class PollLoop:
 
     async def _failed(self, error: Exception) -> None:
         runtime, interval = self._runtime, self._context.interval
+        runtime.activity.user_error(error)
         ours = isinstance(error, JobflowError)
         message = f"{self._name!r} cannot look for work. {error if ours else describe_error(error)}"
         runtime.health.report_problem(

@@ -26,7 +26,7 @@ class Subscribers(Service):
         stream = EventStream(hooks, BUFFER)
 
         async def feed() -> None:
-            await hooks.feed(subscriber, stream)
+            await hooks.feed(subscriber, stream, self._runtime.threads.new(1, patience=0.5))
             finished.set()
 
         self._finished.append(finished)

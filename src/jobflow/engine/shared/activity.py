@@ -1,5 +1,6 @@
 """What an engine as a whole is doing, for those who wait for it to finish: `drain`, and leaving."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,8 +23,9 @@ class Activity:
         self._catalog = catalog
         self._started = clock.monotonic()
         self._watchers: list[Bell] = []
+        self._first_errors: dict[Bell, BaseException | None] = {}  # for each drain
         self._passed: deque[tuple[float, Counter[str]]] = deque()
-        self._grace_ends = 0.0
+        self._grace_ends = math.inf
         self.leaving = False
         self.drains = 0  # how many are waiting
         self._drain_began = (0.0, 0.0)  # by the wall clock, and by the monotonic one
@@ -46,14 +48,22 @@ class Activity:
             self._watchers.remove(bell)
 
     @contextmanager
-    def draining(self, bell: Bell) -> Iterator[None]:
-        """The bell rings at each change."""
+    def draining(self, bell: Bell, *, raise_errors: bool) -> Iterator[None]:
+        """The bell rings at each change. With `raise_errors`, it ends by raising the first `user_error`."""
+        self._first_errors[bell] = None
         self.drains, self._drain_began = self.drains + 1, (self._clock.time(), self._clock.monotonic())
         try:
             with self._watching(bell):
                 yield
         finally:
-            self.drains -= 1
+            self.drains, error = self.drains - 1, self._first_errors.pop(bell)
+        if raise_errors and error is not None:
+            raise error
+
+    def user_error(self, error: BaseException) -> None:
+        """A handler or a poller has failed."""
+        for bell, first in self._first_errors.items():
+            self._first_errors[bell] = error if first is None else first
 
     @property
     def drain_began(self) -> float:
@@ -80,7 +90,7 @@ class Activity:
         return self._clock.monotonic() - self._started
 
     def begin_leaving(self, grace: float) -> None:
-        self.leaving, self._grace_ends = True, self._clock.monotonic() + grace
+        self.leaving, self._grace_ends = True, min(self._grace_ends, self._clock.monotonic() + grace)
         self.changed()
 
     async def wait_until(self, condition: Callable[[], bool], *, within_grace: bool = False) -> None:

@@ -121,9 +121,8 @@ class Hooks:
         started_at = from_timestamp(before.started or before.due)
         self.emit(kind(self._clock.now(), self._item(after), before.job, started_at))
 
-    async def feed(self, subscriber: Subscriber, stream: EventStream) -> None:
+    async def feed(self, subscriber: Subscriber, stream: EventStream, threads: Threads) -> None:
         """Each subscriber has a task, and a plain one a thread, so that none can hold up a job."""
-        threads = Threads(1, self._clock, patience=0.5)
         async with anyio.create_task_group() as tasks:
             if isinstance(subscriber, Monitor):
                 tasks.start_soon(_logging_errors, subscriber, subscriber.run)

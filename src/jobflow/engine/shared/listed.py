@@ -13,10 +13,13 @@ from jobflow.protocols.clock import Clock
 from jobflow.protocols.store import Store
 from jobflow.state.codec import Stored
 from jobflow.state.scopes import LISTED, Listing
+from jobflow.values.typed import unstructure
 
 
 def digest_of(data: object) -> str:
-    return hashlib.blake2b(json.dumps(data, sort_keys=True).encode(), digest_size=16).hexdigest()
+    return hashlib.blake2b(
+        json.dumps(data, sort_keys=True, default=unstructure).encode(), digest_size=16
+    ).hexdigest()
 
 
 class ListedKeys:

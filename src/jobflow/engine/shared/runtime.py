@@ -26,7 +26,7 @@ from jobflow.model.slots import CLOCK_TOLERANCE
 from jobflow.protocols.clock import ROUNDING, Clock
 from jobflow.protocols.store import STORE_RETRY, Store
 from jobflow.runtime.ids import random_hex
-from jobflow.runtime.threads import AnyioThreads, Threads, start_thread
+from jobflow.runtime.threads import AnyioThreads, ThreadContext, Threads, start_thread
 from jobflow.values.data import describe_error
 from jobflow.values.errors import StoreUnavailableError
 
@@ -36,15 +36,18 @@ T = TypeVar("T")
 class ThreadPools:
     """Makes the pools of threads that end with the engine."""
 
-    def __init__(self, clock: Clock, tasks: TaskGroup) -> None:
+    def __init__(self, clock: Clock, tasks: TaskGroup, context: ThreadContext | None) -> None:
         self._clock = clock
+        self._context = context
         self._tasks = tasks
         self._pools: WeakSet[Threads] = WeakSet()
         self.shared = self.new(math.inf, patience=2)
 
     def new(self, limit: float, *, patience: float = 10, for_handlers: bool = False) -> Threads:
         start = AnyioThreads(self._tasks).start if for_handlers else start_thread
-        self._pools.add(pool := Threads(limit, self._clock, patience=patience, start=start))
+        self._pools.add(
+            pool := Threads(limit, self._clock, patience=patience, start=start, context=self._context)
+        )
         return pool
 
     def retire(self) -> None:
@@ -89,7 +92,7 @@ class Runtime:
             routes=session.routes._replace(on_error=settings.on_error),
             random=Random(settings.seed),
             tasks=tasks,
-            threads=ThreadPools(clock, tasks),
+            threads=ThreadPools(clock, tasks, settings.thread_context),
             hooks=hooks,
             topics=Topics(),
             catalog=session.catalog,

@@ -10,6 +10,7 @@ from jobflow.client.check import check
 from jobflow.model.job import ContextFactory, Job, refusal_of_items
 from jobflow.model.lane import Lane
 from jobflow.model.notes import JobEntry
+from jobflow.runtime.threads import ThreadContext
 from jobflow.values import checks
 from jobflow.values.checks import job_name
 from jobflow.values.errors import ConfigError, did_you_mean
@@ -48,6 +49,7 @@ class Settings:
     max_per_poll: int
     sync_interval: float
     roles: Mapping[str, ContextFactory]
+    thread_context: ThreadContext | None
     seats: int | None
     host: str
     seed: int | None

@@ -21,6 +21,7 @@ from jobflow.protocols.store import (
     Revision,
     Transition,
 )
+from jobflow.stores.hosts import numbered
 from jobflow.stores.phases import READY, SUSPECT
 from jobflow.stores.postgres.batches import (
     ADDED,
@@ -71,8 +72,7 @@ class Throttle:
 
 @lru_cache(maxsize=256)
 def _numbered(sql: str) -> bytes:
-    first, *rest = sql.split("?")
-    return (first + "".join(f"${number}{part}" for number, part in enumerate(rest, 1))).encode()
+    return numbered(sql).encode()
 
 
 class PostgresSession(SqlSession):

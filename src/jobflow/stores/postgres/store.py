@@ -1,25 +1,24 @@
 """The store for many hosts."""
 
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, nullcontext
 
 from jobflow.values.errors import ConfigError, missing_extra
 
 try:
-    import psycopg
+    import psycopg  # noqa: F401
 except ImportError:
     raise missing_extra("postgres", "PostgresStore") from None
 
-from psycopg.rows import tuple_row
-from psycopg.sql import Identifier
 
 from jobflow.protocols.store import Identity, Record
 from jobflow.runtime.threads import Threads
 from jobflow.stores.base import SqlStore
+from jobflow.stores.hosts import Host
 from jobflow.stores.postgres.address import DEFAULT_SCHEMA, parse_address
 from jobflow.stores.postgres.batches import ADDED, batches, size_of, stored, to_insert
-from jobflow.stores.postgres.connection import OUTAGES
-from jobflow.stores.postgres.database import PostgresDatabase, unavailable
+from jobflow.stores.postgres.database import PostgresDatabase
 from jobflow.stores.reading import compact_json
 
 
@@ -29,6 +28,8 @@ class PostgresStore(SqlStore):
     `url` is a libpq URL. The tables are in a `schema` of their own, by default "jobflow". The URL may name it
     too: `postgresql://host/database?schema=intake`.
     """
+
+    _VENDOR = "postgresql"
 
     def __init__(self, url: str, *, schema: str = DEFAULT_SCHEMA) -> None:
         self._address = parse_address(url, schema)
@@ -45,54 +46,45 @@ class PostgresStore(SqlStore):
         return identity
 
     async def _add_through(
-        self, connection: object, records: Sequence[Record], now: float, reuse_keys_before: float | None
+        self, records: Sequence[Record], now: float, reuse_keys_before: float | None, host: Host
     ) -> Sequence[Record]:
-        if not isinstance(connection, psycopg.Connection | psycopg.AsyncConnection):
-            raise ConfigError(
-                f"connection= is a {type(connection).__name__}, and {self!r} needs a psycopg Connection or "
-                "AsyncConnection. Pass the driver's own connection."
-            )
-        if connection.closed:
+        if getattr(host.driver, "closed", False):
             raise ConfigError("connection= is closed. Submit before the connection's block ends.")
         if self._id is None:
             await self.open()
-        schema = Identifier(self._address.schema).as_string(connection)
-        result: list[Record] = []
-        try:
-            # The first query cannot fail, so a wrong connection leaves the host's transaction usable.
-            sql = "SELECT current_database() = $1 AND to_regclass($2) IS NOT NULL"
-            found = await _rows(connection, sql, self._postgres.name, f"{schema}.jobflow_meta") == [(True,)]
-            if not found or await _rows(connection, f"SELECT id FROM {schema}.jobflow_meta") != [(self._id,)]:
-                raise ConfigError(f"connection= does not lead to {self!r}. Connect to the store's database.")
+        # The first query cannot fail, so a wrong connection leaves the host's transaction usable.
+        sql = "SELECT current_database() = ? AND to_regclass(quote_ident(?) || '.jobflow_meta') IS NOT NULL"
+        [(is_there,)] = await host.rows(sql, self._postgres.name, self._address.schema)
+        schema = _escaped(self._address.schema)
+        if not is_there or await host.rows(f"SELECT id FROM {schema}.jobflow_meta") != [(self._id,)]:
+            raise ConfigError(f"connection= does not lead to {self!r}. Connect to the store's database.")
 
-            sql = f"SELECT {ADDED} FROM {schema}.jobflow_add($1::jsonb, $2)"
-            parts = batches(records, size_of)
-            # In autocommit, several statements still have to be one transaction.
-            begin = len(parts) > 1 and connection.info.transaction_status.name == "IDLE"
-            if begin:
-                await _rows(connection, "BEGIN")
-            ending = "ROLLBACK"
-            try:
-                for part in parts:
-                    rows = await _rows(connection, sql, compact_json(to_insert(part, now)), reuse_keys_before)
-                    result += stored(part, rows)
-                ending = "COMMIT"
-            finally:
-                if begin:
-                    await _rows(connection, ending)
-        except OUTAGES as error:
-            raise unavailable(self._address, error) from error
+        sql = f"SELECT {ADDED} FROM {schema}.jobflow_add(?::text::jsonb, ?::float8)"
+        parts, result = batches(records, size_of), list[Record]()
+        async with _as_one(host) if len(parts) > 1 else nullcontext():
+            for part in parts:
+                result += stored(
+                    part, await host.rows(sql, compact_json(to_insert(part, now)), reuse_keys_before)
+                )
         return result
 
 
-async def _rows(
-    connection: psycopg.Connection[Any] | psycopg.AsyncConnection[Any], sql: str, *parameters: object
-) -> list[Any]:
-    """Query the host's connection, whatever its cursor and row factories. A blocking one never suspends."""
-    if isinstance(connection, psycopg.Connection):
-        with psycopg.RawCursor(connection, row_factory=tuple_row) as cursor:
-            cursor.execute(sql.encode(), parameters, binary=True)
-            return cursor.fetchall() if sql.startswith("SELECT") else []
-    async with psycopg.AsyncRawCursor(connection, row_factory=tuple_row) as async_cursor:
-        await async_cursor.execute(sql.encode(), parameters, binary=True)
-        return await async_cursor.fetchall() if sql.startswith("SELECT") else []
+def _escaped(name: str) -> str:
+    """An identifier with no character that any driver takes for a parameter."""
+    return 'U&"{}"'.format(re.sub(r"[^A-Za-z0-9_]", lambda match: f"\\+{ord(match[0]):06x}", name))
+
+
+@asynccontextmanager
+async def _as_one(host: Host) -> AsyncIterator[None]:
+    """Make several statements one transaction, if the host is in autocommit."""
+    sql = "SELECT txid_current()"
+    if await host.rows(sql) == await host.rows(sql):
+        yield
+        return
+    await host.rows("BEGIN")
+    try:
+        yield
+    except BaseException:
+        await host.rows("ROLLBACK")
+        raise
+    await host.rows("COMMIT")

@@ -14,6 +14,7 @@ from jobflow.stores.listeners import Listener
 from jobflow.stores.migrations import load_migrations, migrate, pending
 from jobflow.stores.session import SqlSession
 from jobflow.stores.sqlite.anchor import Anchor
+from jobflow.stores.sqlite.checkpoints import LEAVE_TO_JOBFLOW, Checkpoints
 from jobflow.stores.sqlite.lock import WriteLock
 from jobflow.stores.sqlite.session import SQLiteSession
 from jobflow.values.data import storable
@@ -129,13 +130,15 @@ class MemoryDatabase:
 class FileDatabase:
     """One connection that writes, and others that read beside it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, is_shared: bool) -> None:
         self.path = path
+        self._is_shared = is_shared
         self._outages = Outages(str(path))
         self._write_lock = WriteLock(str(path))
         self._writing = Lock()
         self._writer: SQLiteSession | None = None
         self.anchor: Anchor | None = None  # while connected, and for good once the files are lost
+        self._checkpoints: Checkpoints | None = None  # of the writer
         self._idle_readers: list[SQLiteSession] = []
         self._was_open = False
         self._process = os.getpid()  # the one that connected
@@ -152,17 +155,20 @@ class FileDatabase:
             if self._writer is None or self._is_lost():
                 with self._writing:
                     self._connected(asked + LOCK_TIMEOUT)
-            idle = self._idle_readers
-            try:
-                reader = idle.pop()
-            except IndexError:
-                reader = self._open("rw", LOCK_TIMEOUT)
-            try:
-                return work(reader)
-            finally:
-                idle.append(reader)
-                if idle is not self._idle_readers:  # closed meanwhile
-                    _close_all(idle)
+            return self._with_reader(work)
+
+    def _with_reader(self, work: Callable[[SQLiteSession], T]) -> T:
+        idle = self._idle_readers
+        try:
+            reader = idle.pop()
+        except IndexError:
+            reader = self._open("rw", LOCK_TIMEOUT)
+        try:
+            return work(reader)
+        finally:
+            idle.append(reader)
+            if idle is not self._idle_readers:  # closed meanwhile
+                _close_all(idle)
 
     def write(self, work: Callable[[SqlSession], T], asked: float) -> T:
         self._refuse_fork()
@@ -200,7 +206,7 @@ class FileDatabase:
     def _disconnect(self) -> None:
         idle, self._idle_readers = self._idle_readers, []
         _close_all(idle)
-        writer, self._writer = self._writer, None
+        writer, self._writer, self._checkpoints = self._writer, None, None
         if writer is not None:
             with closing(writer.connection):
                 if self.anchor is not None:
@@ -242,6 +248,9 @@ class FileDatabase:
             result = _transact(writer, work, deadline)
             if anchor:  # and after, so as not to report a write that is lost
                 anchor.require(wrote=True)
+            if self._checkpoints and self._checkpoints.is_due_after_commit():
+                with suppress(sqlite3.Error):  # the commit stands, and the next one tries again
+                    self._with_reader(self._checkpoints.make)
             return result
         finally:
             self._write_lock.release(held)
@@ -262,15 +271,21 @@ class FileDatabase:
             _insist(writer, "PRAGMA synchronous = FULL", deadline)
             writer.execute("PRAGMA fullfsync = ON")  # or macOS would not flush the drive
             _insist(writer, "PRAGMA journal_mode = WAL", deadline)
+            writer.rows(LEAVE_TO_JOBFLOW)
             writer.execute("PRAGMA temp_store = MEMORY")
             writer.rows("PRAGMA journal_size_limit = 67108864")
             if outdated:
-                self._write(writer, lambda session: migrate(session, scripts, str(self.path)), deadline)
+                self._write(
+                    writer,
+                    lambda session: migrate(session, scripts, str(self.path), is_shared=self._is_shared),
+                    deadline,
+                )
             self.anchor = Anchor(str(self.path), writer.store_id())
         except BaseException:
             writer.connection.close()
             raise
         self._process, self._was_open, self._writer = os.getpid(), True, writer
+        self._checkpoints = Checkpoints(writer)
         return writer
 
     def _check_path(self) -> None:
@@ -299,7 +314,7 @@ class FileDatabase:
         session = self._open("ro" if os.path.exists(f"{self.path}-wal") else "rw", LOCK_TIMEOUT)
         with closing(session.connection):
             try:
-                return bool(pending(session, scripts, str(self.path)))
+                return bool(pending(session, scripts, str(self.path), is_shared=self._is_shared))
             except sqlite3.DatabaseError as error:
                 if _code(error) == sqlite3.SQLITE_NOTADB:
                     raise not_a_database from None

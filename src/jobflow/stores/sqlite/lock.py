@@ -1,8 +1,6 @@
 """A lock that the processes writing to one database file take in turn.
 
-It does two things that SQLite's own lock does not. It covers the checkpoint after a commit: before 3.51.3, a
-checkpoint that races with another connection's write can corrupt the file. And it does not let a busy
-process starve the others.
+Unlike SQLite's own lock, it does not let a busy process starve the others.
 """
 
 import os

@@ -138,20 +138,28 @@ def _parts(rows: Sequence[T]) -> Iterator[Sequence[T]]:
 
 
 class SQLiteSession(SqlSession):
-    """One connection to a SQLite database: the store's own, or the host's."""
+    """One connection to a SQLite database."""
 
     LIST = "json_each(?)"
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self.connection = connection
         self._cursor = connection.cursor()
-        self._cursor.row_factory = None  # a host's connection may have one
 
     def rows(self, sql: str, *parameters: object) -> list[Any]:
         return self._cursor.execute(sql, parameters).fetchall()
 
     def execute(self, sql: str, *parameters: object) -> int:
         return self._cursor.execute(sql, parameters).rowcount
+
+    def insert(self, sql: str, count: int, values: Sequence[object]) -> int | None:
+        """Insert `count` rows and give the last one's id. If any breaks a unique key, insert none."""
+        try:
+            return self._cursor.execute(sql, values).lastrowid
+        except sqlite3.IntegrityError as error:
+            if error.sqlite_errorname != "SQLITE_CONSTRAINT_UNIQUE":
+                raise
+            return None
 
     def run_script(self, script: str) -> None:
         # `executescript` would commit the open transaction.
@@ -223,11 +231,7 @@ class SQLiteSession(SqlSession):
         values: list[object] = []
         for record in records:
             values += (phase_of(record, now), *record[:SEQ])
-        try:
-            last = self._cursor.execute(_INSERT[len(records)], values).lastrowid or 0
-        except sqlite3.IntegrityError as error:
-            if error.sqlite_errorname != "SQLITE_CONSTRAINT_UNIQUE":
-                raise
+        if (last := self.insert(_INSERT[len(records)], len(records), values)) is None:
             return []
         self.changed = True
         first = last - len(records) + 1

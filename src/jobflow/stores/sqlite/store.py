@@ -3,11 +3,9 @@
 import os
 import secrets
 import shutil
-import sqlite3
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
@@ -17,8 +15,9 @@ import anyio.lowlevel
 from jobflow.protocols.store import Record
 from jobflow.runtime.threads import Threads
 from jobflow.stores.base import SqlStore
+from jobflow.stores.hosts import Host
 from jobflow.stores.sqlite.database import FileDatabase, MemoryDatabase, Outages
-from jobflow.stores.sqlite.session import SQLiteSession
+from jobflow.stores.sqlite.host import HostSession
 from jobflow.values.checks import flag
 from jobflow.values.errors import ConfigError, StoreUnavailableError
 
@@ -32,12 +31,17 @@ class SQLiteStore(SqlStore):
     """Keeps items in a SQLite file that the processes of one host may share.
 
     `path` is the file, which is created if need be, or ":memory:". With `threads=False`, a store in memory
-    works on the event loop itself and not in threads, which suits simulations.
+    works on the event loop itself and not in threads, which suits simulations. A file that has only
+    another application's tables is refused, unless `shared=True` says to add jobflow's beside them.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, threads: bool = True) -> None:
+    _VENDOR = "sqlite"
+
+    def __init__(self, path: str | os.PathLike[str], *, threads: bool = True, shared: bool = False) -> None:
         self._path = None if path == MEMORY else _resolve(path)
-        self._file = None if self._path is None else FileDatabase(self._path)
+        self._file = (
+            None if self._path is None else FileDatabase(self._path, is_shared=flag(shared, "shared"))
+        )
         database = self._file or MemoryDatabase()
         if flag(threads, "threads"):
             super().__init__(database, readers=Threads(4), writers=Threads(1))
@@ -59,42 +63,28 @@ class SQLiteStore(SqlStore):
         return f"SQLiteStore({str(self._path or MEMORY)!r})"
 
     async def _add_through(
-        self, connection: object, records: Sequence[Record], now: float, reuse_keys_before: float | None
+        self, records: Sequence[Record], now: float, reuse_keys_before: float | None, host: Host
     ) -> Sequence[Record]:
-        if not isinstance(connection, sqlite3.Connection):
-            raise ConfigError(
-                f"connection= is a {type(connection).__name__}, and {self!r} needs a sqlite3.Connection. "
-                "Pass the driver's own connection."
-            )
-        session = SQLiteSession(connection)
-        anchor = self._file.anchor if self._file else None
-        with Outages(str(self._path)), _plain_text(connection):
-            if anchor:
-                anchor.require()
-            self._check_same_file(session)
-            if _would_begin(connection):
-                session.execute("BEGIN IMMEDIATE")
-            session.execute("SAVEPOINT jobflow")
-            try:
-                # The host may have connected to an earlier file of the same name.
-                if anchor and session.store_id() != anchor.store_id:
-                    raise StoreUnavailableError(
-                        f"connection= leads to a file that was deleted, moved or replaced, and {self!r} "
-                        "is another. Connect again."
-                    )
-                stored = session.add(records, now, reuse_keys_before)
-                if anchor:
-                    anchor.require()
-                return stored
-            except BaseException:
-                if connection.in_transaction:
-                    session.execute("ROLLBACK TO jobflow")
-                raise
-            finally:
-                if connection.in_transaction:
-                    session.execute("RELEASE jobflow")
+        session = HostSession(host)
+        self._require_in_place()
+        self._check_same_file(session)
+        with session.writing():
+            # The host may have connected to an earlier file of the same name.
+            if (anchor := self._file and self._file.anchor) and session.store_id() != anchor.store_id:
+                raise StoreUnavailableError(
+                    f"connection= leads to a file that was deleted, moved or replaced, and {self!r} "
+                    "is another. Connect again."
+                )
+            stored = session.add(records, now, reuse_keys_before)
+            self._require_in_place()
+        return stored
 
-    def _check_same_file(self, session: SQLiteSession) -> None:
+    def _require_in_place(self) -> None:
+        if self._file and self._file.anchor:
+            with Outages(str(self._path)):
+                self._file.anchor.require()
+
+    def _check_same_file(self, session: HostSession) -> None:
         file = session.rows("PRAGMA database_list")[0][2]
         if not (file and self._path and self._path.exists() and self._path.samefile(file)):
             raise ConfigError(
@@ -111,26 +101,9 @@ class _Inline:
         return function(*args)
 
 
-@contextmanager
-def _plain_text(connection: sqlite3.Connection) -> Iterator[None]:
-    """Read text as `str`, whatever the host prefers. The file's name need not be valid UTF-8."""
-    preferred = connection.text_factory
-    connection.text_factory = lambda text: text.decode(errors="surrogateescape")
-    try:
-        yield
-    finally:
-        connection.text_factory = preferred
-
-
 def _remove(folder: str, owner: int) -> None:
     if os.getpid() == owner:  # and not a forked child
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _would_begin(connection: sqlite3.Connection) -> bool:
-    """Whether sqlite3 would open a transaction at the next INSERT. It does not at a SAVEPOINT."""
-    autocommit = connection.isolation_level is None or getattr(connection, "autocommit", None) is True
-    return not autocommit and not connection.in_transaction
 
 
 def _resolve(path: str | os.PathLike[str]) -> Path:

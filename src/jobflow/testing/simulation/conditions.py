@@ -9,7 +9,7 @@ import attrs
 from jobflow.conditions import During, FileAvailable, ItemAvailable
 from jobflow.files.names import leaf, parent
 from jobflow.files.view import views_of
-from jobflow.model.condition import AllOf, AnyOf, Condition, Not
+from jobflow.model.condition import AllOf, AnyOf, Condition, Not, answer_of
 from jobflow.model.context import Context
 from jobflow.testing.simulation.plan import Plan
 from jobflow.values import checks
@@ -58,7 +58,8 @@ class _StandIn(Condition):
     async def holds(self, context: Context) -> bool:
         if isinstance(self.answer, bool):
             return self.answer
-        return await self.answer.holds(cast(Context, _Inline(context)))
+        inline = cast(Context, _Inline(context))
+        return await answer_of(self.answer.holds, inline, inline)
 
     def changes_at(self, now: datetime) -> datetime | None:
         times = [part.changes_at(now) for part in self._leaves]

@@ -42,7 +42,11 @@ def _why_not(job: Job) -> str | None:
             "what its turn= gives would stay in this process. "
             "Load it in the handler with functools.cache: workers are reused."
         )
-    parts = {f"its handler {function_name(job.handler)}": job.handler, "its config": job.config}
+    parts = {
+        f"its handler {function_name(job.handler)}": job.handler,
+        "its config": job.config,
+        "its data=": job.data,
+    }
     for name, part in parts.items():
         if why := _unsendable(part, job.run_in):
             return f"{name} {why}"

@@ -85,6 +85,7 @@ class DistantRun:
     began: datetime
     turn_ending: bool
     config: Any
+    model: type | None
     workspace: Workspace
     should_stop = False
     resource = None
@@ -149,7 +150,7 @@ class RemoteCall:
             handler=job.handler,
             takes_item=job.takes_item,
             item=LentItem.of(item)._replace(record=record) if job.takes_item else LentItem(record),
-            run=DistantRun(item.now, item.turn_ending, job.config, item.run.workspace),
+            run=DistantRun(item.now, item.turn_ending, job.config, job.data, item.run.workspace),
             backend=backend,
         )
 

@@ -1,0 +1,122 @@
+"""The project's client and engines."""
+
+import threading
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+from django.db import connections
+
+from jobflow import blocking
+from jobflow.blocking.facade import Method
+from jobflow.client.client import Client as AsyncClient
+from jobflow.django.attempts import for_any_thread, fresh_connections, own_thread_for_queries
+from jobflow.django.database import make_store
+from jobflow.django.settings import Settings
+from jobflow.model.item import Item
+from jobflow.model.job import Job
+from jobflow.model.lane import flatten
+from jobflow.values.errors import StateError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_WRITING = """
+    release retry cancel move retry_all cancel_all move_all erase claim extend_claim unclaim
+    run_now signal adopt set_state define remove unlock
+"""
+
+
+def _in_the_transaction(method: Method[P, T]) -> Method[P, T]:
+    @wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        kwargs["connection"] = kwargs.get("connection") or connections[Settings.read().DATABASE]
+        return method(self, *args, **kwargs)
+
+    return call
+
+
+def _outside_transactions(method: Method[P, T], *, on: str | None = "sqlite") -> Method[P, T]:
+    """For a call that needs connections of its own, and could not work beside an open transaction."""
+
+    @wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        connection = connections[Settings.read().DATABASE]
+        if connection.in_atomic_block and on in (None, connection.vendor):
+            raise StateError(
+                f"{method.__name__}() cannot work inside atomic(), since it uses other connections. Call it "
+                "afterwards, as with transaction.on_commit. In tests, use TransactionTestCase."
+            )
+        return method(self, *args, **kwargs)
+
+    return call
+
+
+class Client(blocking.Client):
+    """A `jobflow.blocking.Client` whose `submit` and `submit_many` write through Django's connection.
+
+    Its other calls use connections of its own. They see only what is committed, and take effect at once.
+    """
+
+    submit = _in_the_transaction(blocking.Client.submit)
+    submit_many = _in_the_transaction(blocking.Client.submit_many)
+
+    def _wrap(self, target: AsyncClient, working: Callable[[], bool]) -> None:
+        target._owns_store = True  # so that it is closed at a stop, and before a fork
+        super()._wrap(target, working)
+
+
+# On SQLite, these would wait in vain for the write lock that the caller's own transaction holds.
+for _name in _WRITING.split():
+    setattr(Client, _name, _outside_transactions(getattr(blocking.Client, _name)))
+
+
+class Engine(Client, blocking.Engine):
+    """A `jobflow.blocking.Engine` that submits as the project's client does."""
+
+    start = _outside_transactions(blocking.Engine.start, on=None)
+    drain = _outside_transactions(blocking.Engine.drain, on=None)
+
+
+_lock = threading.RLock()
+_clients: dict[object, Client] = {}
+
+
+def get_client() -> Client:
+    """This process's client, for views, signals and handlers. Any thread may use it."""
+    settings = Settings.read()
+    database = connections[settings.DATABASE].settings_dict["NAME"]
+    with _lock:
+        if database not in _clients:
+            _clients[database] = Client(
+                make_store(settings),
+                files=settings.FILES,
+                jobs=settings.jobs(),
+                kinds=settings.ENGINE.get("kinds"),
+            )
+        return _clients[database]
+
+
+def close_client(**_: object) -> None:
+    """The next `get_client` reads the settings anew."""
+    with _lock:
+        while _clients:
+            _clients.popitem()[1].stop()
+
+
+def get_engine(**options: Any) -> Engine:
+    """A new `jobflow.blocking.Engine` with the project's jobs and store, as the worker command runs it.
+
+    `options` are those of `Engine`, and go before the ones in `JOBFLOW["ENGINE"]`.
+    """
+    settings = Settings.read()
+    entries = [for_any_thread(entry) for entry in settings.jobs()]
+    options = {"files": settings.FILES, "thread_context": fresh_connections} | settings.ENGINE | options
+    async_jobs = {job.name for job in flatten(entries)[0] if job.is_async}
+    options["middleware"] = [own_thread_for_queries(async_jobs), *options.get("middleware", ())]
+    return Engine(entries, store=make_store(settings), **options)
+
+
+def submit(job: Job | str, data: Any = None, **options: Any) -> Item:
+    """As `Client.submit`. Inside `atomic()`, the item exists only if that commits."""
+    return get_client().submit(job, data, **options)

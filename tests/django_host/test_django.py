@@ -1,0 +1,124 @@
+"""A real Django project, driven through its `manage.py`."""
+
+import json
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import uuid
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import psycopg
+import pytest
+
+SUBMIT = """
+from jobflow.django import get_client, submit
+from shop.models import Order
+for job in {jobs}:
+    order = Order.objects.create(name=job)
+    item = get_client().wait(submit(job, job), timeout=30)
+    order.refresh_from_db()
+    print(item.error or order.booked)
+"""
+
+
+class Project:
+    def __init__(self, folder, database):
+        self.folder = shutil.copytree(Path(__file__).with_name("project"), folder / "project")
+        self._options = {
+            "cwd": self.folder,
+            "text": True,
+            "env": os.environ | {"DATABASE": json.dumps(database)},
+        }
+
+    def manage(self, *arguments, code=0):
+        done = subprocess.run([sys.executable, "manage.py", *arguments], capture_output=True, **self._options)
+        assert done.returncode == code, done.stderr
+        return done.stdout + done.stderr
+
+    def book(self, *jobs):
+        return self.manage("shell", "-v0", "-c", SUBMIT.format(jobs=jobs)).splitlines()
+
+    @contextmanager
+    def worker(self, *arguments):
+        self.manage("migrate", "--run-syncdb")
+        command = [sys.executable, "-u", "manage.py", "jobflow_worker", *arguments]
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **self._options
+        ) as worker:
+            try:
+                read_until(worker, "starting")
+                yield worker
+            finally:
+                worker.send_signal(signal.SIGTERM)
+        assert worker.returncode == 0
+
+    def edit(self, path, old, new):
+        (self.folder / path).write_text((self.folder / path).read_text().replace(old, new))
+
+
+def read_until(worker, word):
+    assert any(word in line for line in worker.stdout)
+
+
+@pytest.fixture
+def sqlite(tmp_path):
+    return {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / "db.sqlite3")}
+
+
+@pytest.fixture
+def postgres(postgres_server):
+    name, parts = f"shop_{uuid.uuid4().hex}", psycopg.conninfo.conninfo_to_dict(postgres_server.url)
+    with psycopg.connect(postgres_server.url, autocommit=True) as admin:
+        admin.execute(f"CREATE DATABASE {name}")
+    login = {key.upper(): parts.get(key, "") for key in ("host", "port", "user", "password")}
+    yield {"ENGINE": "django.db.backends.postgresql", "NAME": name, **login}
+    with psycopg.connect(postgres_server.url, autocommit=True) as admin:
+        admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_the_projects_own_tests_pass_on_its_test_database(database, request, tmp_path):
+    printed = Project(tmp_path, request.getfixturevalue(database)).manage("test", "--noinput")
+    assert "Ran 6 tests" in printed
+    assert not (tmp_path / "db.sqlite3").exists()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"CONN_MAX_AGE": None},
+        {"CONN_HEALTH_CHECKS": True, "OPTIONS": {"pool": {"min_size": 1, "max_size": 2, "timeout": 5}}},
+    ],
+    ids=["lasting", "pooled"],
+)
+def test_no_attempt_fails_after_the_database_has_restarted(settings, postgres, postgres_server, tmp_path):
+    project, jobs = Project(tmp_path, postgres | settings), ["book", "book in a process", *["book async"] * 3]
+    with project.worker():
+        assert project.book(*jobs) == ["booked"] * 5
+        postgres_server.restart()
+        assert project.book(*jobs) == ["booked"] * 5
+
+
+def test_the_worker_reloads_in_order_and_outlives_a_syntax_error(sqlite, tmp_path):
+    project = Project(tmp_path, sqlite)
+    with project.worker("--reload") as worker:
+        assert project.book("book") == ["booked"]
+        project.edit("shop/jobs.py", '"booked"', '"changed')
+        read_until(worker, "SyntaxError")
+        project.edit("shop/jobs.py", '"changed', '"changed"')
+        read_until(worker, "starting")
+        assert project.book("book") == ["changed"]
+    with closing(
+        sqlite3.connect(sqlite["NAME"])
+    ) as database:  # a worker that was killed would leave its lease
+        assert database.execute("SELECT * FROM jobflow_leases").fetchall() == []
+
+
+def test_a_misspelt_setting_is_named(sqlite, tmp_path):
+    project = Project(tmp_path, sqlite)
+    project.edit("settings.py", '"JOBS"', '"JOB"')
+    assert "no key 'JOB'. Did you mean 'JOBS'?" in project.manage("jobflow_worker", "--drain", code=1)
