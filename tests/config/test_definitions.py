@@ -343,7 +343,7 @@ def test_a_configuration_is_checked_against_its_class():
         "notes": "",
     }
     errors = errors_of(make_definition, "scan", {"config": config}, SCANNING)
-    places = {*config, "document_type", "trays.one", "trays.2.number"} - {"trays"}
+    places = {*config, "document_type", "trays.one", "trays.2.number", "extra.names"} - {"trays", "extra"}
     assert errors.keys() == {f"config.{place}" for place in places}
     assert "'grey' or 'full'" in errors["config.colour"]
     assert errors["config.trays.2.number"] == "'number' must be >= 1: 0"

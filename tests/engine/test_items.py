@@ -2,7 +2,7 @@ import contextvars
 import logging
 import re
 import threading
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import anyio
 import pytest
@@ -169,7 +169,7 @@ def circular():
 
 
 BAD_DATA = [
-    ({"when": datetime(2030, 1, 1, tzinfo=UTC)}, r"data\['when'\] is not JSON"),
+    ({"when": object()}, r"data\['when'\] is not JSON"),
     ([1, {2}], r"data\[1\] is not JSON"),
     (b"bytes", "not JSON"),
     (float("nan"), "not JSON"),

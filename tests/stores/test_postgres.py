@@ -412,5 +412,5 @@ async def test_a_connection_to_anything_else_is_refused_and_stays_usable(store, 
         assert elsewhere.execute("SELECT 1").fetchone() == (1,)
     with pytest.raises(ConfigError, match="is closed"):
         await store.add([record("1")], NOW, connection=elsewhere)
-    with pytest.raises(ConfigError, match=r"is a str, .* needs a psycopg Connection"):
+    with pytest.raises(ConfigError, match=r"is a str. Pass .* from psycopg"):
         await store.add([record("1")], NOW, connection=own_server.url)

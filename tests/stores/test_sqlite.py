@@ -353,5 +353,5 @@ async def test_a_connection_to_anything_else_is_refused(store, path, tmp_path):
                 with pytest.raises(ConfigError, match="connection= leads to"):
                     await asked.add([record("1")], NOW, connection=connection)
             assert not connection.in_transaction
-    with pytest.raises(ConfigError, match=r"is a str, .* needs a sqlite3\.Connection"):
+    with pytest.raises(ConfigError, match=r"is a str. Pass .* from sqlite3"):
         await store.add([record("1")], NOW, connection="jobflow.db")

@@ -21,8 +21,8 @@ from jobflow.model.job import Job
 from jobflow.model.lane import Lane
 from jobflow.model.retry import Cause, Exponential, RetryPolicy
 from jobflow.values.checks import Named
+from jobflow.values.models import is_model, is_pydantic_model, is_typed_dict
 from jobflow.values.times import Duration
-from jobflow.values.typed import is_model, is_pydantic_model, is_typed_dict
 
 # The settings whose type in a file differs from the one in their class's signature.
 _HINTS: Mapping[tuple[object, str], Any] = {

@@ -16,7 +16,7 @@ from jobflow.model.schedule import Schedule
 from jobflow.protocols.store import Store
 from jobflow.values import checks
 from jobflow.values.errors import ConfigError, did_you_mean
-from jobflow.values.typed import check_model
+from jobflow.values.models import check_model
 
 Group: TypeAlias = Literal["handlers", "pollers", "conditions", "schedules", "stores", "objects"]
 

@@ -22,8 +22,8 @@ from jobflow.model.retry import RetryPolicy
 from jobflow.model.schedule import Between, Schedule, Skipping
 from jobflow.values import calendar, checks
 from jobflow.values.errors import ConfigError
+from jobflow.values.models import is_model
 from jobflow.values.times import format_duration
-from jobflow.values.typed import is_model
 
 MAX_DEPTH = 50
 TOO_DEEP = f"It contains itself, or is nested over {MAX_DEPTH} deep."

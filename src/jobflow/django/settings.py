@@ -59,6 +59,4 @@ def _task_jobs() -> list[Job]:
         return []
     from django.tasks import task_backends
 
-    from jobflow.django.tasks import JobflowBackend
-
-    return [job for each in task_backends.all() if isinstance(each, JobflowBackend) for job in each.jobs()]
+    return [job for each in task_backends.all() for job in getattr(each, "jobflow_jobs", ())]

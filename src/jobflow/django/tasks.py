@@ -40,7 +40,8 @@ class JobflowBackend(BaseTaskBackend):
 
     supports_defer = supports_async_task = supports_get_result = supports_priority = True
 
-    def jobs(self) -> list[Job]:
+    @property
+    def jobflow_jobs(self) -> list[Job]:
         if not self.queues:
             raise ImproperlyConfigured(f"TASKS[{self.alias!r}] must name its QUEUES, since each is a job.")
         options: dict[str, Any] = {"concurrency": None, "retry": RetryPolicy(retries=0)} | self.options

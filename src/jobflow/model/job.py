@@ -19,9 +19,9 @@ from jobflow.model.schedule import Schedule
 from jobflow.values import checks
 from jobflow.values.checks import Named, job_name
 from jobflow.values.errors import ConfigError
+from jobflow.values.models import check_model
 from jobflow.values.rates import rate_of
 from jobflow.values.times import Duration, Forever, duration, retention
-from jobflow.values.typed import check_model
 
 Handler: TypeAlias = Callable[..., Any]
 ContextFactory: TypeAlias = Callable[[], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]

@@ -20,7 +20,7 @@ from jobflow.protocols.clock import SystemClock
 from jobflow.runtime.ids import new_ids
 from jobflow.values import checks
 from jobflow.values.data import Tag
-from jobflow.values.typed import is_model
+from jobflow.values.models import is_model
 
 
 @attrs.frozen

@@ -20,8 +20,8 @@ from cattrs.cols import list_structure_factory, mapping_structure_factory
 from cattrs.errors import ClassValidationError, ForbiddenExtraKeysError, IterableValidationError
 
 from jobflow.values import calendar
+from jobflow.values.models import is_model, is_typed_dict
 from jobflow.values.times import duration
-from jobflow.values.typed import is_model, is_typed_dict
 
 Hook: TypeAlias = Callable[[Any, Any], Any]
 

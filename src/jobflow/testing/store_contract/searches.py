@@ -59,7 +59,7 @@ class SearchContract:
         expect(await _found(store, keys=["k"]), "12")
         expect(await _found(store, keys=["k"], since=NOW + 1), "1")
         expect(await _found(store, error_contains=AWKWARD[3:]), "1")
-        expect(await _found(store, has_error=True, states=["waiting"]), "1")
+        expect(await _found(store, has_error=True, states=["waiting"]), "13")
         expect(await _found(store, states=["waiting"]), "134")
 
     async def test_the_best_held_records_come_first(self, store: Store) -> None:
