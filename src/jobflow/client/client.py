@@ -126,6 +126,8 @@ class Client:
     ) -> Item:
         """Add an item to `job`, and return it. It is on disk when this returns.
 
+        A client accepts a job that no engine has registered yet. An engine does not.
+
         data: What the handler reads as `item.data`: a JSON value, which may hold dataclasses, `Decimal`s,
             dates and the like. It is stored as up to 1 MiB of JSON. Default: None.
         files: A list of paths, or a dict of paths, bytes or binary streams by name. They are copied, and

@@ -58,7 +58,7 @@ class VirtualClock:
     `start` is an aware datetime, by default Monday, 7 January 2030, at 00:00 UTC. The clock also moves by
     itself while `drain()` waits or an engine shuts down, so that neither hangs.
 
-    With a `jobflow.blocking.Engine`, call `advance` and `jump` without `await`.
+    With an async engine, await `advance` and `jump`. With a blocking one, call them without `await`.
     """
 
     def __init__(self, start: datetime | None = None) -> None:
