@@ -4,7 +4,8 @@ import errno
 import logging
 import math
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 
 import attrs
@@ -13,6 +14,7 @@ from jobflow.files.handles import Candidate
 from jobflow.files.intake import OvertakenError
 from jobflow.files.names import join, leaf
 from jobflow.files.readiness import BEING_WRITTEN, NotReady, Readiness, ask
+from jobflow.files.steps import spread
 from jobflow.files.verify import given_up
 from jobflow.files.view import FolderView, views_of
 from jobflow.model.filestore import FileContext
@@ -98,7 +100,8 @@ class Inbox:
     async def _take_some(self) -> None:
         run_sync = self._context.run_sync
         room = self._policy.limit or (REMOTE_CHUNK if self._view.root.filesystem.remote else CHUNK)
-        if not (groups := await run_sync(self._first_groups, room)):
+        await run_sync(self._refresh)
+        if not (groups := await self._next_groups(room)):
             await self._taker.review(self._seen)
         while groups:
             errors = await self._taker.take(groups, self._seen.markers)
@@ -107,23 +110,44 @@ class Inbox:
             )
             refused = [(group, error) for group, error in zip(groups, errors, strict=True) if error]
             # Files that cannot be taken must not use up the room of those behind them.
-            groups = await run_sync(self._groups_after, refused, len(refused)) if refused else []
+            if refused:
+                await run_sync(self._put_back_all, refused)
+            groups = await self._next_groups(len(refused))
 
-    def _first_groups(self, room: int) -> list[Group]:
-        """The next items' files. It blocks."""
+    async def _next_groups(self, room: int) -> list[Group]:
+        """The files for up to so many items. The first ones are examined together, to overlap round trips."""
+        if not (room and self._line):
+            return []
+        context, backlog, now = self._context, self._seen.backlog, self._context.clock.monotonic()
+        latest = now - self._policy.ready.quiet_seconds
+        first = [name for name in islice(self._line, room) if backlog.since(name) <= latest]
+        found = await spread(context, self._view.root.filesystem, first, partial(self._examine, now=now))
+        examined = {}
+        for name, result in zip(first, found, strict=True):
+            if isinstance(result, Exception):
+                raise result
+            examined[name] = result
+        return await context.run_sync(lambda: list(islice(self._groups(now, examined), room)))
+
+    def _examine(self, name: str, now: float) -> Sighting | None:
+        """The file with its objection, if it has one. None if it has changed since the listing. It blocks."""
+        seen = self._seen.backlog[name]
+        if not self._fresh and not self._unchanged(seen.unit):
+            return None
+        self._judge(seen, now)
+        return seen
+
+    def _refresh(self) -> None:
         if not self._taker.is_connected():
             raise OvertakenError  # by a change of folder, which the next look will come to
         self._fresh = self._listing_is_due()
         if self._fresh:
             self._list()
-        return list(islice(self._groups(self._context.clock.monotonic()), room))
 
-    def _groups_after(self, refused: Sequence[tuple[Group, Exception]], room: int) -> list[Group]:
-        """Put back the files that could not be taken, and give the next. It blocks."""
+    def _put_back_all(self, refused: Sequence[tuple[Group, Exception]]) -> None:
         self._taker.require()
         for group, error in refused:
             self._put_back(group.sightings, error)
-        return list(islice(self._groups(self._context.clock.monotonic()), room))
 
     def _listing_is_due(self) -> bool:
         context, size = self._context, self._seen.listed
@@ -147,7 +171,7 @@ class Inbox:
         self._young, self._unready, self._young_since = [], [], math.inf
         self._trouble = None
 
-    def _groups(self, now: float) -> Iterator[Group]:
+    def _groups(self, now: float, examined: Mapping[str, Sighting | None]) -> Iterator[Group]:
         size = self._policy.batch if isinstance(self._policy.batch, int) else 1
         group: list[Sighting] = []
         backlog, quiet = self._seen.backlog, self._policy.ready.quiet_seconds
@@ -157,10 +181,10 @@ class Inbox:
                 self._young.append(name)
                 self._young_since = min(self._young_since, backlog.since(name))
                 continue
-            seen = backlog[name]
-            if not self._fresh and not self._unchanged(seen.unit):
-                self._seen.forget([seen])
-            elif (objection := self._judge(seen, now)) is None:
+            seen = examined[name] if name in examined else self._examine(name, now)
+            if seen is None:
+                backlog.discard(name)
+            elif (objection := seen.objection) is None:
                 group.append(seen)
                 if len(group) == size:
                     yield Group(group)
@@ -210,14 +234,13 @@ class Inbox:
             *([name + suffix for name in self._seen.markers.unmarked(unit)] if suffix else ()),
         )
 
-    def _judge(self, seen: Sighting, now: float) -> NotReady | None:
+    def _judge(self, seen: Sighting, now: float) -> None:
         unchanged_for = now - seen.since
         if seen.objection is None or unchanged_for >= seen.objection.stands_until:
             seen.objection = next(filter(None, self._objections(seen.unit, unchanged_for)), None)
             seen.objected_since = min(seen.objected_since, now) if seen.objection else math.inf
             if seen.objection and seen.objection.is_error:
                 self._taker.require()  # in an outage, each further file would cost a timeout
-        return seen.objection
 
     def _objections(self, unit: Unit, unchanged_for: float) -> Iterator[NotReady | None]:
         rule, markers = self._policy.ready, self._seen.markers
