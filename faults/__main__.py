@@ -7,8 +7,9 @@ import sys
 import time
 from collections import Counter, defaultdict
 from contextlib import closing
+from functools import partial
 
-from faults.breaches import BREACHES
+from faults.breaches import BREACHES, aim_at
 from faults.running import rare_branches, run_seeds
 from faults.scenario import FAULTS
 
@@ -22,7 +23,7 @@ def main():
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--break", dest="rule", type=int, choices=BREACHES, help="break this rule on purpose")
     options = parser.parse_args()
-    breach = BREACHES.get(options.rule)
+    breach = options.rule and partial(aim_at, options.rule, broken=True)
     if options.seed is not None:
         [result] = run_seeds([options.seed], prepare=breach, verbose=True)
         print(result.report)

@@ -6,7 +6,10 @@ Unlike the rest of the simulator, these reach into private names. Each is applie
 import errno
 from types import SimpleNamespace
 
+import attrs
+
 from faults.disk import MountedDisk
+from faults.world import World
 from jobflow.files import archive, filing, intake, recovery, sentinel, spool, targets, transfer, verify
 from jobflow.files.withdrawal import Withdrawal
 from jobflow.model.fileset import FileState
@@ -165,3 +168,26 @@ BREACHES = {
     15: a_copy_is_not_checked,
     16: all_that_lies_in_a_folder_is_input,
 }
+
+_PLAIN = {"bucket": False, "layout": "below", "in_place": False, "ready": "immediately", "batch": None}
+_PLAIN |= {"deduplicate": False, "keep": None, "keep_records": None, "steps": 1, "names": 1, "arrivals": 4}
+_PAUSES = {"faults": ("pause", "hang"), "fault_count": 8, "fault_rate": 0.08}
+_FAILING = {"failure_rate": 1, "keep_failed": 4}
+
+#: Some breaches show only when several rare things meet. These settings of the scenario make them meet often.
+AIMS = {
+    7: _PLAIN | _PAUSES | {"keep_records": 1, "failure_rate": 0, "aim": "commit", "habits": frozenset()},
+    11: _PLAIN
+    | _PAUSES
+    | _FAILING
+    | {"aim": "/.jobflow-work", "habits": frozenset({"retry", "work in bulk"})},
+    12: _PLAIN | _FAILING | {"keep_failed": 12, "arrivals": 1, "habits": frozenset({"drop again"})},
+    16: _PLAIN | {"failure_rate": 0.5, "steps": 2, "habits": frozenset({"output", "lose the store", "hold"})},
+}
+
+
+def aim_at(rule, *, broken):
+    """Prepare a worker process for runs that put one rule to the test."""
+    World.narrowed = lambda self, scenario: attrs.evolve(scenario, **AIMS.get(rule, {}))
+    if broken:
+        BREACHES[rule]()

@@ -5,36 +5,16 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from faults.breaches import BREACHES
+from faults.breaches import BREACHES, aim_at
 from faults.running import run_seeds
 from faults.scenario import FAULTS
 
 pytestmark = pytest.mark.timeout(600)
-
-#: For each rule, a seed that passes as the code is, and fails if the rule is broken. A change to the order of
-#: calls gives every seed another run. Find new ones with `python -m faults --first 0 --break RULE`.
-CATCHING_SEEDS = {
-    1: 2,
-    2: 0,
-    3: 10,
-    4: 13,
-    5: 0,
-    6: 30,
-    7: 836,
-    8: 82,
-    9: 12,
-    10: 7,
-    11: 20568,
-    12: 1317,
-    13: 10,
-    14: 4,
-    15: 10,
-    16: 3640,
-}
 
 
 @pytest.mark.parametrize("first", range(0, 600, 200))
@@ -48,10 +28,10 @@ def test_no_fault_loses_hides_doubles_or_strands_a_file(first):
 
 @pytest.mark.parametrize("rule", BREACHES)
 def test_breaking_a_rule_is_caught(rule):
-    seed = CATCHING_SEEDS[rule]
-    with closing(run_seeds([seed, *range(2000)], prepare=BREACHES[rule], stop_at_first=True)) as results:
+    broken, kept = (partial(aim_at, rule, broken=each) for each in (True, False))
+    with closing(run_seeds(range(1000), prepare=broken, stop_at_first=True)) as results:
         caught = next(result for result in results if result.kind)
-    [intact] = run_seeds([caught.seed])
+    [intact] = run_seeds([caught.seed], prepare=kept)
     assert (caught.kind != "bug", intact.kind) == (True, None), caught.report
 
 
