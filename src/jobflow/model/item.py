@@ -108,13 +108,8 @@ class Item(Printable, Generic[Data_co]):
     Handlers are given one, and `submit` and `items` return them. `Item[Invoice]` tells a type checker the
     class of its `data`.
 
-        What it carries: `id`, `data`, `initial_data`, `tags`, `file`, `files`, `outputs`, `key`, `priority`
-        and `trace`. Where it is: `job`, `state`, `attempt`, `error`, `reason`, `history`, `attempts`,
-        `last_progress`, `claimed_by` and `claimed_until`.
-        Its family: `parent` and `parts`.
-        Its times: `created_at`, `due_at`, `ended_at`, `slot` and `scheduled`.
-        Only in a handler: `output`, `progress`, `should_stop`, `wait_for_stop`, `turn_ending`, `resource`,
-        `config` and `now`.
+    `output`, `progress`, `should_stop`, `wait_for_stop`, `turn_ending`, `resource`, `config` and `now` are
+    only for handlers.
 
     jobflow makes items, from the store's `record`, handles to the `files`, the `run` of a current attempt,
     the `parts` and the `progress`.

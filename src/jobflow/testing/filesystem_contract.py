@@ -13,14 +13,16 @@ from jobflow.protocols.filesystem import Entry, FileChangedError, FileSystem
 class FileSystemContract:
     """Subclass this in a pytest module, with two fixtures: `filesystem`, and the path of an empty `folder`.
 
-    class TestMyFileSystem(FileSystemContract):
-        @pytest.fixture
-        def filesystem(self):
-            return MyFileSystem()
+        class TestMyFileSystem(FileSystemContract):
+            @pytest.fixture
+            def filesystem(self):
+                return MyFileSystem()
 
-        @pytest.fixture
-        def folder(self, tmp_path):
-            return str(tmp_path)
+            @pytest.fixture
+            def folder(self, tmp_path):
+                return str(tmp_path)
+
+    It needs pytest.
     """
 
     #: Set this where folders are only prefixes of names, as in an object store.

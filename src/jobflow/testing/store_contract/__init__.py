@@ -24,13 +24,13 @@ class StoreContract(
 ):
     """Subclass this in a pytest module, and supply a fixture `store` that gives a new, empty store.
 
-    ```python
-    @pytest.mark.anyio
-    class TestMyStore(StoreContract):
-        @pytest.fixture
-        async def store(self):
-            store = MyStore()
-            yield store
-            await store.close()
-    ```
+        @pytest.mark.anyio
+        class TestMyStore(StoreContract):
+            @pytest.fixture
+            async def store(self):
+                store = MyStore()
+                yield store
+                await store.close()
+
+    It needs pytest.
     """
