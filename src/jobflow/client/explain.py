@@ -35,7 +35,30 @@ from jobflow.values.times import format_instant, from_timestamp
 
 @attrs.frozen(kw_only=True)
 class Explanation(Printable):
-    """One sentence, and its facts. The reference in the docs lists the values of `reason`."""
+    """What `explain` returns: one `sentence` for people, and the same facts as fields for code.
+
+    `reason` is one of the codes below. `blocker` names what is in the way, and `until` says when the wait
+    ends, if these are known. `job` and `item_id` say which job and item it concerns.
+
+    It waits for other work:
+        higher_job, no_slot: Another job goes first, or no slot is free. `blocker` is the job with the slot.
+        ordered: `blocker` is the item ahead of it, under `ordered_by`.
+        parts: `blocker` is one of its parts that has not ended.
+        last_slot: `blocker` is the unfinished item of the schedule's last slot.
+
+    It waits for a time, a condition or a person:
+        retry_delay, delayed, schedule: It is not due before `until`.
+        rate, paused, breaker: The job's rate, a `Pause` or its breaker holds it back until `until`.
+        start_condition, stop_condition, condition_error: `blocker` is the part of the condition that decides.
+        held, job_state: A person has to release the item, or activate the job.
+
+    Other reasons:
+        no_engine, no_seat, no_role, unreachable, lease_lapsed, problem: No engine can work on it.
+        pattern, other_case, ignored, blocked, not_ready, not_seen: Why a file is not taken. Engines publish
+            the first 200 such names of each folder.
+        too_large, deleted, unavailable: Why a message is left in its mailbox.
+        queued, running, idle, system, done, failed, cancelled, erased: Nothing holds it back.
+    """
 
     sentence: str
     kind: Literal["job", "item", "file"]

@@ -78,6 +78,21 @@ class Status(Printable):
     """The state of everything `at` one moment: `jobs` by name, `stations` (the engines) and `problems`.
 
     It prints as tables, in a terminal or a notebook.
+
+    Each of the jobs has:
+        state: Its `JobState`.
+        source: Where it is defined: "code", "stored" or "system".
+        doing: What it is doing or waiting for, in the words of `explain`.
+        schedule, next_slot: Its schedule in words, and the next time that it runs or polls.
+        counts: The number of its items in each state.
+        backlog, oldest_wait: How many items are waiting and due, and how long the oldest has been due.
+        per_minute: The rate at which items left this step in the last five minutes, on live engines.
+        oldest_held: The held item that was created first.
+        recent_failures: The five newest items that are failed.
+        locks: Which engine polls it, which engines run its items, and who has claimed any, each until when.
+        intake: How many files were seen and not taken. They are `unready`, `queued` behind others, a match
+            only in an `other_case`, `blocked` (unreadable, or not plain files), or `stranded` by another
+            store.
     """
 
     at: datetime

@@ -101,7 +101,7 @@ class RetryPolicy:
         delay: The wait before a retry: a duration or an `Exponential`. Default: `Exponential()`, which
             doubles from one second up to an hour.
         delays: Waits that override `delay`, looked up by the error's `code` attribute and then by its nearest
-            class. Default: none.
+            class. `429` and `"429"` are the same code. Default: none.
         on: The exception class, or classes, that are retried. `Retry` always is. Default: `Exception`.
 
     For a rule of your own, subclass this and override `delay_after`.
@@ -123,7 +123,10 @@ class RetryPolicy:
         delay: Duration | Exponential = 3600,
         delays: Mapping[Any, Duration | Exponential] | None = None,
     ) -> "RetryPolicy":
-        """Code 1 is retried at once, 2 after 60 s, 3 after 240 s, 4 after 900 s, any other after `delay`."""
+        """Code 1 is retried at once, 2 after 60 s, 3 after 240 s, 4 after 900 s, any other after `delay`.
+
+        By default there are 10 `retries`, and `delay` is 3,600 s. `delays` adds codes or overrides these.
+        """
         return cls(
             retries=retries, delay=delay, delays={1: 0, 2: 60, 3: 240, 4: 900, **_delays(delays or {})}
         )

@@ -76,6 +76,7 @@ class Hourly(CheckedSchedule):
 
     They count from a midnight in the winter time of `tz`, or by default in UTC: `Hourly(6)` fires at 00:00,
     06:00, 12:00 and 18:00 UTC. To keep to the same local hours through summer time, use `Cron`.
+    Otherwise the local times move with the clocks: by an hour, or by half an hour on Lord Howe Island.
     """
 
     hours: int = 1

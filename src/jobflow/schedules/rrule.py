@@ -21,7 +21,20 @@ class RRule(CheckedSchedule):
     """Slots by an RFC 5545 recurrence, as calendars write it: `RRule("FREQ=DAILY;BYHOUR=2", tz="UTC")`.
 
     `text` has one `RRULE` line, and any of `DTSTART`, `EXDATE` and `RDATE`. Its times are local to the time
-    zone `tz`, which may be left out if `DTSTART` names one.
+    zone `tz`, which may be left out if `DTSTART` has a `TZID` or ends in `Z`, and must not differ from that.
+    The prefix "RRULE:" is optional, and lines may be indented, folded or in lower case.
+
+    `DTSTART` itself fires only if it matches the rule. Without it, times count from midnight. It is required
+    for `COUNT`, for an `INTERVAL` that does not divide a day, and for a weekly, monthly or yearly rule that
+    names no day.
+
+    A date with no time means the whole day in `EXDATE` and `UNTIL`. In `RDATE`, it gets the time of
+    `DTSTART`. An excluded slot still counts towards `COUNT`. A day that a month lacks is passed over, so
+    `BYMONTHDAY=31` does not fire in April. Every frequency counts on the local clock, so `FREQ=HOURLY` waits
+    two hours when the clocks go back.
+
+    Finding a slot does not walk the rule from its start, so an old rule is as cheap as a new one. `COUNT` is
+    worked out once, when the rule is made.
     """
 
     text: str

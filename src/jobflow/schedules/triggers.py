@@ -13,7 +13,7 @@ _USUAL_PACE = timedelta(seconds=0.5)
 
 @attrs.frozen
 class Always(CheckedSchedule):
-    """Look for work as often as the job's poller may. The job needs a poller.
+    """Poll as often as the job's poller may. The job needs a poller.
 
     The engine and the poller set the real pace. `next_after` gives the next half second, the usual one.
     """

@@ -67,7 +67,29 @@ class StationOutcome:
 
 @attrs.frozen(kw_only=True)
 class Simulation(Printable):
-    """What `simulate` returns: the figures for `jobs` and `stations` by name. It prints as tables."""
+    """What `simulate` returns: the figures for `jobs` and `stations` by name. It prints as tables.
+
+    `problems` are those that `status` showed at the end.
+
+    Each of the jobs has:
+        arrived, done, failed: How many items reached this step, passed it, and failed in it for good.
+        left: How many were still waiting, running or held at the end.
+        retries: How many attempts were repeats.
+        per_hour: How many items were done in an hour, on average.
+        waits: The `mean`, `median`, `p95` and `worst` time from arrival in the step to the first attempt. An
+            item that never started counts with its wait so far.
+        backlog: How many items were due and not started, at 481 evenly spaced times from start to end.
+        peak_backlog: The most items that were due and not started.
+        longest_unserved: The longest stretch in which it had due items and none was running.
+        starvation: Each such stretch of `starved_after` or more, with `since`, `length` and the `reason` that
+            `explain` gave. Hours in which a condition stops the job count too.
+        starved: Whether there was any such stretch.
+
+    Each of the stations has:
+        attempts: How many attempts it ran.
+        slots: How many of its slots it could use.
+        busy: How many slots were in use, on average.
+    """
 
     start: datetime
     duration: timedelta

@@ -45,11 +45,16 @@ def simulate(
 
     Settings:
         jobs_and_lanes: The jobs and lanes, as for `Engine`.
-        arrivals: By job, how its items arrive: one `Arrivals` or several.
-        handling: By job, how long an attempt takes: a duration, a `Varying`, or a function that draws one.
-        failures: By job, the fraction of attempts that fail, or a fraction for each kind of failure.
-        branches: By job, the fraction of its items that go to each other job.
-        splits: By job, the job that its items' parts go to, and how many each has: `("ocr", 12)`.
+        arrivals: By job, how its items arrive: a rate such as "400/h", an `Arrivals`, or a list of those. A
+            job with a schedule and no poller makes its own items.
+        handling: By job, how long an attempt takes: a duration, a `Varying`, or a function that takes a
+            `random.Random` and gives a duration. Every job with a handler needs one. A manual step with one
+            releases each item after that time, and without one it keeps its items.
+        failures: By job, the fraction of attempts that raise `Retry`, or a fraction for each exception:
+            `{Retry(code=2): 0.05, Fail: 0.01}`.
+        branches: By job, the fraction of its items that a `Goto` sends to each other job: `{"review": 0.1}`.
+        splits: By job, the job that its items' parts go to, and how many each has: `("ocr", 12)`. An item
+            counts as done in its step once its parts have ended.
         assume: The answers of conditions that would ask the real world, by condition or by its name.
         stations: The engines, as one `Station` or several. Default: one engine.
         on_error: As for `Engine`. Default: none.
