@@ -66,10 +66,11 @@ class Folder(FilePoller):
     Which files it takes:
         location: A path, or a URL such as "sftp://host/inbox" or "s3://bucket/inbox".
         pattern: The names to take, such as "*.xml, *.pdf" or a list. Only * and ? are special. Default: "*".
-        recursive: Look in subfolders too. Default: False.
+        recursive: Take files from subfolders too. They keep their subfolders in `done` and `failed`. Default:
+            False.
         ignore_case: Match `pattern` in any letter case. Default: False.
-        ignore: Patterns for files and subfolders that are never taken. Default: `TEMPORARY`, which lists
-            hidden and temporary names.
+        ignore: Patterns for files and subfolders that are never taken, in any letter case. Default:
+            `TEMPORARY`, which lists hidden and temporary names.
         filesystem: An fsspec filesystem or a `FileSystem` that `location` is on. Default: chosen from
             `location`.
         storage_options: Settings for a URL's filesystem, such as credentials. Default: none.
@@ -79,8 +80,10 @@ class Folder(FilePoller):
             the file. Default: `Quiet("5s")`.
         give_up_after: A file that stays unchanged and not ready for this long goes to `failed`. Default:
             "1h".
-        order: "oldest" (the default), "newest", "name" or "name_descending".
-        max_per_poll: The most items from one poll. The job's setting overrides it. Default: no limit.
+        order: "oldest" (the default), "newest", "name" or "name_descending". Files with equal times go by
+            name.
+        max_per_poll: The most items from one poll, counted after sorting. The job's setting overrides it.
+            Default: no limit.
         watch: Whether file events bring the next poll forward. Default: None, which uses them if they are
             available.
 
@@ -96,7 +99,8 @@ class Folder(FilePoller):
             `Destination`. It may end in date fields: "done/{created:%Y/%m}". None leaves all files in place,
             and handles each version once. Default: "done".
         failed: The folder for the files of failed and cancelled items. Default: "failed".
-        keep: How long files stay in `done`. Default: "forever".
+        keep: How long files stay in `done`. If you change `done`, files in the old folder are not deleted.
+            Default: "forever".
         unique_names: Declares that no sender ever uses a name twice, so that files may be taken where a move
             could lose a second upload under the same name. Default: False.
     """

@@ -37,20 +37,22 @@ class Mailbox(MailSettings, FilePoller):
         timeout: The time limit for connecting, and for each read and write. Default: "30s".
 
     Which mail it takes:
-        mailbox: The IMAP folder to read. Default: "INBOX".
+        mailbox: The IMAP folder to read, written with the server's own separator. Default: "INBOX".
         since: A `date`. Mail that was received before that day is passed over. Default: all mail is taken.
         require_attachment: Pass over a message that has no matching attachment. Default: False.
-        max_size: A message of more bytes than this stays on the server. Default: 64 MiB.
+        max_size: A message of more bytes than this, as the server stores it, stays on the server. Default:
+            64 MiB.
         max_per_poll: The most messages in each poll interval. Default: no limit.
         mark: "seen", "flagged", "answered" or a keyword, to set on mail that was taken. Default: none.
-        move_to: An IMAP folder for mail that was taken. Default: none.
+        move_to: An IMAP folder for mail that was taken. It is created if it is missing. Default: none.
 
     The items and their files:
-        folder: A local or mounted folder in which attachments are kept. Required.
+        folder: A local or mounted folder in which attachments are kept. It is created on first use. Required.
         pattern: The names of the attachments to take. Default: "*".
         ignore_case: Match `pattern` in any letter case. Default: True.
         original: Add the whole message as the last file, `message.eml`. Default: False.
-        done: Where the files of done items go, as for `Folder`. Default: "done", below `folder`.
+        done: Where the files of done items go, as for `Folder`. It may be remote, but not None. Default:
+            "done", below `folder`.
         failed: Where the files of failed and cancelled items go. Default: "failed", below `folder`.
         keep: How long files stay in `done`. Default: "forever".
         priority: The priority of each item. Default: 0.
