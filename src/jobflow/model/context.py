@@ -18,7 +18,10 @@ Args = TypeVarTuple("Args")
 
 @attrs.define
 class Slot:
-    """One round of looking for work. It lasts for as long as the poller asks to look again."""
+    """One round of polling. It is a single poll, unless the poller calls `look_again`.
+
+    `memory` is a dict for the poller's own use, which lasts as long as the slot does.
+    """
 
     at: datetime
     began: float
@@ -53,7 +56,8 @@ class Context(Protocol):
     """What `Poller.poll` and `Condition.holds` are given."""
 
     @property
-    def job(self) -> JobInfo: ...
+    def job(self) -> JobInfo:
+        """The job that the poller or condition is asked for."""
 
     @property
     def jobs(self) -> Mapping[str, JobInfo]:
@@ -64,20 +68,23 @@ class Context(Protocol):
         """This engine's name in the store."""
 
     @property
-    def clock(self) -> Clock: ...
+    def clock(self) -> Clock:
+        """The engine's clock."""
 
     @property
-    def now(self) -> datetime: ...
+    def now(self) -> datetime:
+        """The time by the engine's clock."""
 
     @property
-    def store(self) -> Store: ...
+    def store(self) -> Store:
+        """The engine's store."""
 
     @property
     def memory(self) -> dict[Any, Any]:
         """Scratch space that lasts as long as this job does in this engine."""
 
     async def run_sync(self, function: Callable[[*Args], T], *args: *Args) -> T:
-        """Make a blocking call in one of this job's own threads."""
+        """Make a blocking call in a thread. Each job's poller has eight of its own."""
 
     async def count_ready(self, job: str | None, tags: Mapping[str, Collection[Tag]], limit: int) -> int:
         """Count, up to `limit`, the waiting and due items of an active job, or of all of them."""
@@ -85,14 +92,15 @@ class Context(Protocol):
     # The rest is for pollers.
 
     @property
-    def slot(self) -> Slot: ...
+    def slot(self) -> Slot:
+        """The round of polling that this poll belongs to."""
 
     @property
     def max_per_poll(self) -> int:
-        """The job's limit on new items for one look, or else the engine's."""
+        """The job's limit on new items for one poll, or else the engine's."""
 
     def look_again(self, after: float | None = None) -> None:
-        """Go on with this slot, after the poll interval or, if sooner, `after` seconds."""
+        """Poll again within this slot, after the poll interval or, if sooner, `after` seconds."""
 
     async def unseen(self, keys: Collection[str]) -> set[str]:
         """Those of the keys that would make a new item. Asking counts as listing them.
@@ -104,7 +112,7 @@ class Context(Protocol):
         """Store items now, so as to acknowledge them at their source. Gives the id that each has there."""
 
     def rest_while(self, unchanged: Callable[[], bool]) -> None:
-        """Offer a quick, blocking check that a look would find nothing, for the engine to use instead."""
+        """Offer a quick, blocking check that a poll would find nothing, for the engine to use instead."""
 
     def warn(self, message: str) -> None:
-        """Show a problem that does not fail the look, until a later look has none."""
+        """Show a problem that does not fail the poll, until a later poll has none."""

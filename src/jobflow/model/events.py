@@ -28,7 +28,10 @@ class AttemptStarted(ItemEvent):
 
 @attrs.frozen
 class AttemptEnded(ItemEvent):
-    """The base of the outcomes. `item` is as it was recorded, and may be in its next job by now."""
+    """The base of the outcomes. `item` is as it was recorded, and may be in its next job by now.
+
+    `job` is the job that made the attempt, and `started_at` is when the attempt began.
+    """
 
     job: str  # the job that made the attempt
     started_at: datetime
@@ -79,7 +82,8 @@ class OperatorActed(Event):
     """Someone has changed an item, from any process. Every engine says so.
 
     The `action` is "released", "retried", "moved", "cancelled", "erased", "claimed", "unclaimed" or
-    "unlocked".
+    "unlocked". `by` and `reason` are what the caller gave. `item_id` names the item, and `item` is that item
+    as it is by now, or None if it is gone.
     """
 
     action: str
@@ -121,6 +125,6 @@ class AlertResolved(ProblemResolved):
 
 @attrs.frozen
 class EventsDropped(Event):
-    """The subscriber fell behind, and missed this many events."""
+    """The subscriber fell behind, and missed `count` events."""
 
     count: int
