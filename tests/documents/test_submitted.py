@@ -8,7 +8,18 @@ import fsspec
 import pytest
 from support.flows import drop, filed_in, nothing, states
 
-from jobflow import Client, ConfigError, Engine, Fail, Found, Hold, Job, Poller, blocking
+from jobflow import (
+    Client,
+    ConfigError,
+    Engine,
+    Fail,
+    FolderUnavailableError,
+    Found,
+    Hold,
+    Job,
+    Poller,
+    blocking,
+)
 from jobflow.pollers import Folder, Immediately
 
 
@@ -174,3 +185,12 @@ async def test_a_client_on_a_host_with_another_path_is_given_the_jobs(tmp_path, 
     moved = inbox.rename(tmp_path / "mounted elsewhere")
     async with Client(tmp_path / "db", jobs=[job(moved)]) as client:
         assert [read(item) for item in await client.items()] == [{"a": "scan"}]
+
+
+async def test_a_new_host_does_not_take_a_dropped_mount_for_a_new_folder(tmp_path):
+    async with Client(tmp_path / "db", files=tmp_path / "here") as client:
+        await client.submit("read", files={"a": b"1"})
+    async with Client(tmp_path / "db", files=tmp_path / "there") as other:
+        with pytest.raises(FolderUnavailableError, match="does not exist"):
+            await other.submit("read", files={"b": b"2"})
+    assert not (tmp_path / "there").exists()

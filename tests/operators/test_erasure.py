@@ -144,3 +144,12 @@ async def test_a_parent_does_not_go_on_without_an_erased_part(tmp_path, then):
         await engine.release(first)
         await engine.drain()
         assert (await engine.item(parent)).error.startswith("1 of its parts were erased")
+
+
+async def test_a_cancelled_items_file_is_erased_after_its_record_was_due_to_go(tmp_path, clock):
+    async with Engine([Job.manual("check")], store=tmp_path / "db", keep_records=1, clock=clock) as engine:
+        item = await engine.cancel(await engine.submit("check", files={"a": b"1"}), by="x")
+        await clock.advance(5)
+        assert (tmp_path / "db-files/failed/a").exists()
+        await engine.erase(item)
+    assert not (tmp_path / "db-files/failed/a").exists()

@@ -11,11 +11,12 @@ from typing import TypeVar
 from jobflow.files.listing import make_folder_and_parents, read_text, write_text
 from jobflow.files.names import OURS, join, leaf, parent
 from jobflow.files.systems import Place
-from jobflow.model.fileset import TAKEN
+from jobflow.model.fileset import IN_SHARED_HOME, SHARED_HOME, TAKEN
 from jobflow.model.filestore import FileContext
 from jobflow.model.item import UNFINISHED
 from jobflow.protocols.store import Where
 from jobflow.runtime.ids import random_hex
+from jobflow.state.codec import Stored
 from jobflow.state.scopes import FOLDERS, PROFILES, KnownFolder
 from jobflow.values.data import to_json
 from jobflow.values.errors import FolderUnavailableError
@@ -151,11 +152,11 @@ class RootSentinel(MountSentinel):
                 return None
             return await self.connect(create=create)
         # A folder that was there before is a dropped mount, and must not be rebuilt.
-        if create and self._makes_root and not (note.error or (known_id and address in places)):
+        if create and self._makes_root and not await self._was_there(note):
             await context.run_sync(make_folder_and_parents, self.place.filesystem, self.place.path)
         folder_id = await context.run_sync(self._read_id)
 
-        if folder_id is None and (note.error or (known_id and (address in places or await self._in_use()))):
+        if folder_id is None and await self._was_there(note):
             raise self.dropped()
         if folder_id and known_id not in (None, folder_id) and await self._in_use():
             raise FolderUnavailableError(
@@ -183,10 +184,19 @@ class RootSentinel(MountSentinel):
             self.accept()
         return self._new_id is not None
 
+    async def _was_there(self, note: Stored[KnownFolder]) -> bool:
+        """Whether this place should have a marker already."""
+        known_id, places = note.value
+        return bool(note.error or (known_id and (self.place.address in places or await self._in_use())))
+
     async def _in_use(self) -> bool:
         """Whether the known folder holds work or is served elsewhere, so that this one cannot replace it."""
         context, job = self._context, self._context.job.name
-        if await context.store.find(Where(origin=job, states=UNFINISHED, file_states=TAKEN), 1):
+        work = Where(states=UNFINISHED, file_states=TAKEN)
+        work = (
+            work._replace(files_contain=IN_SHARED_HOME) if job == SHARED_HOME else work._replace(origin=job)
+        )
+        if await context.store.find(work, 1):
             return True
         leases = await context.store.leases(context.clock.time())
         others = [

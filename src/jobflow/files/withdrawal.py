@@ -45,6 +45,7 @@ class Withdrawal:
         self._context = context
         self._lifetimes = lifetimes
         self._now = context.clock.time()
+        self._own_spares: set[str] = set()  # the records that may delete what was put back under a spare name
 
     async def expire(self, records: Sequence[Record]) -> list[Step]:
         """For filed records whose time may be up. Settings may have changed since they were filed."""
@@ -64,6 +65,9 @@ class Withdrawal:
             hidden.setdefault(each.entry.name, []).append(each)
         claims = await self._claims(records)
         lost = {record.id: await self._lost_names(record) for record in records if _lacks_claims(record)}
+        for record in await self._context.run_sync(self._with_spares, records):
+            if not await self._has_look_alike(record):
+                self._own_spares.add(record.id)
 
         def withdraw(record: Record) -> Transition:
             if record.id not in lost:
@@ -81,16 +85,41 @@ class Withdrawal:
 
         return list(await self._context.run_sync(for_each, records, withdraw))
 
+    def _with_spares(self, records: Sequence[Record]) -> list[Record]:
+        """Those that are to be deleted, and have a file that a sweep has put back under a spare name."""
+
+        def has_spare(ref: FileRef) -> bool:
+            name = ref.filed_as and transfer.spare_name(ref.filed_as, ref.fingerprint)
+            return bool(name and self._archive.stat(self._archive.path_of(name)))
+
+        expiring = (
+            r for r in records if r.file_state == FileState.EXPIRING and self._archive.filesystem.renames
+        )
+        return [record for record in expiring if any(map(has_spare, FileSet.of(record).refs))]
+
+    async def _has_look_alike(self, record: Record) -> bool:
+        """Whether another item has filed one of its files too, so that a spare name may be that item's."""
+        own = {(ref.filed_as, ref.fingerprint) for ref in FileSet.of(record).refs if ref.filed_as}
+        return any(
+            other.id != record.id
+            and own & {(ref.filed_as, ref.fingerprint) for ref in FileSet.of(other).refs}
+            for other in await self._namesakes(record)
+        )
+
+    async def _namesakes(self, record: Record) -> list[Record]:
+        """The records that have an input with the name of one of its own."""
+        searches = (Where(name=search_name(ref.name), file_states=TAKEN) for ref in FileSet.of(record).inputs)
+        return [other for where in searches for other in await self._context.store.find(where)]
+
     async def _lost_names(self, record: Record) -> set[str]:
-        """Its names in `done` that a later filing has had, as when someone sent its file in again."""
+        """Its names in the archive that a later filing has had, as when someone sent its file in again."""
         own, lost = FileSet.of(record), set[str]()
-        for ref in own.inputs:
-            for other in await self._context.store.find(Where(name=search_name(ref.name), file_states=TAKEN)):
-                files = FileSet.of(other)
-                if files.archive == "done" and (files.filed_at, other.seq) > (own.filed_at, record.seq):
-                    # Another job's `done` may be this one too, but then only a look-alike could mislead.
-                    is_here, marks = home_of(other) == home_of(record), {r.fingerprint for r in own.refs}
-                    lost.update(r.filed_as or "" for r in files.refs if is_here or r.fingerprint in marks)
+        for other in await self._namesakes(record):
+            files = FileSet.of(other)
+            if files.archive == own.archive and (files.filed_at, other.seq) > (own.filed_at, record.seq):
+                # Another job's archive may be this one too, but then only a look-alike could mislead.
+                is_here, marks = home_of(other) == home_of(record), {r.fingerprint for r in own.refs}
+                lost.update(r.filed_as or "" for r in files.refs if is_here or r.fingerprint in marks)
         return lost
 
     async def restore(self, records: Sequence[Record]) -> list[Step]:
@@ -160,7 +189,11 @@ class Withdrawal:
         needs_claim = not recalls and ref.role != "reason"
         holder = claims.holder(ref.filed_as)
         names = [ref.filed_as] if holder == record.id or not (holder or needs_claim) else []
-        names += [transfer.spare_name(ref.filed_as, ref.fingerprint)] if recalls else []
+        names += (
+            [transfer.spare_name(ref.filed_as, ref.fingerprint)]
+            if recalls or record.id in self._own_spares
+            else []
+        )
         # A file that is moved by a copy keeps its name after its item has given up the claim.
         strictly = not recalls or not (archive.filesystem.renames or holder == record.id)
         for name in names:
@@ -306,6 +339,6 @@ def _names(record: Record) -> list[str]:
 
 
 def _lacks_claims(record: Record) -> bool:
-    """Names in `done` are given up at once, unless `keep` is to delete their files."""
-    is_unplanned = record.file_state == FileState.RECALLING or record.waits_for == "erasure"
-    return is_unplanned and FileSet.of(record).archive == "done"
+    """Names are given up once nothing is planned for their files: in `done`, at once unless `keep` is set."""
+    is_recalled_from_done = record.file_state == FileState.RECALLING and FileSet.of(record).archive == "done"
+    return is_recalled_from_done or record.waits_for == "erasure"
