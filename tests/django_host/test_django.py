@@ -80,11 +80,12 @@ def postgres(postgres_server):
         admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 
-@pytest.mark.parametrize("database", ["sqlite", "postgres"])
-def test_the_projects_own_tests_pass_on_its_test_database(database, request, tmp_path):
-    printed = Project(tmp_path, request.getfixturevalue(database)).manage("test", "--noinput")
-    assert "Ran 6 tests" in printed
+@pytest.mark.parametrize(("database", "workers"), [("sqlite", "2"), ("postgres", "1")])
+def test_the_projects_own_tests_pass_on_its_test_database(database, workers, request, tmp_path):
+    project = Project(tmp_path, request.getfixturevalue(database))
+    assert "Ran 7 tests" in project.manage("test", "--noinput", "--parallel", workers)
     assert not (tmp_path / "db.sqlite3").exists()
+    assert not (project.folder / "uploads").exists()
 
 
 @pytest.mark.parametrize(

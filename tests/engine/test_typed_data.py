@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import dataclasses
 import enum
 import subprocess
 import sys
@@ -7,14 +8,28 @@ from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
-from typing import Literal, NotRequired, TypedDict
+from typing import Generic, Literal, NotRequired, TypedDict, TypeVar
 from uuid import UUID
 
 import attrs
 import pytest
 from support.invoices import Invoice, double
 
-from jobflow import Client, ConfigError, Engine, Found, Job, Kind, Part, Poller, Registry, Split, load_jobs
+from jobflow import (
+    Client,
+    ConfigError,
+    Deliver,
+    Engine,
+    Found,
+    Job,
+    Kind,
+    Part,
+    Poller,
+    Registry,
+    Split,
+    load_jobs,
+)
+from jobflow.pollers import Query
 
 pydantic = pytest.importorskip("pydantic")
 
@@ -58,7 +73,24 @@ class Typed(TypedDict):
     day: NotRequired[date]
 
 
+class Rate(enum.Enum):
+    FULL = Decimal("0.2")
+
+
+T = TypeVar("T")
+
+
+@dataclass
+class Box(Generic[T]):
+    content: T
+
+
+Node = dataclasses.make_dataclass("Node", [("kids", list["Node"]), ("when", datetime | date), ("rate", Rate)])
+
+
 class Model(pydantic.BaseModel):
+    written: int = pydantic.Field(0, serialization_alias="W")
+    read: int = pydantic.Field(0, validation_alias="R")
     total: Decimal = pydantic.Field(alias="Total", gt=0)
     day: date | None = None
 
@@ -76,7 +108,10 @@ FULL = Everything(
         (Everything, FULL),
         (Line, Line(1, Decimal("12345678901234567890.10"))),
         (Typed, {"total": Decimal("1.10"), "day": date(2030, 1, 2)}),
-        (Model, Model(Total=Decimal("1.10"), day=date(2030, 1, 2))),
+        (Typed, {"total": Decimal(1)}),
+        (Box[Decimal], Box(Decimal(1))),
+        (Node, Node([Node([], date(2030, 1, 2), Rate.FULL)], date(2030, 1, 2), Rate.FULL)),
+        (Model, Model(Total=Decimal("1.10"), day=date(2030, 1, 2), written=1, R=2)),
     ],
 )
 async def test_a_value_comes_back_the_same_in_each_step(model, value):
@@ -131,6 +166,20 @@ async def test_a_misfit_is_refused_where_the_job_is_known_and_else_fails_at_once
     assert message in item.error
 
 
+async def test_a_query_and_a_delivery_read_the_fields_of_instances(tmp_path):
+    jobs = [
+        Job(
+            "find",
+            lambda item: item.output("a").touch(),
+            poller=Query(lambda: [Cat("tom")], key="name"),
+            then="send",
+        ),
+        Job("send", Deliver(tmp_path, name="{data[name]}.txt"), data=Cat),
+    ]
+    await Engine(jobs, store=":memory:").drain(raise_errors=True)
+    assert (tmp_path / "tom.txt").exists()
+
+
 async def test_such_values_are_json_wherever_data_goes():
     class Rows(Poller):
         def poll(self, context):
@@ -145,6 +194,21 @@ async def test_such_values_are_json_wherever_data_goes():
     assert [item.data for item in await engine.items()] == [{"day": "2030-01-02"}, {"total": "2.20"}]
 
 
+@dataclass
+class Cat:
+    name: str
+
+
+@dataclass
+class Dog:
+    name: str
+
+
+@dataclass
+class Pets:
+    pet: Cat | Dog
+
+
 async def test_what_would_not_come_back_is_refused():
     class Login(pydantic.BaseModel):
         password: pydantic.SecretStr
@@ -153,7 +217,8 @@ async def test_what_would_not_come_back_is_refused():
     loop.child = loop
     async with Client(":memory:") as client:
         for data, why in [
-            (Login(password="x"), "holds a secret"),
+            (Login(password="x"), r"Login\.password would be read back"),
+            (Pets(Dog("a")), r"Pets\.pet would be read back as Cat"),
             (loop, "contains itself"),
             ({1}, "is a set"),
         ]:

@@ -155,3 +155,14 @@ async def test_plain_methods_and_handlers_run_in_threads_inside_the_thread_conte
 
 def test_the_version_is_that_of_the_distribution():
     assert jobflow.__version__ == version("jobflow-engine")
+
+
+def test_a_second_signal_ends_a_process_whose_event_loop_is_stuck(tmp_path):
+    blocking.Client(tmp_path / "db").submit("work")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    script = SERVICE.replace("def work", "async def work")
+    with subprocess.Popen([sys.executable, "-uc", script, "asyncio"], cwd=tmp_path, **pipes) as service:
+        assert any("working" in line for line in service.stdout)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            service.send_signal(number)
+        assert service.wait(30) in (128 + signal.SIGINT, 128 + signal.SIGTERM)

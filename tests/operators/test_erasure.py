@@ -147,9 +147,9 @@ async def test_a_parent_does_not_go_on_without_an_erased_part(tmp_path, then):
 
 
 async def test_a_cancelled_items_file_is_erased_after_its_record_was_due_to_go(tmp_path, clock):
-    async with Engine([Job.manual("check")], store=tmp_path / "db", keep_records=1, clock=clock) as engine:
-        item = await engine.cancel(await engine.submit("check", files={"a": b"1"}), by="x")
-        await clock.advance(5)
+    async with Engine([Job.manual("check")], store=tmp_path / "db", keep_records=100, clock=clock) as engine:
+        item = await engine.cancel(await engine.submit("check", files={"a": b"1"}))
+        await clock.advance(103)  # and before the next pruning
         assert (tmp_path / "db-files/failed/a").exists()
         await engine.erase(item)
     assert not (tmp_path / "db-files/failed/a").exists()

@@ -21,7 +21,7 @@ from jobflow.model.job import Job
 from jobflow.model.lane import Lane
 from jobflow.model.retry import Cause, Exponential, RetryPolicy
 from jobflow.values.checks import Named
-from jobflow.values.models import is_model, is_pydantic_model, is_typed_dict
+from jobflow.values.models import is_model, is_pydantic_model, is_typed_dict, typed_dict_keys
 from jobflow.values.times import Duration
 
 # The settings whose type in a file differs from the one in their class's signature.
@@ -58,11 +58,12 @@ class Setting(NamedTuple):
 
 def settings_of(target: Any) -> dict[str, Setting]:
     if is_typed_dict(target):
-        hints = typing.get_type_hints(target)
-        return {name: Setting(hint, name, name in target.__required_keys__) for name, hint in hints.items()}
+        return {name: Setting(hint, name, needed) for name, (hint, needed) in typed_dict_keys(target).items()}
     if is_pydantic_model(target):
         return {
-            field.alias or name: Setting(field.annotation, name, field.is_required(), field.default)
+            (field.validation_alias if isinstance(field.validation_alias, str) else name): Setting(
+                field.annotation, name, field.is_required(), field.default
+            )
             for name, field in target.model_fields.items()
         }
     fields = {f.alias: f for f in attrs.fields(target)} if attrs.has(target) else {}

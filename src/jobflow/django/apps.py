@@ -9,8 +9,8 @@ from django.db.models.signals import post_migrate
 
 from jobflow.django.clients import close_client
 from jobflow.django.database import create_store, share_sqlite
-from jobflow.django.settings import Settings
-from jobflow.django.test_database import TestDatabase
+from jobflow.django.settings import Settings, tests
+from jobflow.django.test_database import start_afresh, watch_for_tests
 
 
 class JobflowConfig(AppConfig):
@@ -18,19 +18,16 @@ class JobflowConfig(AppConfig):
     label = "jobflow"
 
     def ready(self) -> None:
-        self._tests = TestDatabase(Settings.read().DATABASE)
+        watch_for_tests(Settings.read())
         connection_created.connect(share_sqlite)
         setting_changed.connect(_setting_changed)
-        post_migrate.connect(self._migrated, sender=self)
+        post_migrate.connect(_migrated, sender=self)
 
-    def _migrated(self, using: str, **details: Any) -> None:
-        """`flush` sends this signal too, but with no plan."""
-        settings = Settings.read()
-        if using != settings.DATABASE:
-            return
-        if self._tests.is_in_use:
-            self._tests.prepare(settings, is_flushed="plan" not in details)
-        create_store(settings)
+
+def _migrated(using: str, **details: Any) -> None:
+    """`flush` sends this signal too, but with no plan."""
+    if using == (settings := Settings.read()).DATABASE:
+        start_afresh() if tests.files and "plan" not in details else create_store(settings)
 
 
 def _setting_changed(setting: str, **_: object) -> None:

@@ -1,7 +1,7 @@
 """Django's connections around jobs. Django itself looks after them only around requests."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -12,38 +12,52 @@ from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.apps import apps
 from django.db import close_old_connections, connections, reset_queries
 
-from jobflow.engine.shared.hooks import CallNext, Middleware
+from jobflow.django.settings import tests
+from jobflow.engine.shared.hooks import CallNext, Monitor
+from jobflow.model.events import Event
 from jobflow.model.item import Item
 from jobflow.model.lane import Lane
+from jobflow.runtime.threads import ThreadContext
 
 
-@contextmanager
-def fresh_connections() -> Iterator[None]:
-    """Replace this thread's broken connections first, and afterwards close them or give them back."""
+def _close_broken() -> None:
     for connection in connections.all(initialized_only=True):
         if connection.connection is not None and not connection.is_usable():
             connection.close()
+
+
+@contextmanager
+def fresh_connections(inner: ThreadContext = nullcontext) -> Iterator[None]:
+    """Replace this thread's broken connections first, and afterwards close them or give them back."""
+    _close_broken()
     try:
-        yield
+        with inner():
+            yield
     finally:
         reset_queries()  # with DEBUG, they would pile up
         close_old_connections()
 
 
-def own_thread_for_queries(async_jobs: Collection[str]) -> Middleware:
-    """An async handler's queries run in a thread. As for an async view, each attempt gets its own."""
-
-    async def middleware(item: Item, call_next: CallNext) -> Any:
-        if item.job not in async_jobs:
+async def own_thread_for_queries(item: Item, call_next: CallNext) -> Any:
+    """Middleware. Async code queries in a thread, and each attempt gets its own, as an async view does."""
+    async with ThreadSensitiveContext():
+        try:
             return await call_next(item)
-        async with ThreadSensitiveContext():
-            try:
-                return await call_next(item)
-            finally:
-                with anyio.CancelScope(shield=True):
-                    await sync_to_async(connections.close_all)()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await sync_to_async(connections.close_all)()
 
-    return middleware
+
+class SharedThread(Monitor):
+    """Other async code, such as a poller, queries in one shared thread, whose connections may break too."""
+
+    async def __call__(self, event: Event) -> None:
+        pass
+
+    async def run(self) -> None:
+        while True:
+            await anyio.sleep(1)
+            await sync_to_async(_close_broken)()
 
 
 @cache  # a job may be listed by itself and in a lane
@@ -74,15 +88,20 @@ class _InDjango:
 
 
 class _Setup:
-    """Unpickling it sets Django up."""
+    """Unpickling it sets Django up, with the databases that are in use here. Those may be a test's."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _set_up, ()
+        return _set_up, ({each.alias: each.settings_dict["NAME"] for each in connections.all()}, vars(tests))
 
 
-def _set_up() -> None:
+def _set_up(databases: dict[str, str], test_state: dict[str, object]) -> None:
     if not apps.ready:
         django.setup()
+    vars(tests).update(test_state)
+    for alias, name in databases.items():
+        if connections[alias].settings_dict["NAME"] != name:
+            connections[alias].close()
+            connections[alias].settings_dict["NAME"] = name
 
 
 def _after_setup(_: None, func: Callable[..., Any], takes_item: bool) -> _InDjango:

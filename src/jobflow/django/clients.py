@@ -1,8 +1,9 @@
 """The project's client and engines."""
 
 import threading
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
+from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
 from django.db import connections
@@ -10,17 +11,18 @@ from django.db import connections
 from jobflow import blocking
 from jobflow.blocking.facade import Method
 from jobflow.client.client import Client as AsyncClient
-from jobflow.django.attempts import for_any_thread, fresh_connections, own_thread_for_queries
+from jobflow.django.attempts import SharedThread, for_any_thread, fresh_connections, own_thread_for_queries
 from jobflow.django.database import make_store
 from jobflow.django.settings import Settings
 from jobflow.model.item import Item
 from jobflow.model.job import Job
-from jobflow.model.lane import flatten
 from jobflow.values.errors import StateError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_READING = "item items count wait status explain"
+#: On SQLite, these would wait in vain for the write lock that the caller's own transaction holds.
 _WRITING = """
     release retry cancel move retry_all cancel_all move_all erase claim extend_claim unclaim
     run_now signal adopt set_state define remove unlock
@@ -36,13 +38,18 @@ def _in_the_transaction(method: Method[P, T]) -> Method[P, T]:
     return call
 
 
-def _outside_transactions(method: Method[P, T], *, on: str | None = "sqlite") -> Method[P, T]:
-    """For a call that needs connections of its own, and could not work beside an open transaction."""
+def _outside_transactions(
+    method: Method[P, T], *, on: Collection[str] = ("sqlite", "postgresql")
+) -> Method[P, T]:
+    """For a call that needs connections of its own, and cannot work in a `TestCase` or, `on` some databases,
+    inside `atomic()`.
+    """
 
     @wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         connection = connections[Settings.read().DATABASE]
-        if connection.in_atomic_block and on in (None, connection.vendor):
+        is_in_test_case = any(getattr(block, "_from_testcase", False) for block in connection.atomic_blocks)
+        if is_in_test_case or (connection.in_atomic_block and connection.vendor in on):
             raise StateError(
                 f"{method.__name__}() cannot work inside atomic(), since it uses other connections. Call it "
                 "afterwards, as with transaction.on_commit. In tests, use TransactionTestCase."
@@ -66,25 +73,32 @@ class Client(blocking.Client):
         super()._wrap(target, working)
 
 
-# On SQLite, these would wait in vain for the write lock that the caller's own transaction holds.
-for _name in _WRITING.split():
-    setattr(Client, _name, _outside_transactions(getattr(blocking.Client, _name)))
+for _names, _vendors in ((_WRITING, ["sqlite"]), (_READING, [])):
+    for _name in _names.split():
+        setattr(Client, _name, _outside_transactions(getattr(blocking.Client, _name), on=_vendors))
 
 
 class Engine(Client, blocking.Engine):
     """A `jobflow.blocking.Engine` that submits as the project's client does."""
 
-    start = _outside_transactions(blocking.Engine.start, on=None)
-    drain = _outside_transactions(blocking.Engine.drain, on=None)
+    start = _outside_transactions(blocking.Engine.start)
+    drain = _outside_transactions(blocking.Engine.drain)
 
 
 _lock = threading.RLock()
 _clients: dict[object, Client] = {}
 
 
+def _settings() -> Settings:
+    settings = Settings.read()
+    # This raises in a test that may not use the database, where the alias still leads to the real one.
+    connections[settings.DATABASE].cursor().close()
+    return settings
+
+
 def get_client() -> Client:
     """This process's client, for views, signals and handlers. Any thread may use it."""
-    settings = Settings.read()
+    settings = _settings()
     database = connections[settings.DATABASE].settings_dict["NAME"]
     with _lock:
         if database not in _clients:
@@ -109,11 +123,12 @@ def get_engine(**options: Any) -> Engine:
 
     `options` are those of `Engine`, and go before the ones in `JOBFLOW["ENGINE"]`.
     """
-    settings = Settings.read()
+    settings = _settings()
     entries = [for_any_thread(entry) for entry in settings.jobs()]
-    options = {"files": settings.FILES, "thread_context": fresh_connections} | settings.ENGINE | options
-    async_jobs = {job.name for job in flatten(entries)[0] if job.is_async}
-    options["middleware"] = [own_thread_for_queries(async_jobs), *options.get("middleware", ())]
+    options = {"files": settings.FILES} | settings.ENGINE | options
+    options["thread_context"] = partial(fresh_connections, options.get("thread_context") or nullcontext)
+    options["middleware"] = [own_thread_for_queries, *options.get("middleware", ())]
+    options["subscribers"] = [SharedThread(), *options.get("subscribers", ())]
     return Engine(entries, store=make_store(settings), **options)
 
 

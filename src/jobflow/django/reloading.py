@@ -7,12 +7,15 @@ parent watches the files, and asks the worker to stop in order.
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from django.apps import apps
 from django.utils import autoreload
 
+from jobflow.django.settings import Settings
 from jobflow.runtime.signals import on_stop_signal
 
 _SUPERVISED = "JOBFLOW_WORKER_IS_SUPERVISED"
@@ -29,6 +32,9 @@ class _Watcher(autoreload.StatReloader):
 
     def __init__(self) -> None:
         super().__init__()
+        with suppress(Exception):  # the worker will report it
+            Settings.read().jobs()
+        self.watch_dir(Path(sys.argv[0]).resolve().parent, "*.py")
         for app in apps.get_app_configs():
             if not {"site-packages", "dist-packages"} & set(Path(app.path).parts):
                 self.watch_dir(Path(app.path), "**/*.py")
@@ -56,11 +62,13 @@ def supervise(say: Callable[[str], object]) -> None:
     def stop_worker() -> None:
         worker.send_signal(getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM))
 
-    def leave(_: int) -> None:
+    def leave(*_: object) -> None:
         nonlocal is_leaving
         is_leaving = True
         stop_worker()
 
+    if hasattr(signal, "SIGHUP"):  # a terminal that closes does not reach the worker's group
+        signal.signal(signal.SIGHUP, leave)
     with on_stop_signal(leave):
         while not is_leaving:
             next(ticks)

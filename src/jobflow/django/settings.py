@@ -13,6 +13,16 @@ from jobflow.model.lane import Lane
 from jobflow.values.errors import did_you_mean
 
 
+class Tests:
+    """While there is a test database, the temporary folder that stands in for the project's own `FILES`."""
+
+    files: str = ""
+    real_files: object = None
+
+
+tests = Tests()
+
+
 class Settings(NamedTuple):
     """Its keys."""
 
@@ -33,7 +43,7 @@ class Settings(NamedTuple):
             raise ImproperlyConfigured(
                 f"JOBFLOW['DATABASE'] is {read.DATABASE!r}, which is not in DATABASES."
             )
-        return read
+        return read._replace(FILES=tests.files) if tests.files and tests.real_files == read.FILES else read
 
     def jobs(self) -> list[Job | Lane]:
         """With one for each queue of a `django.tasks` backend of ours."""

@@ -22,6 +22,7 @@ from jobflow.model.item import Item
 from jobflow.model.job import Job
 from jobflow.model.outcomes import Pause, Snooze
 from jobflow.model.retry import RetryPolicy
+from jobflow.values.data import encode_data
 from jobflow.values.errors import NotFoundError
 from jobflow.values.times import from_timestamp
 
@@ -85,6 +86,9 @@ def run_task(item: Item) -> dict[str, Any]:
     context: list[TaskContext[Any, Any]] = [TaskContext(task_result=result)] if task.takes_context else []
     try:
         value = normalize_json(task.call(*context, *result.args, **result.kwargs))
+        encode_data(data := {**item.data, "result": value})
+        if item.should_stop:  # so the result will not count
+            raise TimeoutError("The task passed its timeout, or was told to stop.")
     except (Pause, Snooze):
         raise
     except Exception as error:
@@ -93,7 +97,7 @@ def run_task(item: Item) -> dict[str, Any]:
         signals.task_finished.send(sender, task_result=_ended(result, TaskResultStatus.FAILED))
         raise
     signals.task_finished.send(sender, task_result=_ended(result, TaskResultStatus.SUCCESSFUL, value))
-    return {**item.data, "result": value}
+    return data
 
 
 def _task_of(item: Item) -> Task[Any, Any]:

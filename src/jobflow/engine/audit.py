@@ -33,15 +33,15 @@ _PAUSES = (0.2, 2)
 class Audit(Printable):
     """Where every input file is, and what does not add up."""
 
-    jobs: Mapping[str, Mapping[str, int]]  # each job's files, by state
+    jobs: Mapping[str, Mapping[str, int]]  #: each job's files, by state
     arrived: int | None
-    stranded: Sequence[Discrepancy]  # in a queue folder or under a private name, and no record says so
-    missing: Sequence[Discrepancy]  # not where its record says, or changed there
-    unfiled: Sequence[Discrepancy]  # its item has ended, and it is still to be filed
-    lost: Sequence[Discrepancy]  # it arrived, and is nowhere
-    twice: Sequence[Discrepancy]  # it is there more often than it arrived
-    unknown: Sequence[Discrepancy]  # it is there, and never arrived
-    left_out: Sequence[str]  # the jobs that leave their files in place
+    stranded: Sequence[Discrepancy]  #: in a queue folder or under a private name, and no record says so
+    missing: Sequence[Discrepancy]  #: not where its record says, or changed there
+    unfiled: Sequence[Discrepancy]  #: its item has ended, and it is still to be filed
+    lost: Sequence[Discrepancy]  #: it arrived, and is nowhere
+    twice: Sequence[Discrepancy]  #: it is there more often than it arrived
+    unknown: Sequence[Discrepancy]  #: it is there, and never arrived
+    left_out: Sequence[str]  #: the jobs that leave their files in place
 
     @property
     def counts(self) -> dict[str, int]:

@@ -35,13 +35,13 @@ _SHOWN = 10
 class Summary(Printable):
     """What a drain did, and what remains and why."""
 
-    done: int  # items that this engine ended during the drain
-    failed: int
-    remaining: Mapping[str, int]  # unfinished items, by job
-    reasons: Sequence[Explanation]  # for those jobs, and for the files that were seen and left
-    problems: Sequence[Problem]
-    retrying: Sequence[Item] = ()  # the first ten items that wait for a retry, each with its `error`
-    timed_out: bool
+    done: int  #: How many items this engine ended as done during the drain.
+    failed: int  #: How many it ended as failed.
+    remaining: Mapping[str, int]  #: How many items are unfinished, by job.
+    reasons: Sequence[Explanation]  #: Why those wait, and why any files were left.
+    problems: Sequence[Problem]  #: As in `status()`.
+    retrying: Sequence[Item] = ()  #: The first ten items that wait for a retry, each with its `error`.
+    timed_out: bool  #: Whether the drain's `timeout` ended it.
 
     def _blocks(self) -> Iterator[Block]:
         counts = f"{self.done:,} done, {self.failed:,} failed, {sum(self.remaining.values()):,} remaining"

@@ -199,8 +199,8 @@ class Engine(Client):
     async def serve(self) -> None:
         """Work until SIGTERM or SIGINT, or until another task calls `stop`, and then stop in order.
 
-        A second signal ends the grace period at once. This is the only call that handles signals, so it must
-        be made on the main thread.
+        A second signal ends the grace period and, if the engine has not stopped 3 s later, the process. This
+        is the only call that handles signals, so it must be made on the main thread.
         """
         loop = current_loop()
         with on_stop_signal(lambda _: call_soon(loop, self._signalled)):
@@ -255,11 +255,12 @@ class Engine(Client):
         are not waited for. An engine that is not running is started for just this call. The `Summary` says
         what was done and what remains.
 
-            retries: Also wait for items in a retry delay or a snooze. Default: False.
+            retries: Also wait out retry delays, snoozes, pauses and breakers. Default: False.
             timeout: Return after this duration at the latest, with `timed_out` set. Default: no limit.
             progress: Show a progress bar, which needs tqdm. Default: False.
-            raise_errors: In place of a summary, raise the first exception of a handler or a poller, even one
-                that led to a retry. It suits tests. Default: False.
+            raise_errors: In place of a summary, raise the first exception of a handler, poller or condition
+                since the start or the last drain, even one that led to a retry. It suits tests. Default:
+                False.
         """
         seconds = None if timeout is None else duration(timeout, "timeout").total_seconds()
         if progress:

@@ -13,6 +13,7 @@ from jobflow.model.files import File
 from jobflow.model.item import Item
 from jobflow.model.outcomes import Fail
 from jobflow.values.errors import ConfigError
+from jobflow.values.plain import plain
 
 _FIELD = re.compile(r"name|stem|suffix|id|created|data(\[[^\[\]]+\])*|tags\[[^\[\]]+\]")
 
@@ -46,7 +47,7 @@ def filled(template: str, item: Item, file: File) -> str:
         "stem": stem,
         "suffix": suffix,
         "id": item.id,
-        "data": item.data,
+        "data": plain(item.data),
         "tags": item.tags,
     }
     name = ""

@@ -35,8 +35,8 @@ class HistoryEntry:
     error: str | None = None
     traceback: str | None = attrs.field(default=None, repr=False)
     by: str | None = None
-    reason: str | None = None  # the one that the person gave
-    changes: Mapping[str, Any] | None = None  # {field: [before, after]}
+    reason: str | None = None  #: the one that the person gave
+    changes: Mapping[str, Any] | None = None  #: {field: [before, after]}
 
 
 class History(Printable, tuple[HistoryEntry, ...]):

@@ -1,4 +1,4 @@
-"""A job: what to do, where and when to look, whether to work now, and what to do on failure."""
+"""A job: what to do, where and when to poll, whether to work now, and what to do on failure."""
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -117,7 +117,8 @@ class Job(Generic[Data_co]):
             item, `Hold`, `Goto` or `Split`, and may raise `Retry`, `Fail`, `Snooze` or `Pause`.
         data: The class of `item.data`: an attrs class, a dataclass, a `TypedDict` or a pydantic model. Data
             that does not fit is refused, or fails its item. Default: none, so it is any JSON value.
-        run_in: Where a plain handler runs: "thread" (the default), "process", or an `Executor`.
+        run_in: "process" or an `Executor`, to run the handler there. Default: "thread", where a plain handler
+            runs in a thread and an async one on the event loop.
         config: Any value, which the handler reads as `item.config`. Default: None.
         role: The name of one of the engine's `roles`. Each attempt runs inside that context manager. Default:
             none.

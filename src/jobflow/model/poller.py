@@ -16,18 +16,18 @@ class Poller(ABC):
 
     @abstractmethod
     def poll(self, context: Context) -> Iterable[Found] | Awaitable[Iterable[Found]]:
-        """Look once. An exception is shown in `status()`, and the look is repeated.
+        """Poll once. An exception is shown in `status()`, and the poll is repeated.
 
         It may be async. A plain method, or a generator, runs in a thread.
         """
 
     @property
     def default_interval(self) -> float | None:
-        """The seconds between looks for a job that sets none; None leaves it to the engine."""
+        """The seconds between polls for a job that sets none; None leaves it to the engine."""
         return None
 
     async def watch(self, context: Context, changed: Callable[[], None]) -> None:  # noqa: B027
-        """Call `changed` when there may be new work, to bring the next look forward. It is only a hint."""
+        """Call `changed` when there may be new work, to bring the next poll forward. It is only a hint."""
 
     def __str__(self) -> str:
         return type(self).__name__

@@ -1,4 +1,4 @@
-"""When a job looks for work: the base class and its combinators."""
+"""When a job runs or polls: the base class and its combinators."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, MappingView
@@ -28,7 +28,7 @@ LATEST = datetime(9999, 12, 27, tzinfo=UTC)
 
 
 class Schedule(ABC):
-    """When a job looks for work. Each such instant is a "slot". Combine schedules with `a | b`.
+    """When a job runs or polls. Each such instant is a "slot". Combine schedules with `a | b`.
 
     For a kind of your own, subclass it and write `next_after`, and preferably `identity`. If the subclass has
     a `tz` attribute, `between` and `skipping` judge dates in that zone.
@@ -59,7 +59,7 @@ class Schedule(ABC):
         return event in self.events
 
     def continuous_at(self, instant: datetime) -> bool:
-        """Whether the job's poller looks as often as it may at `instant`, as under `Always`."""
+        """Whether the job's poller polls as often as it may at `instant`, as under `Always`."""
         return False
 
     @property

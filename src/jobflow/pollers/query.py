@@ -1,6 +1,7 @@
 """Rows, API pages or any other iterable as a source of work."""
 
 import inspect
+import operator
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, ExitStack
 from typing import Any
@@ -15,6 +16,7 @@ from jobflow.model.poller import Poller
 from jobflow.values import checks
 from jobflow.values.data import Tag, describe_error, encode_data, encode_key, encode_tags
 from jobflow.values.errors import ConfigError
+from jobflow.values.models import fields_of
 
 
 @attrs.frozen(eq=False)
@@ -80,7 +82,8 @@ class Query(Poller):
         given = task if isinstance(task, Found) else Found(task)
         key = given.key
         if key is None:
-            key = given.data[self.key] if isinstance(self.key, str) else self.key(given.data)
+            field = getattr if fields_of(type(given.data)) else operator.getitem
+            key = field(given.data, self.key) if isinstance(self.key, str) else self.key(given.data)
         tags = self.tags(given.data) if callable(self.tags) else self.tags
         data = given.data
         if not isinstance(data, dict) and hasattr(data, "keys"):  # a database driver's row

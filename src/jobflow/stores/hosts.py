@@ -43,7 +43,7 @@ async def through(connection: Any, vendor: str, work: Callable[[Host], Coroutine
         return await result
     host = _host_of(connection)
     if host is None or host.vendor != vendor:
-        drivers = "sqlite3" if vendor == "sqlite" else "psycopg, asyncpg"
+        drivers = "sqlite3" if vendor == "sqlite" else "psycopg 3, asyncpg"
         what = f"leads to {host.vendor}" if host else f"is a {type(connection).__name__}"
         raise ConfigError(
             f"connection= {what}. Pass a connection to the store's database, from {drivers}, SQLAlchemy or "
@@ -82,16 +82,27 @@ def _host_of(connection: Any) -> Host | None:
     return None
 
 
-def numbered(sql: str) -> str:
+def numbered(sql: str, prefix: str = "$") -> str:
     """With `$1`, `$2` and so on in place of each `?`."""
     first, *rest = sql.split("?")
-    return first + "".join(f"${number}{part}" for number, part in enumerate(rest, 1))
+    return first + "".join(f"{prefix}{number}{part}" for number, part in enumerate(rest, 1))
 
 
 async def _sqlalchemy(connection: Any, sql: str, parameters: Sequence[object]) -> list[Any]:
     style = connection.dialect.paramstyle
-    sql = numbered(sql) if style == "numeric_dollar" else sql if style == "qmark" else sql.replace("?", "%s")
-    result = connection.exec_driver_sql(sql, tuple(parameters))
+    if style == "named":
+        result = connection.exec_driver_sql(
+            numbered(sql, ":p"), {f"p{n}": v for n, v in enumerate(parameters, 1)}
+        )
+    else:
+        sql = (
+            numbered(sql)
+            if style == "numeric_dollar"
+            else sql
+            if style == "qmark"
+            else sql.replace("?", "%s")
+        )
+        result = connection.exec_driver_sql(sql, tuple(parameters))
     return list(map(tuple, result)) if result.returns_rows else []
 
 

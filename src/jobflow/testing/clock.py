@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from threading import get_ident
-from typing import Any
+from typing import Any, NoReturn
 
 import anyio
 import anyio.lowlevel
@@ -45,11 +45,20 @@ class _Timer:
             call_soon(self.loop, self.bell.ring)
 
 
-class _Done:
+class _Done(Coroutine[Any, Any, None]):
     """The result of a call that has blocked. It may be awaited all the same."""
 
     def __await__(self) -> Generator[Any, None, None]:
         yield from ()
+
+    def send(self, value: object) -> NoReturn:
+        raise StopIteration
+
+    def throw(self, error: Any, *_: object) -> NoReturn:
+        raise error
+
+    def close(self) -> None:
+        pass
 
 
 class VirtualClock:

@@ -1,7 +1,7 @@
 """Items for calling a handler in a test, with no engine and no store."""
 
+import atexit
 import shutil
-import weakref
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
@@ -58,8 +58,8 @@ def make_item(
         item = make_item({"number": 7}, files={"a.xml": b"<invoice/>"})
         assert read_invoice(item) == {"number": 7, "lines": 0}
 
-    To read a file that the handler made, call `item.output(name)` again. Files are temporary copies, which
-    last as long as the item does. `wait_for_stop` returns at once.
+    To read a file that the handler made, call `item.output(name)` again. Files are temporary copies, which go
+    when the process ends. `wait_for_stop` returns at once.
 
     Settings:
         data: As for `submit`, and it goes through JSON too. An instance of a dataclass or the like comes back
@@ -71,7 +71,7 @@ def make_item(
         config: What the handler reads as `item.config`. Default: None.
     """
     run = _Run(SystemClock().now(), config, type(data) if is_model(type(data)) else None)
-    weakref.finalize(run, run.workspace.remove)
+    atexit.register(run.workspace.remove)
     record = rules.created(new_ids()(), "test", run.now.timestamp(), data, tags=tags)
     record = record._replace(state="running", attempt=checks.count(attempt, "attempt"))
 

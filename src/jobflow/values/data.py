@@ -8,7 +8,8 @@ from math import isfinite
 from typing import NamedTuple, TypeAlias
 
 from jobflow.values.errors import ConfigError
-from jobflow.values.typed import unstructure
+from jobflow.values.plain import unstructure
+from jobflow.values.typed import stored_form
 
 Tag: TypeAlias = str | int | bool
 
@@ -69,8 +70,10 @@ def _room_after(value: object, room: int, depth: int) -> int:
         raise _NotJsonError(f"it contains itself or is nested over {MAX_DATA_DEPTH} deep")
     if not isinstance(value, dict | list | tuple):
         try:
-            return _room_after(unstructure(value), room, depth)
-        except (TypeError, ValueError, RecursionError) as error:
+            return _room_after(stored_form(value), room, depth)
+        except RecursionError:
+            raise _NotJsonError("it contains itself") from None
+        except (TypeError, ValueError) as error:
             raise _NotJsonError(error) from None
     named = isinstance(value, dict)
     for key, member in value.items() if isinstance(value, dict) else enumerate(value):

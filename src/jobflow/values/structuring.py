@@ -12,15 +12,28 @@ from enum import Enum
 from functools import cache
 from importlib import import_module
 from pathlib import Path, PurePath
-from typing import Any, Literal, TypeAlias, Union, get_args, get_origin
+from typing import (
+    Any,
+    Literal,
+    NotRequired,
+    TypeAlias,
+    TypedDict,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 from uuid import UUID
 
-from cattrs import Converter
+from cattrs import Converter, override
 from cattrs.cols import list_structure_factory, mapping_structure_factory
 from cattrs.errors import ClassValidationError, ForbiddenExtraKeysError, IterableValidationError
+from cattrs.gen import make_dict_structure_fn, typeddicts
 
 from jobflow.values import calendar
-from jobflow.values.models import is_model, is_typed_dict
+from jobflow.values.models import is_model, is_typed_dict, typed_dict_keys
+from jobflow.values.plain import plain
 from jobflow.values.times import duration
 
 Hook: TypeAlias = Callable[[Any, Any], Any]
@@ -66,10 +79,23 @@ def _given(kind: type, hook: Hook) -> Hook:
 
 def _literal(value: Any, wanted: Any) -> Any:
     for choice in get_args(wanted):
-        plain = choice.value if isinstance(choice, Enum) else choice
-        if (type(plain), plain) == (type(value), value):
+        stored = choice.value if isinstance(choice, Enum) else choice
+        if (type(stored), stored) == (type(value), value):
             return choice
     raise _MisfitError(value, wanted)
+
+
+def _member(value: Any, wanted: Any) -> Any:
+    with suppress(ValueError):
+        return wanted(value)
+    for each in wanted:  # its value may be one that JSON has in another form
+        if plain(each.value) == value:
+            return each
+    raise _MisfitError(value, wanted)
+
+
+def _is_pydantics(hint: Any) -> bool:
+    return hasattr(hint, "__get_pydantic_core_schema__") or hasattr(hint, "__pydantic_validator__")
 
 
 def _class_of(hint: Any) -> Any:
@@ -83,6 +109,7 @@ def converter() -> Converter:
         **{exact: _only(exact) for exact in (str, bool, int, bytes, types.NoneType)},
         **{moment: _only(str, make=moment.fromisoformat) for moment in (datetime, date, time)},
         **{from_text: _only(str) for from_text in (UUID, Path, PurePath)},
+        Enum: _member,
         float: _only(int, float),
         Decimal: _only(int, float, str, make=lambda value: Decimal(str(value))),
         timedelta: lambda value, wanted: (
@@ -126,32 +153,52 @@ def converter() -> Converter:
             return value
         if len(others := [option for option in options if option is not types.NoneType]) == 1:
             return made.structure(value, others[0])
+        fitting = []
         for option in others:
             with suppress(Exception):
-                return made.structure(value, option)
-        raise _MisfitError(value, wanted)
+                fitting.append(made.structure(value, option))
+        if not fitting:
+            raise _MisfitError(value, wanted)
+        for each in fitting:  # a date also reads as a datetime, which is not what was stored
+            with suppress(TypeError):
+                if plain(each) == value:
+                    return each
+        return fitting[0]
 
     def model(hint: Any) -> Hook:
-        make = (
-            made.gen_structure_typeddict
-            if is_typed_dict(_class_of(hint))
-            else made.gen_structure_attrs_fromdict
-        )
-        return _given(dict, make(hint))
+        cls = _class_of(hint)
+        if getattr(cls, "__parameters__", ()):
+            make = made.gen_structure_typeddict if is_typed_dict(cls) else made.gen_structure_attrs_fromdict
+            return _given(dict, make(hint))
+        # cattrs resolves neither a quoted name inside an annotation, nor a quoted NotRequired.
+        generate: Callable[..., Hook]
+        if is_typed_dict(cls):
+            keys = {
+                name: Any if needed else NotRequired[Any]
+                for name, (_, needed) in typed_dict_keys(cls).items()
+            }
+            generate, shape = typeddicts.make_dict_structure_fn, cast(Any, TypedDict)(cls.__name__, keys)
+        else:
+            generate, shape = make_dict_structure_fn, cls
+        hints = get_type_hints(cls, localns={cls.__name__: cls})
+        hooks: dict[str, Any] = {name: override(struct_hook=read_as(each)) for name, each in hints.items()}
+        return _given(dict, generate(shape, made, _cattrs_forbid_extra_keys=True, **hooks))
+
+    def read_as(hint: Any) -> Hook:
+        return lambda value, _: made.structure(value, hint)
 
     def by_pydantic(hint: Any) -> Hook:
         adapter = import_module("pydantic").TypeAdapter(hint)
-        return lambda value, _: adapter.validate_json(json.dumps(value, default=str))
+        return lambda value, _: adapter.validate_json(json.dumps(value, default=str), by_name=True)
 
     made.register_structure_hook_factory(lambda hint: _class_of(hint) in _COLLECTIONS, collection)
     made.register_structure_hook_factory(
         lambda hint: _class_of(hint) in (dict, abc.Mapping, abc.MutableMapping), mapping
     )
     made.register_structure_hook_factory(lambda hint: is_model(_class_of(hint)), model)
-    made.register_structure_hook_factory(
-        lambda hint: hasattr(hint, "__get_pydantic_core_schema__"), by_pydantic
-    )
+    made.register_structure_hook_factory(_is_pydantics, by_pydantic)
     made.register_structure_hook_func(lambda hint: _class_of(hint) in (Union, types.UnionType), union)
+    made.register_structure_hook_func(lambda hint: hint is object, lambda value, _: value)
     made.register_structure_hook_func(lambda hint: _class_of(hint) is Literal, _literal)
     return made
 

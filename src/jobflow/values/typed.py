@@ -1,75 +1,18 @@
-"""Users' own classes, and values such as `Decimal`, to and from JSON's types.
+"""An item's data as an instance of a user's class."""
 
-pydantic is never imported here unless a user's class comes from it.
-"""
-
-import dataclasses
 import json
-import os
 import reprlib
-from collections.abc import Iterator, Mapping, Set
-from datetime import date, time, timedelta
-from enum import Enum
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
-import attrs
-
 from jobflow.values.errors import ConfigError
-from jobflow.values.models import is_pydantic_model
+from jobflow.values.models import fields_of
+from jobflow.values.plain import plain, unstructure
 
 T = TypeVar("T")
 
 _MOST_NAMED = 5
-
-
-def unstructure(value: Any) -> Any:
-    """A value that is none of JSON's, in JSON's types. Raises `TypeError` if it has no such form."""
-    from decimal import Decimal
-    from uuid import UUID
-
-    if isinstance(value, Enum):
-        return value.value
-    if isinstance(value, Decimal | UUID):
-        return str(value)
-    if isinstance(value, date | time):
-        return value.isoformat()
-    if isinstance(value, timedelta):
-        return value.total_seconds()
-    if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
-    if is_pydantic_model(type(value)):
-        if any(hasattr(each, "get_secret_value") for each in _leaves(value.model_dump(warnings=False))):
-            raise TypeError(f"the {type(value).__name__} holds a secret, which would be stored as stars")
-        return value.model_dump(mode="json", by_alias=True, round_trip=True)
-    if attrs.has(type(value)):
-        names = [field.name for field in attrs.fields(type(value)) if field.init]
-    elif dataclasses.is_dataclass(type(value)):
-        names = [field.name for field in dataclasses.fields(value) if field.init]
-    else:
-        raise TypeError(f"{reprlib.repr(value)} is a {type(value).__name__}")
-    return {name: _field(getattr(value, name)) for name in names}
-
-
-def _field(value: Any) -> Any:
-    """Inside a class, sets and keys of any type are allowed, since its annotations bring them back."""
-    if isinstance(value, Mapping):
-        return {_key(key): _field(member) for key, member in value.items()}
-    if isinstance(value, Set):
-        return [_field(member) for member in sorted(value, key=repr)]
-    return list(map(_field, value)) if isinstance(value, list | tuple) else value
-
-
-def _key(key: Any) -> str:
-    plain = key if isinstance(key, str | int | float) else unstructure(key)
-    return plain if isinstance(plain, str) else json.dumps(plain)
-
-
-def _leaves(value: Any) -> Iterator[object]:
-    if not isinstance(value, dict | list | tuple | Set):
-        yield value
-        return
-    for member in value.values() if isinstance(value, dict) else value:
-        yield from _leaves(member)
 
 
 def read_data(text: str, model: type[T]) -> T:
@@ -84,3 +27,37 @@ def read_data(text: str, model: type[T]) -> T:
         raise ConfigError(
             f"The data does not fit {model.__name__}: {'; '.join(found[:_MOST_NAMED])}{more}."
         ) from None
+
+
+def stored_form(value: object) -> Any:
+    """`unstructure`, but raises `ValueError` for an instance that its class would read back changed."""
+    form, back = unstructure(value), value
+    if fields_of(type(value)):
+        with suppress(ConfigError):  # a job that asks for this class will say so
+            back = read_data(json.dumps(form), type(value))
+    for path, changed in () if back is value else _changes(value, back, type(value).__name__):
+        raise ValueError(f"{path} would be read back as {reprlib.repr(changed)}")
+    return form
+
+
+def _changes(given: Any, back: Any, path: str) -> Iterator[tuple[str, object]]:
+    if (names := fields_of(type(given))) and type(given) is type(back):
+        for name in names:
+            yield from _changes(getattr(given, name), getattr(back, name), f"{path}.{name}")
+    elif isinstance(given, Mapping) and isinstance(back, Mapping) and given.keys() == back.keys():
+        for key in given:
+            yield from _changes(given[key], back[key], f"{path}[{key!r}]")
+    elif isinstance(given, list | tuple) and isinstance(back, list | tuple) and len(given) == len(back):
+        for index, pair in enumerate(zip(given, back, strict=True)):
+            yield from _changes(*pair, f"{path}[{index}]")
+    elif given != back and not _is_other_spelling(given, back):
+        yield path, back
+
+
+def _is_other_spelling(given: object, back: object) -> bool:
+    """As with 1.5 for a `Decimal`, or a date in a field of any type. An instance of another class is not."""
+    if fields_of(type(back)) and not isinstance(given, Mapping):
+        return False
+    with suppress(TypeError):
+        return str(plain(given)) == str(plain(back)) or bool(fields_of(type(back)))
+    return False

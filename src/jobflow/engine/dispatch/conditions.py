@@ -152,6 +152,7 @@ class ConditionCache:
                     changes_at = change.timestamp() if change else None
             except Exception as error:
                 answer = _NoAnswer(f"raised {describe_error(error)}")
+                self._runtime.activity.user_error(error)
         now = clock.monotonic()
         question.asked_at, question.answer_round, question.hangs = None, asked_in, answer == _HANGS
         question.rests_until = now + reuse if reuse else -math.inf

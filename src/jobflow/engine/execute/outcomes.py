@@ -42,7 +42,6 @@ def after_error(runtime: Runtime, attempt: Attempt, record: Record, error: BaseE
     if isinstance(error, Pause):
         attempt.setback = error
         return rules.returned(record)
-    runtime.activity.user_error(error)
     if job.breaker and (gate := runtime.eligibility.gates.get(job.name)):
         record = outages.refunded(gate, record)
     trace = None
@@ -66,6 +65,7 @@ def after_error(runtime: Runtime, attempt: Attempt, record: Record, error: BaseE
         outcome = rules.delayed_for_retry(record, now, delay.total_seconds(), summary, trace)
     if job.breaker and not isinstance(error, Fail) and job.retry.covers(error):
         attempt.setback = outages.Setback(record, summary, trace, outcome)
+    runtime.activity.user_error(error)
     return outcome
 
 

@@ -231,12 +231,12 @@ class PollLoop:
 
     async def _failed(self, error: Exception) -> None:
         runtime, interval = self._runtime, self._context.interval
-        runtime.activity.user_error(error)
         ours = isinstance(error, JobflowError)
         message = f"{self._name!r} cannot look for work. {error if ours else describe_error(error)}"
         runtime.health.report_problem(
             self._name, "look", message, None if ours or isinstance(error, OSError) else error
         )
+        runtime.activity.user_error(error)
         # A missing folder is cheap to look for, and should be picked up as soon as it is there.
         self._failures = 1 if isinstance(error, FolderUnavailableError) else min(self._failures + 1, 16)
         pause = min(interval * 2 ** (self._failures - 1), max(interval, _LONGEST_BACKOFF))

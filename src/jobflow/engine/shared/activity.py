@@ -1,6 +1,8 @@
 """What an engine as a whole is doing, for those who wait for it to finish: `drain`, and leaving."""
 
+import copy
 import math
+import traceback
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,9 +12,20 @@ from jobflow.model.progress import Progress
 from jobflow.model.reports import RATE_WINDOW
 from jobflow.protocols.clock import ROUNDING, Bell, Clock
 from jobflow.protocols.store import Record
+from jobflow.values.data import describe_error
 
 #: The seconds that each count of the recent rate covers.
 _BUCKET = 10
+
+
+def _without_frames(error: BaseException) -> BaseException:
+    """A copy to keep for a drain that may never come. Frames would keep a handler's files open."""
+    try:
+        kept = copy.copy(error)
+    except Exception:
+        kept = RuntimeError(describe_error(error))
+    kept.__notes__ = ["".join(traceback.format_exception(error))]
+    return kept
 
 
 class Activity:
@@ -23,7 +36,7 @@ class Activity:
         self._catalog = catalog
         self._started = clock.monotonic()
         self._watchers: list[Bell] = []
-        self._first_errors: dict[Bell, BaseException | None] = {}  # for each drain
+        self._first_error: BaseException | None = None  # since the last drain ended
         self._passed: deque[tuple[float, Counter[str]]] = deque()
         self._grace_ends = math.inf
         self.leaving = False
@@ -50,20 +63,19 @@ class Activity:
     @contextmanager
     def draining(self, bell: Bell, *, raise_errors: bool) -> Iterator[None]:
         """The bell rings at each change. With `raise_errors`, it ends by raising the first `user_error`."""
-        self._first_errors[bell] = None
         self.drains, self._drain_began = self.drains + 1, (self._clock.time(), self._clock.monotonic())
         try:
             with self._watching(bell):
                 yield
         finally:
-            self.drains, error = self.drains - 1, self._first_errors.pop(bell)
+            self.drains, error, self._first_error = self.drains - 1, self._first_error, None
         if raise_errors and error is not None:
             raise error
 
     def user_error(self, error: BaseException) -> None:
-        """A handler or a poller has failed."""
-        for bell, first in self._first_errors.items():
-            self._first_errors[bell] = error if first is None else first
+        """A handler, a poller or a condition has failed."""
+        if self._first_error is None:
+            self._first_error = error if self.drains else _without_frames(error)
 
     @property
     def drain_began(self) -> float:

@@ -13,7 +13,7 @@ from jobflow.protocols.clock import Clock
 from jobflow.protocols.store import Store
 from jobflow.state.codec import Stored
 from jobflow.state.scopes import LISTED, Listing
-from jobflow.values.typed import unstructure
+from jobflow.values.plain import unstructure
 
 
 def digest_of(data: object) -> str:

@@ -7,7 +7,7 @@ from unittest import skipIf
 import django
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import IntegrityError, connection, transaction
-from django.test import TestCase, TransactionTestCase
+from django.test import SimpleTestCase, TestCase, TransactionTestCase
 from django.utils import timezone
 
 from jobflow import StateError
@@ -21,7 +21,8 @@ def booked():
 
 class Jobs(TransactionTestCase):
     def setUp(self):
-        assert get_client().count() == 0  # whatever the test before it left
+        get_engine().drain()
+        assert get_client().count() == 0  # whatever items and files the test before it left
 
     def test_a_submit_exists_only_if_its_transaction_commits(self):
         for name in ("kept", "dropped"):
@@ -33,7 +34,7 @@ class Jobs(TransactionTestCase):
         assert [item.data for item in get_client().items()] == ["kept"]
 
     def test_handlers_of_each_kind_use_the_database(self):
-        names = ["book", "book async"]
+        names = ["book", "book async", "book in a process"]
         for name in names:
             get_client().submit_many(name, [Order.objects.create(name=name).name for _ in range(10)])
         get_engine().drain(raise_errors=True)
@@ -43,6 +44,7 @@ class Jobs(TransactionTestCase):
         item = self.client.post("/upload", {"file": SimpleUploadedFile("a.txt", b"x y")}).content.decode()
         get_engine().drain(raise_errors=True)
         assert (booked(), get_client().item(item).state) == (["x", "y"], "held")
+        submit("book", files={"left behind": b"1"}, delay="1h")
         get_client().release(item, by="test")
         get_engine().drain()
         assert get_client().item(item).file.read_bytes() == b"x y"
@@ -54,9 +56,15 @@ class Jobs(TransactionTestCase):
             get_client().release(item)
 
 
+class WithoutDatabase(SimpleTestCase):
+    def test_the_store_is_out_of_bounds(self):
+        with self.assertRaisesRegex(AssertionError, "not allowed"):  # noqa: PT027
+            get_client()
+
+
 class InOneTransaction(TestCase):
     def test_submits_work_but_no_engine_could_see_them(self):
-        assert submit("book", "a").state == "waiting"
+        assert submit("book", "a", files={"a": b"1"}).state == "waiting"
         with self.assertRaisesRegex(StateError, "TransactionTestCase"):  # noqa: PT027
             get_engine().drain()
 

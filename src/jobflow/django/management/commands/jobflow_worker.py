@@ -23,13 +23,13 @@ class Command(BaseCommand):
         mode.add_argument("--reload", action="store_true", help="Start again whenever the code changes.")
 
     def handle(self, *args: Any, **options: Any) -> None:
-        connections.close_all()  # the system checks may have opened one, which this thread never uses again
         if options["reload"] and not is_supervised():
             return supervise(self.stdout.write)
         try:
             engine = get_engine(
                 **{key: options[key] for key in ("run", "poll", "slots") if options[key] is not None}
             )
+            connections.close_all()  # this thread never uses them again
             if options["drain"]:
                 return self.stdout.write(str(engine.drain()))
             if options["verbosity"]:

@@ -145,7 +145,9 @@ class RemoteCall:
     def of(cls, job: Job, item: Item, backend: str) -> Self:
         """It blocks while remote files are copied. Changes that middleware made to the item go along."""
         assert item.run is not None
-        record = item.record._replace(data=encode_data(item.data), tags=item.encoded_tags())
+        is_as_stored = item.data == Item(item.record, run=item.run).data
+        data = item.record.data if is_as_stored else encode_data(item.data)
+        record = item.record._replace(data=data, tags=item.encoded_tags())
         return cls(
             handler=job.handler,
             takes_item=job.takes_item,
