@@ -16,9 +16,10 @@ EXTRAS = list(PROJECT["project"]["optional-dependencies"])
 PYTHONS = nox.project.python_versions(PROJECT)
 OTHER_PYTHONS = [version for version in PYTHONS if version != "{}.{}".format(*sys.version_info)]
 NEWEST_OTHER = [version for version in OTHER_PYTHONS if shutil.which(f"python{version}")][-1:]
-# Many tests wait for a server or a lease, so one worker more than there are cores.
-PARALLEL = ("-q", "-n", str(min(8, (os.cpu_count() or 1) + 1)), "--dist", "worksteal")
-ON_TRIO = "stores or test_hot_folder or not (postgres or folders or documents or operators or mail)"
+# Many tests wait for a server or a lease, so there are more workers than cores.
+PARALLEL = ("-q", "-n", str(min(8, (os.cpu_count() or 1) + 2)), "--dist", "worksteal")
+NOT_ON_TRIO = "postgres folders documents operators mail examples firing retention notes operating audit"
+ON_TRIO = f"stores or test_hot_folder or not ({' or '.join(NOT_ON_TRIO.split())})"
 
 
 def install(session: nox.Session, group: str, extras: list[str] = EXTRAS, *more: str) -> None:
@@ -63,7 +64,8 @@ def core(session: nox.Session) -> None:
     """The engine, a hot folder and Django on the newest other Python that is installed, with dateutil 4."""
     install(session, "test-core", [extra for extra in EXTRAS if extra != "s3"], "python-dateutil>=4")
     parts = ("tests/engine", "tests/folders/test_hot_folder.py", "tests/schedules", "tests/django_host")
-    session.run("pytest", *PARALLEL, "-k", "not (postgres or trio or restarted or reloads)", *parts)
+    slow = "postgres or trio or firing or retention or test_flow or restarted or reloads"
+    session.run("pytest", *PARALLEL, "-k", f"not ({slow})", *parts)
 
 
 @nox.session
@@ -78,6 +80,16 @@ def everywhere(session: nox.Session) -> None:
     """Every test on every Python and both event loops, but for those in a browser."""
     install(session, "test")
     session.run("pytest", *PARALLEL, "-m", "not browser", *session.posargs)
+
+
+@nox.session(default=False)
+def kills(session: nox.Session) -> None:
+    """The kill and pause tests at every step, where `tests` tries a sample."""
+    install(session, "test")
+    parts = ("tests/kills", "tests/remote/test_kills.py")
+    session.run(
+        "pytest", *PARALLEL, "--timeout=0", *parts, *session.posargs, env={"JOBFLOW_TEST_THOROUGH": "1"}
+    )
 
 
 @nox.session(default=False)

@@ -15,7 +15,7 @@ toc_object_entries_show_parents = "hide"
 autodoc_default_options = {"members": True}
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
-autodoc_preserve_defaults = True
+smartquotes = False
 
 _SETTING = re.compile(r"( *)(\w+(?:, \w+)*): (.*)")
 
@@ -56,5 +56,11 @@ def rewrite(app, what, name, value, options, lines):
     lines[:] = list(as_rst(lines))
 
 
+def tidy_signature(app, what, name, value, options, signature, returns):
+    """attrs shows a default that is computed as NOTHING."""
+    return signature and signature.replace("=NOTHING", "=..."), returns
+
+
 def setup(app):
+    app.connect("autodoc-process-signature", tidy_signature)
     app.connect("autodoc-process-docstring", rewrite)

@@ -176,12 +176,21 @@ _FAILING = {"failure_rate": 1, "keep_failed": 4}
 
 #: Some breaches show only when several rare things meet. These settings of the scenario make them meet often.
 AIMS = {
+    6: _PLAIN | _FAILING | {"keep_failed": 12, "habits": frozenset({"swap"})},
     7: _PLAIN | _PAUSES | {"keep_records": 1, "failure_rate": 0, "aim": "commit", "habits": frozenset()},
-    11: _PLAIN
+    8: _PLAIN | _PAUSES | {"bucket": True, "aim": "remove", "habits": frozenset()},
+    10: _PLAIN
     | _PAUSES
-    | _FAILING
-    | {"aim": "/.jobflow-work", "habits": frozenset({"retry", "work in bulk"})},
+    | {
+        "faults": ("dropped mount",),
+        "aim": "",
+        "steps": 2,
+        "failure_rate": 0.5,
+        "habits": frozenset({"retry"}),
+    },
+    11: _PLAIN | _PAUSES | _FAILING | {"aim": "/.jobflow-work", "engines": 1, "habits": frozenset({"retry"})},
     12: _PLAIN | _FAILING | {"keep_failed": 12, "arrivals": 1, "habits": frozenset({"drop again"})},
+    13: _PLAIN | _PAUSES | _FAILING | {"aim": "/.jobflow-work", "habits": frozenset({"retry"})},
     16: _PLAIN | {"failure_rate": 0.5, "steps": 2, "habits": frozenset({"output", "lose the store", "hold"})},
 }
 

@@ -138,6 +138,7 @@ MISFITS = [
     (Everything, {"day": "2030-02-30"}, "data.day: '2030-02-30' is not a valid date"),
     (Everything, {"child": {"payd": True}}, "data.child.payd is not one of its fields"),
     (Everything, None, "data: None is not a valid Everything"),
+    (Typed, {"total": "NaN"}, "data.total: 'NaN' is not a valid Decimal"),
     (Typed, {}, "data.total is missing"),
     (Model, {"Total": -1}, "data.Total: Input should be greater than 0"),
 ]

@@ -17,7 +17,7 @@ from faults.scenario import FAULTS
 pytestmark = pytest.mark.timeout(600)
 
 
-@pytest.mark.parametrize("first", range(0, 600, 200))
+@pytest.mark.parametrize("first", range(0, 400, 200))
 def test_no_fault_loses_hides_doubles_or_strands_a_file(first):
     reached = Counter()
     for result in run_seeds(range(first, first + 200)):

@@ -40,6 +40,8 @@ def test_a_made_item_has_all_that_a_handler_uses(tmp_path):
 
 def test_a_made_item_has_its_data_as_an_engine_would_give_it():
     assert make_item({"total": Decimal("1.10"), "pair": (1, 2)}).data == {"total": "1.10", "pair": [1, 2]}
+    [part] = make_item(parts=[Invoice(Decimal(2))]).parts
+    assert (part.state, part.data) == ("done", {"total": "2"})
     with pytest.raises(ConfigError, match="is not JSON"):
         make_item(object())
 

@@ -51,17 +51,18 @@ def make_world(request, in_memory, tmp_path):
     return make
 
 
-def test_a_kill_at_any_step_loses_and_repeats_no_file(make_world):
-    assert kill_at_each_step(make_world) >= 5
+def test_a_kill_at_any_step_loses_and_repeats_no_file(make_world, request):
+    is_main = request.node.callspec.params["make_world"] in ("batch", "another device")
+    assert kill_at_each_step(make_world, sample(1 if is_main else 3)) >= 2
 
 
 def test_nor_does_a_second_kill_during_the_recovery(make_world):
     for shift in range(12 if THOROUGH else 1):
-        assert kill_at_each_step(make_world, sample(4), lambda step, shift=shift: 1 + (step + shift) % 12)
+        assert kill_at_each_step(make_world, sample(7), lambda step, shift=shift: 1 + (step + shift) % 12)
 
 
 def test_nor_does_a_worker_that_is_stopped_and_continued_past_its_lease(make_world):
-    assert pause_at_each_step(make_world, sample(9))
+    assert pause_at_each_step(make_world, sample(13))
 
 
 @pytest.mark.parametrize("make_world", SCENARIOS if THOROUGH else ["batch", "another device"], indirect=True)

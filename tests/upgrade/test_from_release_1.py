@@ -179,7 +179,7 @@ async def test_every_file_of_a_killed_engine_is_filed_once(
 ):
     if "another device" in scenario and in_memory.stat().st_dev == tmp_path.stat().st_dev:
         pytest.skip("needs a second filesystem at /dev/shm")
-    for step in steps(1, 4 if kind == "sqlite" else 11, list(SCENARIOS).index(scenario)):
+    for step in steps(1, 5 if kind == "sqlite" else 13, list(SCENARIOS).index(scenario)):
         store, home, shelves = new_store(), in_memory / str(step), tmp_path / str(step)
         left = release("folder", store, scenario=scenario, home=home, shelves=shelves, step=step)
         with killed_at(step):

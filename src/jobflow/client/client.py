@@ -37,6 +37,7 @@ from jobflow.protocols.store import Record, Store
 from jobflow.values import checks
 from jobflow.values.checks import job_name
 from jobflow.values.data import Tag, encode_data, storable
+from jobflow.values.errors import ConfigError, did_you_mean
 from jobflow.values.times import Duration, duration
 
 StoreLocation: TypeAlias = Store | str | os.PathLike[str]
@@ -64,6 +65,9 @@ class Client:
         patience: How long a call waits for a locked, full or unreachable store before it raises
             `StoreUnavailableError`. Default: "30s".
     """
+
+    #: A job that no engine has registered yet may be about to start, so a client takes its items.
+    _accepts_new_jobs = True
 
     def __init__(
         self,
@@ -176,7 +180,10 @@ class Client:
         return Items(await self._submitter.add(name, records, connection), self._session.item)
 
     def _admit(self, job: str, records: Sequence[Record]) -> Sequence[Record]:
-        """A job that no engine has registered yet may be about to start, so its items are accepted."""
+        session = self._session
+        if not (self._accepts_new_jobs or job in session.catalog.entries or job in session.homes.jobs):
+            known = [*session.catalog.entries, *session.homes.jobs]
+            raise ConfigError(f"There is no job named {job!r}.{did_you_mean(job, known)}")
         return rules.admitted(records, job, self._session.routes)
 
     async def item(self, item_id: str | Item) -> Item:

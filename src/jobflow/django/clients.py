@@ -62,6 +62,8 @@ def _outside_transactions(
 class Client(blocking.Client):
     """A `jobflow.blocking.Client` whose `submit` and `submit_many` write through Django's connection.
 
+    They refuse a job that is neither in the settings nor in the store.
+
     Its other calls use connections of its own. They see only what is committed, and take effect at once.
     """
 
@@ -70,6 +72,7 @@ class Client(blocking.Client):
 
     def _wrap(self, target: AsyncClient, working: Callable[[], bool]) -> None:
         target._owns_store = True  # so that it is closed at a stop, and before a fork
+        target._accepts_new_jobs &= not target._session.homes.jobs
         super()._wrap(target, working)
 
 
@@ -121,7 +124,7 @@ def close_client(**_: object) -> None:
 def get_engine(**options: Any) -> Engine:
     """A new `jobflow.blocking.Engine` with the project's jobs and store, as the worker command runs it.
 
-    `options` are those of `Engine`, and go before the ones in `JOBFLOW["ENGINE"]`.
+    `options` are those of `Engine`, and override the ones in `JOBFLOW["ENGINE"]`.
     """
     settings = _settings()
     entries = [for_any_thread(entry) for entry in settings.jobs()]

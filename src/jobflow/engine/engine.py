@@ -1,6 +1,6 @@
 """The `Engine`: a `Client` that also runs jobs, inside the host's event loop."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Self
 
@@ -21,11 +21,11 @@ from jobflow.model.job import ContextFactory, Job
 from jobflow.model.lane import Lane, flatten
 from jobflow.protocols.clock import Clock
 from jobflow.protocols.loops import call_soon, current_loop
-from jobflow.protocols.store import Record, Store
+from jobflow.protocols.store import Store
 from jobflow.runtime.signals import on_stop_signal
 from jobflow.runtime.threads import ThreadContext
 from jobflow.values import checks
-from jobflow.values.errors import ConfigError, StateError, did_you_mean
+from jobflow.values.errors import ConfigError, StateError
 from jobflow.values.times import Duration, duration, retention
 
 
@@ -90,6 +90,7 @@ class Engine(Client):
     """
 
     _session: EngineSession
+    _accepts_new_jobs = False
 
     def __init__(
         self,
@@ -226,12 +227,6 @@ class Engine(Client):
     async def __aexit__(self, *_: object) -> None:
         with anyio.CancelScope(shield=True):
             await self.stop()
-
-    def _admit(self, job: str, records: Sequence[Record]) -> Sequence[Record]:
-        known = self._session.catalog.entries
-        if job not in known:
-            raise ConfigError(f"There is no job named {job!r}.{did_you_mean(job, known)}")
-        return super()._admit(job, records)
 
     async def audit(self, arrived: Iterable[str | bytes] | None = None) -> Audit:
         """Compare the jobs' folders with the store. It changes nothing, and the engine need not be running.

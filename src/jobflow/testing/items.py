@@ -2,7 +2,7 @@
 
 import atexit
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -52,6 +52,7 @@ def make_item(
     attempt: int = 1,
     outputs: Mapping[str, Source] | None = None,
     config: Any = None,
+    parts: Iterable[Any] = (),
 ) -> Item:
     """An item to give to a handler in a test.
 
@@ -69,6 +70,7 @@ def make_item(
         attempt: The number of the attempt. Default: 1.
         outputs: The files that earlier steps made, as a dict by name. Default: none.
         config: What the handler reads as `item.config`. Default: None.
+        parts: For the step after a split, the data of each part. They are all done. Default: none.
     """
     run = _Run(SystemClock().now(), config, type(data) if is_model(type(data)) else None)
     atexit.register(run.workspace.remove)
@@ -84,4 +86,6 @@ def make_item(
             made[name] = StoredFile(LocalFileSystem(), path.as_posix(), name, path.stat().st_size)
         return made
 
-    return Item(record, Handles(list(copies("inputs", files).values()), copies("earlier", outputs)), run)
+    handles = Handles(list(copies("inputs", files).values()), copies("earlier", outputs))
+    done = (rules.created(new_ids()(), "test", record.created, each) for each in parts)
+    return Item(record, handles, run, [Item(each._replace(state="done", parent=record.id)) for each in done])

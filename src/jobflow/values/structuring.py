@@ -85,6 +85,12 @@ def _literal(value: Any, wanted: Any) -> Any:
     raise _MisfitError(value, wanted)
 
 
+def _finite(value: object) -> Decimal:
+    if not (number := Decimal(str(value))).is_finite():
+        raise ValueError(value)
+    return number
+
+
 def _member(value: Any, wanted: Any) -> Any:
     with suppress(ValueError):
         return wanted(value)
@@ -111,7 +117,7 @@ def converter() -> Converter:
         **{from_text: _only(str) for from_text in (UUID, Path, PurePath)},
         Enum: _member,
         float: _only(int, float),
-        Decimal: _only(int, float, str, make=lambda value: Decimal(str(value))),
+        Decimal: _only(int, float, str, make=_finite),
         timedelta: lambda value, wanted: (
             timedelta(seconds=value)
             if type(value) in (int, float)

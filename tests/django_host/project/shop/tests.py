@@ -10,7 +10,7 @@ from django.db import IntegrityError, connection, transaction
 from django.test import SimpleTestCase, TestCase, TransactionTestCase
 from django.utils import timezone
 
-from jobflow import StateError
+from jobflow import ConfigError, StateError
 from jobflow.django import get_client, get_engine, submit
 from shop.models import Order
 
@@ -32,6 +32,9 @@ class Jobs(TransactionTestCase):
                 if name == "dropped":
                     raise IntegrityError
         assert [item.data for item in get_client().items()] == ["kept"]
+
+        with self.assertRaisesRegex(ConfigError, "Did you mean 'book'"):  # noqa: PT027
+            submit("bok")
 
     def test_handlers_of_each_kind_use_the_database(self):
         names = ["book", "book async", "book in a process"]

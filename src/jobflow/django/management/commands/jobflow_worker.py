@@ -35,6 +35,7 @@ class Command(BaseCommand):
             if options["verbosity"]:
                 self.stdout.write("The worker is starting. Stop it with Ctrl-C.")
                 self.stdout.flush()
-            return engine.serve()
+            engine.serve()
+            return self.stdout.write("The worker has stopped.") if options["verbosity"] else None
         except JobflowError as error:
             raise CommandError(error) from error
