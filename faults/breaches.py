@@ -169,29 +169,27 @@ BREACHES = {
     16: all_that_lies_in_a_folder_is_input,
 }
 
-_PLAIN = {"bucket": False, "layout": "below", "in_place": False, "ready": "immediately", "batch": None}
-_PLAIN |= {"deduplicate": False, "keep": None, "keep_records": None, "steps": 1, "names": 1, "arrivals": 4}
-_PAUSES = {"faults": ("pause", "hang"), "fault_count": 8, "fault_rate": 0.08}
-_FAILING = {"failure_rate": 1, "keep_failed": 4}
+
+def _aim(*habits, **settings):
+    """One name, sent often to a plain folder, and many pauses."""
+    plain = dict.fromkeys(["batch", "keep", "keep_records"]) | dict.fromkeys(
+        ["bucket", "in_place", "deduplicate"], False
+    )
+    plain |= {"layout": "below", "ready": "immediately", "steps": 1, "names": 1, "arrivals": 4}
+    plain |= {"faults": ("pause", "hang"), "fault_count": 8, "fault_rate": 0.08, "habits": frozenset(habits)}
+    return plain | settings
+
 
 #: Some breaches show only when several rare things meet. These settings of the scenario make them meet often.
 AIMS = {
-    6: _PLAIN | _FAILING | {"keep_failed": 12, "habits": frozenset({"swap"})},
-    7: _PLAIN | _PAUSES | {"keep_records": 1, "failure_rate": 0, "aim": "commit", "habits": frozenset()},
-    8: _PLAIN | _PAUSES | {"bucket": True, "aim": "remove", "habits": frozenset()},
-    10: _PLAIN
-    | _PAUSES
-    | {
-        "faults": ("dropped mount",),
-        "aim": "",
-        "steps": 2,
-        "failure_rate": 0.5,
-        "habits": frozenset({"retry"}),
-    },
-    11: _PLAIN | _PAUSES | _FAILING | {"aim": "/.jobflow-work", "engines": 1, "habits": frozenset({"retry"})},
-    12: _PLAIN | _FAILING | {"keep_failed": 12, "arrivals": 1, "habits": frozenset({"drop again"})},
-    13: _PLAIN | _PAUSES | _FAILING | {"aim": "/.jobflow-work", "habits": frozenset({"retry"})},
-    16: _PLAIN | {"failure_rate": 0.5, "steps": 2, "habits": frozenset({"output", "lose the store", "hold"})},
+    6: _aim("swap", failure_rate=1, keep_failed=12),
+    7: _aim(failure_rate=0, keep_records=1, aim="commit"),
+    8: _aim(bucket=True, aim="remove"),
+    10: _aim("retry", failure_rate=0.5, steps=2, faults=("dropped mount",), aim=""),
+    11: _aim("retry", failure_rate=1, keep_failed=4, engines=1, aim="/.jobflow-work"),
+    12: _aim("drop again", failure_rate=1, keep_failed=12, arrivals=1),
+    13: _aim("retry", failure_rate=1, keep_failed=4, aim="/.jobflow-work"),
+    16: _aim("output", "lose the store", "hold", failure_rate=0.5, steps=2),
 }
 
 
