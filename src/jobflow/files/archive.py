@@ -220,6 +220,14 @@ class Archive:
             if (each := Try.parse(folder)) and (each.item, each.kind) == (record.id, "withdrawn"):
                 yield f"{PRIVATE}/{folder}/{ref.filed_as}"
 
+    def is_withdrawn(self, name: str) -> bool:
+        """Whether a try of this store's has a file of that name in hand at this moment."""
+        return any(
+            (each := Try.parse(folder)) and each.kind == "withdrawn" and self._is_ours(each, take_all=False)
+            for folder, entries in (self._list_private() or {}).items()
+            if any(entry.name == name for entry in entries)
+        )
+
     def require_private(self, folder: str) -> None:
         """A subfolder stays for as long as a record names it. If it is missing, this is another archive."""
         if self.filesystem.renames and self.stat(path := self.private_path(folder)) is None:

@@ -141,7 +141,11 @@ class Withdrawal:
         found = [self._find(record, ref, hidden, claims) for ref in files.refs]
         for ref in (ref for ref, there in zip(files.refs, found, strict=True) if there is None):
             name = ref.filed_as
-            if name and (name in hidden or claims.may_return_to(name, record)):
+            is_in_hand = name and (name in hidden or claims.may_return_to(name, record))
+            # Another try may have taken it since the sweep, and may even have put it back.
+            if is_in_hand or (
+                name and (archive.is_withdrawn(name) or self._find(record, ref, hidden, claims))
+            ):
                 # The new version also ends this record's own tries, so no two can wait for each other.
                 logger.info("Waiting for %r, which another try has in hand", name)
                 return again
