@@ -2,12 +2,13 @@
 
 import os
 import random
+import shutil
 import signal
 import statistics
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import anyio
@@ -29,7 +30,9 @@ STUCK_AFTER = 10
 
 class Soak:
     def __init__(self, stack, store, seed):
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jobflow-soak-")))
+        scratch = self._scratch = Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="jobflow-soak-"))
+        )
         self._home, self._log, self._random = scratch / "disk", scratch / "log", random.Random(seed)
         self._processes = Processes(self._log)
         self._disk = stack.enter_context(closing(Disk(self._home, self._processes)))
@@ -119,6 +122,14 @@ class Soak:
         async with Client(self._store.url) as client:
             return audit, Counter(entry.what for item in await client.items() for entry in item.history)
 
+    def keep_folder(self):
+        """Copy the log and the disk, which goes when it is unmounted."""
+        self._processes.close()
+        kept = tempfile.mkdtemp(prefix="jobflow-failed-soak-")
+        with suppress(shutil.Error):  # a server's files may change meanwhile
+            shutil.copytree(self._scratch, kept, dirs_exist_ok=True)
+        print(f"Its files and its log are kept in {kept}")
+
     def _account_faults(self, audit):
         for kind, number in Counter(each.kind for each in (*audit.faults, *audit.unfiled)).items():
             yield f"{kind}: {number}"
@@ -160,7 +171,12 @@ def soak(store, faults, seed, patience=STUCK_AFTER):
     began = time.monotonic()
     with ExitStack() as stack:
         run = Soak(stack, store, seed)
-        run.storm(faults)
-        audit, history = anyio.run(run.settle, patience)
-        print(f"Soak on {store} with seed {seed}: {time.monotonic() - began:.0f} s")
-        return run.report(audit, history)
+        wrong = ["it did not finish"]
+        try:
+            run.storm(faults)
+            audit, history = anyio.run(run.settle, patience)
+            print(f"Soak on {store} with seed {seed}: {time.monotonic() - began:.0f} s")
+            return (wrong := run.report(audit, history))
+        finally:
+            if wrong:
+                run.keep_folder()

@@ -1,6 +1,8 @@
 """The soak's short form, and proof that it can fail. It forks, so it gets a process of its own."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -56,3 +58,6 @@ def test_the_soak_fails_when_a_rule_is_broken(breach, faults, finding):
     result = soak(SABOTAGE, breach, faults=faults, patience=0.5)
     assert result.returncode == 1, result.stdout + result.stderr
     assert finding in result.stdout.partition("FAILED")[2], result.stdout + result.stderr
+    kept = Path(re.search("are kept in (.*)", result.stdout)[1])
+    assert any(kept.glob("disk/**/*.json"))
+    shutil.rmtree(kept)
