@@ -54,7 +54,8 @@ class Project:
                 yield worker
             finally:
                 worker.send_signal(signal.SIGTERM)
-        assert worker.returncode == 0
+                printed, _ = worker.communicate()
+        assert worker.returncode == 0, printed
 
     def edit(self, path, old, new):
         (self.folder / path).write_text((self.folder / path).read_text().replace(old, new))
