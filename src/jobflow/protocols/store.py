@@ -70,6 +70,20 @@ class Record(NamedTuple):
         return self._replace(version=self.version + 1)
 
 
+_PLACES = {name: place for place, name in enumerate(Record._fields)}
+
+
+def _replace(record: Record, /, **changes: object) -> Record:
+    """A named tuple's own method visits every field, and each rule changes only a few of many."""
+    values = list(record)
+    for name, value in changes.items():
+        values[_PLACES[name]] = value  # type: ignore[call-overload]
+    return tuple.__new__(Record, values)
+
+
+Record._replace = _replace  # type: ignore[assignment, method-assign]
+
+
 class Identity(NamedTuple):
     """Tells one store from another, so that each knows its own files in a shared folder."""
 

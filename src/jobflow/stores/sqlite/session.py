@@ -2,9 +2,10 @@
 
 import json
 import sqlite3
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
+from math import nan
 from typing import Any, TypeVar, cast
 
 from jobflow.protocols.store import (
@@ -129,6 +130,11 @@ _PROMOTE = f"""
 """
 
 
+def _bound(values: Iterable[object]) -> list[object]:
+    """SQLite stores NaN as NULL. sqlite3 would look for an adapter for each None, and a record has many."""
+    return [nan if value is None else value for value in values]
+
+
 def _parts(rows: Sequence[T]) -> Iterator[Sequence[T]]:
     start = 0
     for count in _COUNTS:
@@ -155,7 +161,7 @@ class SQLiteSession(SqlSession):
     def insert(self, sql: str, count: int, values: Sequence[object]) -> int | None:
         """Insert `count` rows and give the last one's id. If any breaks a unique key, insert none."""
         try:
-            return self._cursor.execute(sql, values).lastrowid
+            return self._cursor.execute(sql, _bound(values)).lastrowid
         except sqlite3.IntegrityError as error:
             if error.sqlite_errorname != "SQLITE_CONSTRAINT_UNIQUE":
                 raise
@@ -252,7 +258,7 @@ class SQLiteSession(SqlSession):
         stale = [
             record.id
             for record, row in zip(records, rows, strict=True)
-            if not execute(_UPDATE_ONE, row).rowcount
+            if not execute(_UPDATE_ONE, _bound(row)).rowcount
         ]
         self.changed |= len(stale) < len(records)
         return stale
@@ -260,7 +266,9 @@ class SQLiteSession(SqlSession):
     def _update_together(self, rows: Sequence[Sequence[object]]) -> bool:
         """Update all the records or, if any is stale, none."""
         self.execute("SAVEPOINT together")
-        updated = sum(self.execute(_UPDATE[len(part)], *chain.from_iterable(part)) for part in _parts(rows))
+        updated = sum(
+            self.execute(_UPDATE[len(part)], *_bound(chain.from_iterable(part))) for part in _parts(rows)
+        )
         if updated < len(rows):
             self.execute("ROLLBACK TO together")
         self.execute("RELEASE together")
