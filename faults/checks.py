@@ -135,7 +135,10 @@ async def _check_records(world, process, viewer):
                 world.scheduler.fail("astray", f"no record leads to {path}")
     if not scenario.habits & {"drop again", "swap", "another store"}:
         for line in (await viewer.audit()).faults:
-            world.scheduler.fail("audit", line)
+            # A user may take a file out of a bucket's `done` while it is being fetched back.
+            paths = [path for content in world.seen_by(line.item_id) for path in places[content]]
+            if not (line.kind == "missing" and any(path.startswith("/taken") for path in paths)):
+                world.scheduler.fail("audit", line)
 
 
 def _check_nothing_is_left_in_failed(world):

@@ -48,7 +48,9 @@ class Ledger:
         is_due = keep is not None and age >= keep
         if self.owed[content] <= len(self.places()[content]):
             # A copy that a killed engine left may outlast the file, when that is deleted on time.
-            self._expired.update([content] if is_due and "withdrawn" in path else [])
+            in_bucket = self._scenario.bucket or self._scenario.layout == "a bucket"  # deleted where it is
+            is_deletion = "withdrawn" in path or (in_bucket and not is_private(path))
+            self._expired.update([content] if is_due and is_deletion else [])
             return
         if content in self.foreign or (keep is None and content not in self._expired):
             self._scheduler.fail("destroyed", f"{content!r} at {path}")
