@@ -36,12 +36,15 @@ def _sqlite() -> dict[str, list[Row]]:
     # On the slow disk huey's rate is set by its sync for each task, and the full size would take minutes.
     slow_drain = many.on_slow_disk(), huey.on_slow_disk(n=2_500)
     slow_folder = folder.on_slow_disk(), by_hand.on_slow_disk(n=1_000)
+    parts = ours("with_jobflow.split_and_join", n=10_000)
+    chord = Side("huey's chord", "with_huey.split_and_join", {"n": 10_000, "workers": 1, "kind": "thread"})
     drain, files = "SQLite, drain 50,000 items", "Hot folder, 10,000 files"
     return {
-        "drain": [Row(f"{drain}, `concurrency=64`", *RATE, many, huey, target=">= 2")],
-        "drain-slow": [Row(f"{drain}, `concurrency=64`, slow disk", *RATE, *slow_drain, target=">= 10")],
-        "drain-one": [Row(f"{drain}, `concurrency=1`", *RATE, one, huey, target=">= 0.5")],
+        "drain": [Row(f"{drain}, `concurrency=64`", *RATE, many, huey, target=">= 3")],
+        "drain-slow": [Row(f"{drain}, `concurrency=64`, slow disk", *RATE, *slow_drain, target=">= 20")],
+        "drain-one": [Row(f"{drain}, `concurrency=1`", *RATE, one, huey, target=">= 0.7")],
         "drain-threads": [Row(f"{drain}, plain handler", *RATE, threads, huey, target=">= 1")],
+        "parts": [Row("Split into 10,000 parts, and join", *RATE, parts, chord, target=">= 3")],
         "folder": [Row(files, *RATE, folder, by_hand, target=">= 1")],
         "folder-slow": [Row(f"{files}, slow disk", *RATE, *slow_folder, target=">= 5")],
     }
@@ -99,7 +102,7 @@ def _postgres() -> dict[str, list[Row]]:
     )
     waiting = "PostgreSQL, handler waits 50 ms"
     return {
-        "postgres-drain": [Row("PostgreSQL, drain 50,000 items", *RATE, *drain, target=">= 1.2")],
+        "postgres-drain": [Row("PostgreSQL, drain 50,000 items", *RATE, *drain, target=">= 1.5")],
         "postgres-submit": [Row("PostgreSQL, `submit_many` of 50,000", *RATE, *submit, target=">= 1")],
         "postgres-latency": [Row("PostgreSQL, submit to start, p50", "ms", " ms", *latency, target="<= 1")],
         "postgres-processes": [
@@ -226,6 +229,15 @@ CASES = {
     "search": [_search("SQLite"), _search("PostgreSQL")],
     **_backlog(),
     "stalls": _stalls(),
+    "threads": [
+        Row(
+            "1,000 folder jobs, threads at the peak",
+            "threads",
+            "",
+            ours("growth.many_folders", n=1000),
+            target="< 100",
+        )
+    ],
     "idle-folders": [_idle("50 folders", "idle_folders", folders=50)],
     "idle-jobs": [
         _idle_jobs("with no items, each with a", "When", due=False),

@@ -149,6 +149,24 @@ async def idle_folders(folders: int, seconds: float) -> Figures:
     return figures
 
 
+async def many_folders(n: int) -> Figures:
+    """Each job has a folder of its own, with one file in it."""
+    tally, most = Tally(n), 0
+
+    async def work(item: Item) -> None:
+        tally.mark(int(item.job))
+
+    for name in map(str, range(n)):
+        os.mkdir(name)
+        Path(name, "file").write_bytes(b"text")  # noqa: ASYNC240
+    async with Engine([Job(str(each), work, poller=Folder(str(each))) for each in range(n)], store=SQLITE):
+        while not tally.complete:
+            most = max(most, len(os.listdir("/proc/self/task")))
+            await asyncio.sleep(0.005)
+    tally.check()
+    return {"threads": most}
+
+
 async def idle_jobs(n: int, seconds: float, condition: str, due: bool) -> Figures:
     """Each job has a false condition of its own and, if `due`, an item that waits for it."""
     tally, opened = Tally(n), set[int]()

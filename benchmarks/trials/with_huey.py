@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from huey import SqliteHuey
+from huey import SqliteHuey, chord
 from huey.consumer import Consumer
 
 from benchmarks.trials.tools import FILE_SIZE, Figures, Tally, check_filed, expect, fill_inbox
@@ -62,4 +62,26 @@ def hot_folder(n: int, workers: int, kind: str) -> Figures:
     consumer.stop(graceful=True)
     tally.check()
     check_filed(n)
+    return {"per_second": n / seconds}
+
+
+def split_and_join(n: int, workers: int, kind: str) -> Figures:
+    joined, huey = Tally(1), SqliteHuey()
+
+    @huey.task()
+    def part(number: int) -> int:
+        return number + 1
+
+    @huey.task()
+    def join(results: list[int]) -> None:
+        expect("the sum", sum(results), n * (n + 1) // 2)
+        joined.mark(0)
+
+    consumer = _consumer(huey, workers, kind)
+    began = time.perf_counter()
+    huey.enqueue(chord([part.s(number) for number in range(n)], join))
+    consumer.start()
+    joined.wait()
+    seconds = time.perf_counter() - began
+    consumer.stop(graceful=True)
     return {"per_second": n / seconds}

@@ -19,7 +19,7 @@ from benchmarks.trials.tools import (
     time_to_set_up,
     until,
 )
-from jobflow import Client, Engine, Item, Job
+from jobflow import Client, Engine, Item, Job, Part, Split
 from jobflow.pollers import Folder, Immediately
 from jobflow.schedules import Cron, Every
 
@@ -128,3 +128,20 @@ async def start(n: int, times: int) -> Figures:
             status = await engine.status()
     expect("jobs with a next slot", sum(bool(status.jobs[job.name].next_slot) for job in jobs), n)
     return figures
+
+
+async def split_and_join(n: int) -> Figures:
+    async def part(item: Item) -> int:
+        return item.data + 1
+
+    jobs = [
+        Job("split", lambda: Split(map(Part, range(n)), to="part"), then="join"),
+        Job("part", part, concurrency=64),
+        Job("join", lambda item: sum(each.data for each in item.parts)),
+    ]
+    async with Engine(jobs, store=SQLITE) as engine:
+        began = time.perf_counter()
+        item = await engine.wait(await engine.submit("split"))
+        seconds = time.perf_counter() - began
+    expect("the sum", item.data, n * (n + 1) // 2)
+    return {"per_second": n / seconds}
