@@ -28,23 +28,19 @@ Args = TypeVarTuple("Args")
 THREADS_PER_JOB = 8
 
 
-class _ForConditions:
-    """A job's context with other threads, so that a condition which hangs cannot stop the poller.
+class _JobThreads:
+    """Threads for one job's calls.
 
-    A thousand jobs that ask now and then would each start a thread for it, so they share. A job borrows only
+    A thousand jobs that poll now and then would each start a thread for it, so they share. A job borrows only
     one at a time, which is all that it can cost the others by hanging.
     """
 
-    def __init__(self, context: "JobContext", runtime: Runtime) -> None:
-        self._context = context
+    def __init__(self, runtime: Runtime) -> None:
         self._shared = runtime.threads.shared
-        self._own = runtime.threads.new(THREADS_PER_JOB, patience=2)
+        self._own = runtime.threads.new(THREADS_PER_JOB - 1, patience=2)
         self._borrowing = False
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._context, name)
-
-    async def run_sync(self, function: Callable[[*Args], T], *args: *Args) -> T:
+    async def run(self, function: Callable[[*Args], T], *args: *Args) -> T:
         if self._borrowing:
             return await self._own.run(function, *args)
         self._borrowing = True
@@ -58,12 +54,23 @@ class _ForConditions:
         return await self._shared.run(call)
 
 
+class _ForConditions:
+    """A job's context with other threads, so that a condition which hangs cannot stop the poller."""
+
+    def __init__(self, context: "JobContext", runtime: Runtime) -> None:
+        self._context = context
+        self.run_sync = _JobThreads(runtime).run
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+
 class JobContext:
     """One job's `FileContext`. It also holds what the poller asked for in its latest look."""
 
     def __init__(self, runtime: Runtime, job: Job) -> None:
         self._runtime = runtime
-        self._threads = runtime.threads.new(THREADS_PER_JOB, patience=2)
+        self._threads = _JobThreads(runtime)
         self.job = job
         self.station = runtime.station
         self.clock = runtime.clock
