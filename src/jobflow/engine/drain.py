@@ -236,8 +236,8 @@ class Drain:
 
     async def _retrying(self, overview: Overview) -> Sequence[Item]:
         session = self._runtime.session
-        if not any(overview.count(job, "waiting") for job in overview.tallies):
+        if not any(overview.count(job, "waiting") > overview.due(job) for job in overview.tallies):
             return ()
         return await session.items(
-            await session.store.find(Where(states=["waiting"], has_error=True), _SHOWN)
+            await session.store.find(Where(states=["waiting"], behind=False, has_error=True), _SHOWN)
         )
