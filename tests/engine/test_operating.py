@@ -246,8 +246,9 @@ async def test_an_idle_engine_starts_the_most_urgent_item_of_a_transaction_first
 
     started = []
     jobs = [Job(name, lambda item: started.append(item.job)) for name in ("bulk", "urgent")]
-    async with Engine(jobs, store=postgres_url, slots=1), Client(postgres_url) as client:
+    async with Engine(jobs, store=postgres_url, slots=1) as engine, Client(postgres_url) as client:
         for _ in range(10):
+            await engine.drain()  # or a claim from the last round may still be on its way
             with psycopg.connect(postgres_url.partition("?")[0]) as connection:
                 await client.submit("bulk", connection=connection)
                 await client.submit("urgent", priority=1, connection=connection)

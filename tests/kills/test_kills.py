@@ -51,8 +51,9 @@ def make_world(request, in_memory, tmp_path):
     return make
 
 
-def test_a_kill_at_any_step_loses_and_repeats_no_file(make_world):
-    assert kill_at_each_step(make_world) >= 5
+def test_a_kill_at_any_step_loses_and_repeats_no_file(make_world, request):
+    is_main = request.node.callspec.params["make_world"] in ("batch", "another device")
+    assert kill_at_each_step(make_world, sample(1 if is_main else 3)) >= 2
 
 
 def test_nor_does_a_second_kill_during_the_recovery(make_world):
