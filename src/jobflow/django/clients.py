@@ -114,7 +114,7 @@ def get_client() -> Client:
         return _clients[database]
 
 
-def close_client(**_: object) -> None:
+def close_client() -> None:
     """The next `get_client` reads the settings anew."""
     with _lock:
         while _clients:

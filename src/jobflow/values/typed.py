@@ -56,8 +56,8 @@ def _changes(given: Any, back: Any, path: str) -> Iterator[tuple[str, object]]:
 
 def _is_other_spelling(given: object, back: object) -> bool:
     """As with 1.5 for a `Decimal`, or a date in a field of any type. An instance of another class is not."""
-    if fields_of(type(back)) and not isinstance(given, Mapping):
-        return False
+    if fields_of(type(back)):
+        return isinstance(given, Mapping)
     with suppress(TypeError):
-        return str(plain(given)) == str(plain(back)) or bool(fields_of(type(back)))
+        return str(plain(given)) == str(plain(back))
     return False
