@@ -160,7 +160,9 @@ def test_the_version_is_that_of_the_distribution():
 def test_a_second_signal_ends_a_process_whose_event_loop_is_stuck(tmp_path):
     blocking.Client(tmp_path / "db").submit("work")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    script = SERVICE.replace("def work", "async def work")
+    # In short sleeps: the kernel may give signals that come together to another thread, and wake no read.
+    stuck = SERVICE.replace("os.read(0, 1)", "while True: select.select([], [], [], 0.01)")
+    script = stuck.replace("def work", "async def work").replace("os, signal", "os, select, signal")
     with subprocess.Popen([sys.executable, "-uc", script, "asyncio"], cwd=tmp_path, **pipes) as service:
         assert any("working" in line for line in service.stdout)
         for number in (signal.SIGINT, signal.SIGTERM):
