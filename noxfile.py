@@ -105,7 +105,7 @@ def servers(session: nox.Session) -> None:
 @nox.session(default=False)
 def benchmarks(session: nox.Session) -> None:
     """jobflow beside its peers: `nox -s benchmarks -- [CASE ...] [--runs N] [--quick]`."""
-    install(session, "bench", ["postgres", "s3", "watch"])
+    install(session, "bench", ["postgres", "s3", "sftp", "smb", "watch"])
     session.run("python", "-m", "benchmarks", *session.posargs)
 
 

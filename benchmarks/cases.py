@@ -71,7 +71,7 @@ def _flow() -> dict[str, list[Row]]:
 
 
 def _remote(kind: str, most: int) -> list[Row]:
-    side, work = ours("remote.folder", n=100, kind=kind), f"{kind} at 20 ms"
+    side, work = ours("remote.folder", n=400, kind=kind), f"{kind} at 20 ms"
     return [
         Row(f"{work}, small files", *RATE, side),
         Row(f"{work}, requests for each", "requests", "", side, target=f"<= {most}"),
@@ -225,7 +225,8 @@ CASES = {
     "import": _imports(),
     "million": _million("SQLite"),
     "postgres-million": _million("PostgreSQL"),
-    "remote": [*_remote("S3", 12), *_remote("FTP", 18)],
+    "remote": [*_remote("S3", 12), *_remote("FTP", 18), *_remote("SFTP", 20), *_remote("SMB", 20)],
+    "azure": _remote("Azure", 12),
     "search": [_search("SQLite"), _search("PostgreSQL")],
     **_backlog(),
     "stalls": _stalls(),
@@ -248,4 +249,4 @@ CASES = {
 }
 
 #: These run only when they are named.
-OPTIONAL = {"postgres-million"}
+OPTIONAL = {"postgres-million", "azure"}

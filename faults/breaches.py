@@ -173,7 +173,7 @@ BREACHES = {
 def _aim(*habits, **settings):
     """One name, sent often to a plain folder, and many pauses."""
     plain = dict.fromkeys(["batch", "keep", "keep_records"]) | dict.fromkeys(
-        ["bucket", "in_place", "deduplicate"], False
+        ["bucket", "server", "in_place", "deduplicate"], False
     )
     plain |= {"layout": "below", "ready": "immediately", "steps": 1, "names": 1, "arrivals": 4}
     plain |= {"faults": ("pause", "hang"), "fault_count": 8, "fault_rate": 0.08, "habits": frozenset(habits)}

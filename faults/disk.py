@@ -170,16 +170,15 @@ def _put(directory, name, node):
 
 
 class MountedDisk:
-    """The disk as one process sees it: below a path of its own, and through its faults.
+    """The disk as one process sees it: below a path of its own, and through its faults."""
 
-    `publishing` is how it gives a file a shared name: by "rename", by "link" and unlink, or "unsupported".
-    """
-
-    def __init__(self, disk, gate, prefix, *, publishing, stable_inodes):
+    def __init__(self, disk, gate, prefix, scenario):
         self._disk, self._gate, self._prefix = disk, gate, prefix
-        self._publishing, self._stable_inodes = publishing, stable_inodes
+        self._publishing, self._stable_inodes = scenario.publishing, scenario.stable_inodes
+        self._forthcoming = scenario.forthcoming
         self._numbers = itertools.count(10_000)
-        self.remote, self.renames = disk.bucket, not disk.bucket
+        self.remote, self.renames = disk.bucket or scenario.server, not disk.bucket
+        self.publishes = disk.bucket or not (scenario.forthcoming and scenario.publishing == "unsupported")
 
     def _call(self, name, function, *paths, changes=True):
         paths = [path.removeprefix(self._prefix) for path in paths]
@@ -284,6 +283,7 @@ class MountedDisk:
 
         self._call("copy", copy, source, target)
         self._call("delete if the same", delete, source)
+        return self._entry("", copied[0]).fingerprint if self._forthcoming else None
 
     def move(self, source, target, expected=None):
         if self._disk.bucket:

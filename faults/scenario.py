@@ -30,8 +30,10 @@ class Scenario:
     """The choices that stay the same for a whole run."""
 
     bucket: bool  # the inbox is in an object store, where a move is a copy and a delete
+    server: bool  # the disk is a server's, which has no mounts that drop
+    forthcoming: bool  # the filesystem says what it need not: a copy's fingerprint, or that it cannot publish
     layout: str
-    publishing: str
+    publishing: str  # how a file gets a shared name: by "rename", by "link" and unlink, or "unsupported"
     stable_inodes: bool
 
     in_place: bool
@@ -72,8 +74,11 @@ class Scenario:
         if deduplicate or habits & {"drop again", "lose the store"}:
             habits -= {"erase"}  # a content would belong to several items
         ready = random.choice(["immediately", "immediately", "quiet", "marker"])
+        faults = tuple(fault for fault in FAULTS if chance(0.7 if fault == "pause" else 0.4)) or ("kill",)
         return cls(
             bucket=bucket,
+            server="dropped mount" not in faults and chance(0.3),
+            forthcoming=chance(0.7),
             layout=random.choice(layouts),
             publishing=random.choice(["rename", "rename", "link", "link", "unsupported"]),
             stable_inodes=chance(0.6),
@@ -90,7 +95,7 @@ class Scenario:
             names=random.randint(1, 2),
             failure_rate=random.choice([0, 0.5, 0.9, 0.9]),
             habits=frozenset(habits),
-            faults=tuple(fault for fault in FAULTS if chance(0.7 if fault == "pause" else 0.4)) or ("kill",),
+            faults=faults,
             fault_count=random.choice([1, 2, 3, 5, 8]),
             fault_rate=random.choice([0.01, 0.03, 0.08]),
             aim=random.choice(["", "rename", "/failed/", "/done/", "/.jobflow/", "/.jobflow-", "commit"]),

@@ -152,8 +152,7 @@ class World:
         return sorted(self._contents[item_id].difference(*others))
 
     def mounted(self, disk, process, host):
-        options = {"publishing": self.scenario.publishing, "stable_inodes": self.scenario.stable_inodes}
-        return MountedDisk(disk, Gate(process, self), f"/host{host}", **options)
+        return MountedDisk(disk, Gate(process, self), f"/host{host}", self.scenario)
 
     def folder(self, process, host):
         scenario, prefix = self.scenario, f"/host{host}"

@@ -145,10 +145,10 @@ def test_many_open_files_block_nothing_and_leave_no_connections(server):
     server.put("a", LARGE[: 4 << 20])
     fs, folder = connect(server)
     with ExitStack() as stack:
-        files = [stack.enter_context(fs.open(f"{folder}/a")) for _ in range(8)]
-        assert [file.read(9) for file in files] == [LARGE[:9]] * 8
+        files = [stack.enter_context(fs.open(f"{folder}/a")) for _ in range(18)]
+        assert [file.read(9) for file in files] == [LARGE[:9]] * 18
         assert len(fs.list(folder)) == 1
-    wait_until(lambda: gc.collect() >= 0 and server.connections() <= 6, "spare connections to close")
+    wait_until(lambda: gc.collect() >= 0 and server.connections() <= 16, "spare connections to close")
     del fs, files
     wait_until(lambda: gc.collect() >= 0 and not server.connections(), "all connections to close")
 

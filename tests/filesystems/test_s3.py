@@ -2,6 +2,7 @@ import io
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from support.flows import nothing, problems
@@ -53,6 +54,18 @@ def test_an_upload_just_before_the_delete_is_kept(s3_server, fs, inbox):
     s3_server.relay.on_request = lambda data: data.startswith(b"DELETE ") and s3_server.put("a", b"new")
     fs.move(f"{inbox}/a", f"{inbox}/taken", fs.stat(f"{inbox}/a"))
     assert s3_server.files() == {"a": b"new", "taken": b"old"}
+
+
+@pytest.mark.parametrize("newer", [b"old", b"new"])
+def test_an_upload_since_the_last_read_is_kept(s3_server, fs, inbox, newer):
+    s3_server.put("a", b"old")
+    [entry] = fs.list(inbox)
+    fs.open(f"{inbox}/a").close()
+    time.sleep(1.05 * (newer == b"old"))  # S3's times are in whole seconds
+    s3_server.put("a", newer)
+    with suppress(FileChangedError):
+        fs.move(f"{inbox}/a", f"{inbox}/taken", entry)
+    assert s3_server.files() == ({"a": b"old", "taken": b"old"} if newer == b"old" else {"a": b"new"})
 
 
 def test_a_publish_that_was_cut_off_after_its_copy_is_finished(s3_server, fs, inbox):

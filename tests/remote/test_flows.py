@@ -1,5 +1,7 @@
 """Folders on real servers, through an engine and in real time."""
 
+import ftplib
+
 import anyio
 import pytest
 from support.flows import drop, eventually, filed_in, files_in, nothing, problems, states
@@ -191,3 +193,35 @@ async def test_keep_leaves_a_later_s3_upload_of_the_same_content_alone(s3_server
         await engine.drain()
         assert (await engine.items())[0].record.finalize_at is None
     assert users_files(s3_server) == {"done/a": b"same"}
+
+
+@pytest.mark.parametrize(("kind", "most"), [("s3", 11), ("ftp", 16)])
+async def test_each_further_file_costs_few_requests(request, monkeypatch, kind, most):
+    server, sent = request.getfixturevalue(f"{kind}_server"), []
+    if kind == "s3":
+        server.relay.on_request = lambda data: sent.append(data.partition(b"\r\n")[0].decode())
+    else:
+        send = ftplib.FTP.putcmd
+        monkeypatch.setattr(ftplib.FTP, "putcmd", lambda ftp, line: sent.append(line) or send(ftp, line))
+    job = Job("read", lambda item: len(item.file.read_bytes()), poller=folder_on(server, Quiet(0.01)))
+    async with engine_for(job) as engine:
+        for name in ("first.xml", "second.xml"):
+            server.put(name, b"<invoice/>")
+            await engine.drain()
+        [_, item] = await engine.items(state="done")
+        assert item.file.size == 10
+    its_own = [line for line in sent if line[0].isupper() and ("second" in line or item.id in line)]
+    unnamed = 2 if kind == "ftp" else 0  # a PASV for each download
+    assert 7 <= len(its_own) + unnamed <= most
+
+
+async def test_a_name_that_is_taken_in_done_is_not_replaced_and_erasure_spares_it(server):
+    server.put("done/a", b"theirs")
+    server.put("a", b"ours")
+    async with engine_for(Job("read", nothing, poller=folder_on(server))) as engine:
+        await engine.drain()
+        [item] = await engine.items()
+        assert users_files(server) == {"done/a": b"theirs", f"done/a.{item.id}": b"ours"}
+        assert await anyio.to_thread.run_sync(item.file.read_bytes) == b"ours"
+        await engine.erase(item)
+    assert users_files(server) == {"done/a": b"theirs"}

@@ -82,6 +82,10 @@ class Archive:
         self._is_probed = False
         #: Whether files get here by a copy, since no rename reaches it from the spool.
         self.copies = place.filesystem is not spool.filesystem
+        #: If not, a rename here may replace a file, so every name must hold its item's id.
+        self.publishes: bool = getattr(place.filesystem, "publishes", True)
+        #: The items whose names this engine has just committed, and has not begun to give.
+        self.untried: set[str] = set()
         #: Vouches for the mount: the archive's own marker, or the spool's if the two are on one mount.
         self.sentinel: MountSentinel = spool.sentinel
         self.needs_sweep = False

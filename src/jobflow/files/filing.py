@@ -20,10 +20,12 @@ from jobflow.files.spool import Spool, Unique, ref_of
 from jobflow.files.steps import Step, spread
 from jobflow.files.systems.streams import content_hash
 from jobflow.files.targets import targets
+from jobflow.files.transfer import Published
 from jobflow.files.verify import Verifier, is_written
 from jobflow.model import rules
 from jobflow.model.fileset import OUTPUT, FileRef, FileSet, FileState
 from jobflow.model.filestore import FileContext, LifetimesOf
+from jobflow.model.history import was_cut_short
 from jobflow.protocols.filesystem import Entry
 from jobflow.protocols.store import Note, Record, Transition
 from jobflow.runtime.ids import random_hex
@@ -71,7 +73,7 @@ class Filing:
     def _list(self, record: Record) -> FileSet | Record:
         """All that is in the item's folder. Or the item's next record, if it must start over instead."""
         files = FileSet.of(record)
-        present = self._spool.contents(files.unique, (ref.name for ref in files.refs))
+        present = self._present(record, files)
         if change := self._verifier.change(files, present, self._now):
             # It changed between the last look and the commit, which a stalled store can keep far apart.
             logger.info("A file of item %s changed after its last step", record.id)
@@ -94,12 +96,22 @@ class Filing:
         seen = tuple(ref if ref.role == "scrap" else _as_seen(ref, present.get(ref.name)) for ref in refs)
         return files._replace(refs=seen, dated=self._archive.folder_for(record))
 
+    def _present(self, record: Record, files: FileSet) -> dict[str, Entry]:
+        """On a server, only attempts add files to the folder. What a late one adds is left to the sweep."""
+        spool, ref = self._spool, files.refs[0] if files.refs else None
+        if ref and spool.filesystem.remote and _is_lone(record, files) and not was_cut_short(record):
+            if not spool.filesystem.renames:  # the copy is ours, so no sender can still be writing to it
+                return {ref.name: Entry(ref.name, "file", ref.size, fingerprint=ref.fingerprint)}
+            if inputs := self._verifier.look_at(files):
+                return inputs
+        return spool.contents(files.unique, (ref.name for ref in files.refs))
+
     def _plan(self, record: Record, files: FileSet, claims: Claims) -> Transition:
         archive, tag = self._archive, Unique.parse(files.unique).tag
         names = [ref.name for ref in files.refs if ref.modified is not None and ref.filed_as is None]
         plain = targets(files)
         chosen = {name: plain[name] for name in names}
-        if any(claims.is_moving(name, record) or self._is_taken(name) for name in chosen.values()):
+        if not all(self._may_have(name, record, files, claims) for name in chosen.values()):
             spare = targets(files, tag)
             chosen, notes = {name: spare[name] for name in names}, []
         else:
@@ -116,9 +128,17 @@ class Filing:
         files = self._made_ready(record, files)
         return Transition(rules.advanced(record, "planned", self._now, files), notes=notes)
 
-    def _is_taken(self, name: str) -> bool:
-        archive = self._archive
-        return any(n in self._chosen or archive.filesystem.stat(archive.path_of(n)) for n in spellings(name))
+    def _may_have(self, name: str, record: Record, files: FileSet, claims: Claims) -> bool:
+        archive, forms = self._archive, list(spellings(name))
+        if not archive.publishes or claims.is_moving(name, record) or not self._chosen.isdisjoint(forms):
+            return False
+        # A copy finds out by itself that its name is taken. That will do, unless more depends on the name.
+        is_at_stake = claims.holder(name) or self._may_be_withdrawn(record) or not _is_lone(record, files)
+        unknown = forms if archive.filesystem.renames or is_at_stake else forms[1:]
+        return not any(archive.filesystem.stat(archive.path_of(form)) for form in unknown)
+
+    def _may_be_withdrawn(self, record: Record) -> bool:
+        return self._archive.name == "failed" or self._lifetimes(record).files is not None
 
     def _write_reason(self, record: Record, files: FileSet, ref: FileRef, filed_as: str) -> FileRef:
         """It is written in the spool, and travels as the other files do."""
@@ -135,9 +155,8 @@ class Filing:
         What this changes must be committed before any file moves.
         """
         archive, spool = self._archive, self._spool
-        may_be_withdrawn = archive.name == "failed" or self._lifetimes(record).files is not None
         # Where a move is a copy, it is conditional on the version, which needs no digest.
-        hashes = may_be_withdrawn and archive.filesystem.renames
+        hashes = self._may_be_withdrawn(record) and archive.filesystem.renames
         if not (archive.copies or hashes or any(ref.draft for ref in files.refs)):
             return files
         folders, refs = list[str](), list(files.refs)
@@ -182,7 +201,8 @@ class Filing:
 
     async def _publish_all(self, records: Sequence[Record]) -> list[FileSet | Transition | Exception]:
         context, archive, spool = self._context, self._archive, self._spool
-        await context.run_sync(archive.make)
+        if not archive.untried.issuperset(record.id for record in records):  # or `plan` has just made it
+            await context.run_sync(archive.make)
         results = await spread(context, archive.filesystem, records, self._publish)
         await context.run_sync(self._sync_archive)
         filed, unemptied = [files for files in results if isinstance(files, FileSet)], {}
@@ -201,16 +221,16 @@ class Filing:
         archive = self._archive
         for folder in (parent(archive.place.path), *folders_of(archive.place.path, "")):
             self._touched[folder] = None
-        archive.filesystem.sync(self._touched)
-        archive.sentinel.require()
+        archive.sentinel.sync(archive.filesystem, self._touched)
 
     def _publish(self, record: Record) -> FileSet | Transition:
         """The files as they were filed. Or a change that must be committed first."""
-        planned = FileSet.of(record)
+        planned, is_untried = FileSet.of(record), record.id in self._archive.untried
+        self._archive.untried.discard(record.id)
         if (files := self._made_ready(record, planned)) != planned:
             return Transition(record._replace(files=files.encode()))
         try:
-            return self._move_all(files)
+            return self._move_all(record, files, is_untried=is_untried)
         except OSError as error:
             if error.errno != errno.EXDEV or any(ref.draft for ref in files.refs):
                 raise
@@ -218,7 +238,7 @@ class Filing:
         self._archive.copies = True
         return Transition(record._replace(files=self._made_ready(record, planned).encode()))
 
-    def _move_all(self, files: FileSet) -> FileSet:
+    def _move_all(self, record: Record, files: FileSet, *, is_untried: bool) -> FileSet:
         spool, tag = self._spool, Unique.parse(files.unique).tag
         if spent := [ref.name for ref in files.refs if ref.draft or ref.role == "scrap"]:
             for name in spent:
@@ -240,14 +260,15 @@ class Filing:
             if parent(ref.filed_as or ""):  # a file may have the name that the subfolder needs
                 names.append(fitted(leaf(names[-1]), f"-{digest(names[0])}"))
             # Once one file's name turns out to be taken, those after it keep its stem.
-            filed = self._move(files, ref, names, tag, prefers_tag=is_tagged and ref.role != "reason")
-            is_tagged |= filed.filed_as != names[0]
-            refs.append(filed)
+            prefers_tag = is_tagged and ref.role != "reason"
+            name, published = self._move(files, ref, names, prefers_tag=prefers_tag, is_untried=is_untried)
+            is_tagged |= name != names[0]
+            refs.append(self._as_filed(record, ref, name, published))
         return files._replace(refs=tuple(refs))
 
     def _move(
-        self, files: FileSet, ref: FileRef, names: Sequence[str], tag: str, *, prefers_tag: bool
-    ) -> FileRef:
+        self, files: FileSet, ref: FileRef, names: Sequence[str], *, prefers_tag: bool, is_untried: bool
+    ) -> tuple[str, Published | None]:
         """Give a file the first of the names that is free, or find the one that an earlier try gave it."""
         archive, (planned, *spares) = self._archive, dict.fromkeys(names)
         assert ref.filed_as is not None
@@ -262,14 +283,17 @@ class Filing:
         def given() -> list[str]:
             return [name for name in spares if archive.filesystem.stat(archive.path_of(name))]
 
-        for name in given() or (spares if prefers_tag and spares else [planned, *spares]):
-            own = tag in leaf(name)
+        begun = [] if is_untried else given()
+        for name in begun or (spares if prefers_tag and spares else [planned, *spares]):
+            own = Unique.parse(files.unique).tag in leaf(name)
             if archive.copies and not ref.draft:
                 if is_there():
                     raise OSError(errno.EXDEV, "It must be copied", source)
                 break
-            if transfer.publish(archive.filesystem, source, archive.place.path, name, is_own_name=own):
-                return self._as_filed(ref, name, is_ours=True)
+            if done := transfer.publish(
+                archive.filesystem, source, archive.place.path, name, is_own_name=own
+            ):
+                return name, done
             if not is_there():
                 break
             archive.sentinel.require()
@@ -279,15 +303,21 @@ class Filing:
         if ref.draft:
             archive.require_private(ref.draft)
         logger.info("%r was filed by an earlier try", planned)
-        return self._as_filed(ref, next(iter(archive.confirm(given)), planned), is_ours=False)
+        return next(iter(archive.confirm(given)), planned), None
 
-    def _as_filed(self, ref: FileRef, name: str, *, is_ours: bool) -> FileRef:
+    def _as_filed(self, record: Record, ref: FileRef, name: str, published: Published | None) -> FileRef:
         archive = self._archive
         self._touched |= dict.fromkeys(folders_of(archive.place.path, name))
         # A copy has a fingerprint of its own, and on some mounts a renamed file has too.
-        if ref.digest is not None or not archive.filesystem.renames:
+        if published and published.fingerprint and not self._may_be_withdrawn(record):
+            ref = ref._replace(fingerprint=published.fingerprint, modified=None)
+        elif ref.digest is not None or not archive.filesystem.renames:
             entry = archive.stat(path := archive.path_of(name))
-            if entry is not None and entry.size == ref.size and (is_ours or archive.holds(path, entry, ref)):
+            if (
+                entry is not None
+                and entry.size == ref.size
+                and (published or archive.holds(path, entry, ref))
+            ):
                 ref = _as_seen(ref, entry)
         return ref._replace(filed_as=name, draft=None)
 
@@ -309,6 +339,11 @@ class Filing:
             elif claims.holder(ref.filed_as) != record.id:
                 notes.append(claims.taken(ref.filed_as, record))
         return Transition(filed, notes=notes, deleted_notes=deleted)
+
+
+def _is_lone(record: Record, files: FileSet) -> bool:
+    """Whether it is done, and has one file and no more."""
+    return record.state == "done" and len(files.refs) == 1 == len(files.inputs)
 
 
 def _as_seen(ref: FileRef, entry: Entry | None) -> FileRef:

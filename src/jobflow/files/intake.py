@@ -77,12 +77,18 @@ class Intake:
             uniques = await spread(
                 context, spool.filesystem, takes, lambda take: spool.prepare(take.manifest)
             )
-            await self._check_token([unique for unique in uniques if isinstance(unique, str)])
+            prepared = {
+                u: take.manifest for u, take in zip(uniques, takes, strict=True) if isinstance(u, str)
+            }
+            batch = await context.run_sync(spool.write_batch, prepared)
+            await self._check_token([*prepared, batch] if batch else list(prepared))
             results = await spread(
                 context, spool.filesystem, list(zip(takes, uniques, strict=True)), self._move
             )
             await context.run_sync(self._finish, takes, uniques, results)
             await self._record([result for result in results if isinstance(result, _Arrival)])
+            if batch and not spool.needs_recovery:
+                await context.run_sync(spool.remove_batch, batch)
         return [result if isinstance(result, Exception) else None for result in results]
 
     def _move(self, prepared: tuple[Take, str | Exception]) -> _Arrival | None:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from jobflow.files.listing import remove_tree
 from jobflow.files.names import digest, leaf
 from jobflow.files.spool import (
+    BATCH,
     COPIED,
     ONE_FILE,
     WRITTEN,
@@ -63,7 +64,15 @@ def accounts_for(record: Record | None, unique: str) -> bool:
 
 async def find_orphans(spool: Spool, context: FileContext, *, take_all: bool) -> tuple[list[Orphan], int]:
     """The folders to adopt, and how many files of other stores are stranded. It deletes abandoned writes."""
+
+    def is_adoptable(owner: str) -> bool:
+        return take_all or is_same_store(owner, spool.owner) or is_gone(owner, spool.owner)
+
     names, orphans, stranded = await context.run_sync(spool.uniques), [], 0
+    if batches := [n for n in names if n.endswith(f"-{BATCH}") and is_adoptable(Unique.parse(n).owner)]:
+        for batch in batches:
+            await _unpack(spool, context, batch)
+        names = await context.run_sync(spool.uniques)
     for start in range(0, len(names), _PAGE):
         page = {name: Unique.parse(name) for name in names[start : start + _PAGE]}
         ours = {
@@ -88,12 +97,28 @@ async def find_orphans(spool: Spool, context: FileContext, *, take_all: bool) ->
                     logger.info("Dropping the files in %s, which were never committed", name)
                     await context.run_sync(remove_tree, spool.filesystem, spool.path_of(name))
                 continue
-            if name in ours or take_all or is_gone(unique.owner, spool.owner):
+            if is_adoptable(unique.owner):
                 is_unrecorded = name in ours and record is None and not unique.generation
                 orphans.append(Orphan(name, is_unrecorded, record is not None))
             else:
                 stranded += len(await context.run_sync(spool.contents, name))
     return orphans, stranded
+
+
+async def _unpack(spool: Spool, context: FileContext, batch: str) -> None:
+    """Give each take of a batch that has no record a manifest of its own, which makes it an orphan."""
+    takes = await context.run_sync(spool.read_batch, batch)
+    recorded = await context.store.get([Unique.parse(unique).item for unique in takes])
+
+    def unpack() -> None:
+        for unique, manifest in takes.items():
+            if Unique.parse(unique).item not in recorded:
+                logger.info("The take of %r was cut off", manifest.moves[0].source)
+                spool.make(unique)
+                spool.write_manifest(unique, manifest)
+        spool.remove_batch(batch)
+
+    await context.run_sync(unpack)
 
 
 async def _is_erased(context: FileContext, unique: Unique) -> bool:
@@ -166,8 +191,8 @@ def _is_first_try(orphan: Orphan, manifest: Manifest | None) -> bool:
 
 def _inputs(label: str, present: Mapping[str, Entry]) -> Iterator[Entry]:
     """Which files of a folder without a manifest were taken. The others were written beside them."""
-    if label[:1] == ONE_FILE:
-        yield from (entry for name, entry in present.items() if digest(name) == label[1:])
+    if label[:1] in (ONE_FILE, COPIED):
+        yield from (entry for name, entry in present.items() if label.endswith(digest(name)))
     elif present and not label:  # format 1 took one file, and it is older than what was made of it
         yield min(present.values(), key=lambda entry: entry.modified)
 
@@ -186,13 +211,13 @@ def gather(spool: Spool, adoption: Adoption) -> list[FileRef]:
     # only a prefix and stops nobody, so the later looks follow the files on their way.
     _close(spool, [*reversed(folders), *folders], unique, came)
 
-    def fetch(move: Move) -> bool:
+    def fetch(move: Move) -> Entry | None:
         if move.entry.name in came and spool.filesystem.renames:  # a copy may have left its source too
-            return True
-        if (came or is_untouched) and spool.is_at_source(move) and spool.move_in(unique, move):
-            return True
+            return move.entry
+        if (came or is_untouched) and spool.is_at_source(move) and (entry := spool.move_in(unique, move)):
+            return entry
         _close(spool, folders, unique, came)
-        return move.entry.name in came
+        return came.get(move.entry.name) and (spool.stat(unique, move.entry.name) or move.entry)
 
     refs = spool.fill(unique, manifest, fetch)
     # What else came is an output, or a marker whose file was filed before its record was lost.

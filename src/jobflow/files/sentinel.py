@@ -3,7 +3,7 @@
 import hashlib
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -14,6 +14,7 @@ from jobflow.files.systems import Place
 from jobflow.model.fileset import IN_SHARED_HOME, SHARED_HOME, TAKEN
 from jobflow.model.filestore import FileContext
 from jobflow.model.item import UNFINISHED
+from jobflow.protocols.filesystem import FileSystem
 from jobflow.protocols.store import Where
 from jobflow.runtime.ids import random_hex
 from jobflow.state.codec import Stored
@@ -52,6 +53,12 @@ class MountSentinel:
     def require(self) -> None:
         if not self.in_place():
             raise FolderUnavailableError(f"The folder {self.place.address!r} has gone, or lost its marker.")
+
+    def sync(self, filesystem: FileSystem, paths: Collection[str]) -> None:
+        """On a dropped mount there is nothing to sync, and no error. A server that is away says so itself."""
+        filesystem.sync(paths)
+        if not filesystem.remote:
+            self.require()
 
     def confirm(self, look: Callable[[], T]) -> T:
         """Repeat a look that found nothing, once the marker shows that the mount is there.

@@ -24,12 +24,14 @@ from jobflow.values.errors import FolderUnavailableError
 
 MANIFEST = f"{OURS}-manifest"
 DRAFT = f"{OURS}-draft-"
+_TAKES = f"{OURS}-manifests"
 _IN_MEMORY = "inmemory"
 _UNIQUE = re.compile(r"(\w{16})-(\w+)(?:-(\w+))?(?:\.(\d+))?")
 
 # The first letter of a label says how a folder was filled, for whoever finds it without a record.
 ONE_FILE = "n"  # by one rename. The digest of the input's name follows, so it needs no manifest
-COPIED = "v"  # by copies. A hash of their sources' versions follows, which is the item's key
+COPIED = "v"  # by copies. The item's key follows: a hash of their versions, and a lone file's name's digest
+BATCH = "b"  # it holds no files, only the manifests of lone copies that are under way
 LISTED = "m"  # by the renames that its manifest lists
 WRITTEN = "w"  # by writing. The manifest comes last, so without one the files are not whole
 
@@ -96,9 +98,14 @@ class Manifest(NamedTuple):
     earlier: Sequence[str] = ()  # the folders of the tries at this take that were cut off, oldest first
     lacks: Sequence[str] = ()  # the markers and companions that these files were given up on without
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a folder's label can say all that it does."""
+        return len(self.moves) == 1 and not (self.earlier or self.lacks)
+
     @classmethod
-    def decode(cls, text: str) -> "Manifest":
-        moves, *rest = json.loads(text)
+    def decode(cls, fields: Sequence[Any]) -> "Manifest":
+        moves, *rest = fields
         return cls([Move(source, Entry(*entry), role) for source, entry, role in moves], *rest)
 
 
@@ -145,19 +152,36 @@ class Spool:
 
     def prepare(self, manifest: Manifest, label: str = "") -> str:
         """Make the folder for a take. An engine that takes over removes it, and so stops a late take."""
-        label = label or self._label_for(manifest)
-        unique = self.make_new(label)
-        if label[0] != ONE_FILE:
+        unique = self.make_new(label or self._label_for(manifest))
+        if not manifest.is_plain:
             self.write_manifest(unique, manifest)
         return unique
 
+    def write_batch(self, takes: Mapping[str, Manifest]) -> str | None:
+        """Show prepared folders that are only prefixes, and would leave no trace for a successor to find."""
+        unseen = {} if self.filesystem.renames else {u: each for u, each in takes.items() if each.is_plain}
+        if not unseen:
+            return None
+        write_text(self.filesystem, self.path_of(batch := self.make_new(BATCH), _TAKES), to_json(unseen))
+        return batch
+
+    def read_batch(self, batch: str) -> dict[str, Manifest]:
+        with suppress(ValueError):  # cut off while it was written, so nothing was moved on its word
+            takes = json.loads(read_text(self.filesystem, self.path_of(batch, _TAKES)) or "")
+            return {unique: Manifest.decode(fields) for unique, fields in takes.items()}
+        return {}
+
+    def remove_batch(self, batch: str) -> None:
+        self.filesystem.remove(self.path_of(batch, _TAKES))
+        self.filesystem.remove_folder(self.path_of(batch))
+
     def _label_for(self, manifest: Manifest) -> str:
         moves = manifest.moves
+        name = digest(moves[0].entry.name) if len(moves) == 1 else ""
         if not self.filesystem.renames:
             versions = [(move.entry.name, move.entry.fingerprint, move.entry.modified) for move in moves]
-            return COPIED + hashlib.sha256(to_json(versions).encode()).hexdigest()[:24]
-        is_plain = len(moves) == 1 and not (manifest.earlier or manifest.lacks)
-        return ONE_FILE + digest(moves[0].entry.name) if is_plain else LISTED
+            return COPIED + hashlib.sha256(to_json(versions).encode()).hexdigest()[:24] + name
+        return ONE_FILE + name if manifest.is_plain else LISTED
 
     def take(self, unique: str, manifest: Manifest) -> list[FileRef]:
         """Move files into their prepared folder. Several are taken only if all are as they were seen."""
@@ -165,7 +189,7 @@ class Spool:
             raise FileChangedError("It changed just before it was taken.")
         return self.fill(unique, manifest, lambda move: self.move_in(unique, move))
 
-    def fill(self, unique: str, manifest: Manifest, fetch: Callable[[Move], bool]) -> list[FileRef]:
+    def fill(self, unique: str, manifest: Manifest, fetch: Callable[[Move], Entry | None]) -> list[FileRef]:
         """Fetch each file of a manifest, and give those that came."""
         refusal, refs, follows_its_file = None, [], True
         for is_marker, moves in groupby(manifest.moves, lambda move: move.role == "marker"):
@@ -174,8 +198,8 @@ class Spool:
             follows_its_file = False
             for move in moves:
                 try:
-                    if fetch(move):
-                        refs.append(self._taken(unique, move))
+                    if entry := fetch(move):
+                        refs.append(ref_of(entry, move.role))
                         follows_its_file = True
                 except OSError as error:
                     is_outage = isinstance(error, TimeoutError | ConnectionError)
@@ -186,27 +210,27 @@ class Spool:
             raise refusal
         return refs
 
-    def _taken(self, unique: str, move: Move) -> FileRef:
-        """A rename keeps the fingerprint that passed readiness, so a change since then will be noticed."""
-        copy = None if self.filesystem.renames else self.stat(unique, move.entry.name)
-        return ref_of(copy or move.entry, move.role)
-
     def is_at_source(self, move: Move) -> bool:
         path, seen = join(self.root.path, move.source), (move.entry.fingerprint, move.entry.modified)
         entry = self.sentinel.confirm(lambda: self.filesystem.stat(path)) if move.source else None
         return entry is not None and (entry.fingerprint, entry.modified) == seen
 
-    def move_in(self, unique: str, move: Move) -> bool:
-        """False if the source has gone or changed, or the folder was removed."""
+    def move_in(self, unique: str, move: Move) -> Entry | None:
+        """The file as it is to be here. None if the source has gone or changed, or the folder was removed."""
         source, name = join(self.root.path, move.source), move.entry.name
 
-        def attempt() -> bool:
+        def attempt() -> Entry | None:
             try:
                 make_folders(self.filesystem, self.path_of(unique), parent(name))
-                self.filesystem.move(source, self.path_of(unique, name), move.entry)
+                copied = self.filesystem.move(source, self.path_of(unique, name), move.entry)
             except (FileNotFoundError, FileChangedError):
-                return False
-            return True
+                return None
+            # A rename keeps the fingerprint that passed readiness, so a change since then will be noticed.
+            if self.filesystem.renames:
+                return move.entry
+            return (
+                move.entry._replace(fingerprint=copied) if copied else self.stat(unique, name) or move.entry
+            )
 
         return self.sentinel.confirm(attempt)
 
@@ -225,7 +249,7 @@ class Spool:
     def manifest(self, unique: str) -> Manifest | None:
         text = self.sentinel.confirm(lambda: read_text(self.filesystem, self.path_of(unique, MANIFEST)))
         try:
-            return Manifest.decode(text) if text else None
+            return Manifest.decode(json.loads(text)) if text else None
         except ValueError:  # cut off while it was written, so nothing was moved on its word
             return None
 
@@ -235,8 +259,7 @@ class Spool:
         for unique, files in names.items():
             for name in files:
                 paths |= dict.fromkeys([self.path_of(unique, name), *folders_of(self.path_of(unique), name)])
-        self.filesystem.sync(paths)
-        self.sentinel.require()  # on a dropped mount there was nothing to sync
+        self.sentinel.sync(self.filesystem, paths)
 
     def uniques(self) -> list[str]:
         """Oldest first, whoever owns them."""
@@ -269,6 +292,8 @@ class Spool:
         entries = self._everything_in(unique)
         if users_files(entries):
             return False
+        if not (entries or self.filesystem.renames):  # it was only a prefix
+            return True
         for entry in reversed(entries):  # what is inside a folder comes after it
             remove = self.filesystem.remove_folder if entry.kind == "folder" else self.filesystem.remove
             remove(self.path_of(unique, entry.name))

@@ -13,7 +13,7 @@ from jobflow.values.errors import FolderUnavailableError, StoreUnavailableError
 T = TypeVar("T")
 R = TypeVar("R")
 
-_IN_FLIGHT = 6
+_IN_FLIGHT = 8
 
 #: What a step made of one record: the change to commit, the error that stopped it, or None if it must wait.
 Step: TypeAlias = Transition | Exception | None

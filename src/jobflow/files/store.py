@@ -139,6 +139,8 @@ class FileStore:
             except (OSError, ConfigError) as error:
                 steps = [error] * len(batch)
             stored = await commit_steps(self._context, steps)
+            if state == FileState.FILING:
+                archive.untried.update(each.id for each in stored if isinstance(each, Record) and each.ended)
             results.update(zip((record.id for record in batch), stored, strict=True))
         for archive in self._archives.values():
             if archive.needs_sweep:

@@ -15,7 +15,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 from jobflow.files.listing import make_folders, remove_tree, same_content
 from jobflow.files.names import OURS, digest, fitted, folders_of, join, leaf, parent
@@ -24,6 +24,12 @@ from jobflow.protocols.filesystem import Entry, FileChangedError, FileSystem
 logger = logging.getLogger(__name__)
 
 PARTIAL = f"{OURS}-partial"
+
+
+class Published(NamedTuple):
+    """A file has its shared name."""
+
+    fingerprint: str | None = None  # if it was copied there, and the server has said
 
 
 class _Hashing(io.RawIOBase):
@@ -71,40 +77,42 @@ def discarded_on_error(filesystem: FileSystem, folders: Sequence[str]) -> Iterat
         raise
 
 
-def publish(filesystem: FileSystem, source: str, folder: str, name: str, *, is_own_name: bool) -> bool:
-    """Move a file to a name below a folder. False if the name cannot be had, or the source has gone.
+def publish(
+    filesystem: FileSystem, source: str, folder: str, name: str, *, is_own_name: bool
+) -> Published | None:
+    """Move a file to a name below a folder. None if the name cannot be had, or the source has gone.
 
     `is_own_name` says that no other file would ever be given that name.
     """
     target = join(folder, name)
     try:
         try:
-            _publish(filesystem, source, target, is_own_name)
+            return Published(_publish(filesystem, source, target, is_own_name))
         except FileNotFoundError:
             if not parent(name) or filesystem.stat(source) is None:
-                return False
+                return None
             make_folders(filesystem, folder, parent(name))
-            _publish(filesystem, source, target, is_own_name)
+            return Published(_publish(filesystem, source, target, is_own_name))
     except FileExistsError:
         if not _is_second_name(filesystem, source, target, is_own_name):
-            return False
+            return None
         logger.info("Finishing the move to %r, which was cut off halfway", name)
         filesystem.sync([parent(target)])
         filesystem.remove(source)
+        return Published()
     except (FileNotFoundError, NotADirectoryError, io.UnsupportedOperation):
-        return False
-    return True
+        return None
 
 
-def _publish(filesystem: FileSystem, source: str, target: str, is_own_name: bool) -> None:
+def _publish(filesystem: FileSystem, source: str, target: str, is_own_name: bool) -> str | None:
     try:
-        filesystem.publish(source, target)
+        return filesystem.publish(source, target)
     except io.UnsupportedOperation:
         if not is_own_name:
             raise
         if filesystem.stat(target) is not None:
             raise FileExistsError(errno.EEXIST, "The name is taken", target) from None
-        filesystem.move(source, target)
+        return filesystem.move(source, target)
 
 
 def _is_second_name(filesystem: FileSystem, source: str, target: str, is_own_name: bool) -> bool:

@@ -32,7 +32,7 @@ class Verifier:
         files = FileSet.of(record)
         if not files.unique:
             return FileCheck("superseded", files, "it was found with done=None, and its file is taken anew")
-        entries = self._look_at(files)
+        entries = self.look_at(files)
         if record.failed_in is not None:  # an `on_error` job is told of a missing or changed file too
             return FileCheck("intact", files)
         if not (files.inputs or files.home):
@@ -49,7 +49,7 @@ class Verifier:
     def before_commit(self, record: Record, now: float) -> FileCheck:
         files = FileSet.of(record)
         # A file that is gone was moved on by its handler, which is the handler's right.
-        change = self.change(files, self._look_at(files), now)
+        change = self.change(files, self.look_at(files), now)
         if change is None or record.failed_in is not None:
             return FileCheck("intact", files)
         if is_written(files):
@@ -61,7 +61,7 @@ class Verifier:
         )
         return FileCheck("unusable", files, reason)
 
-    def _look_at(self, files: FileSet) -> dict[str, Entry]:
+    def look_at(self, files: FileSet) -> dict[str, Entry]:
         entries = (self._spool.stat(files.unique, ref.name) for ref in files.inputs)
         return {entry.name: entry for entry in entries if entry is not None and entry.kind == "file"}
 

@@ -233,8 +233,8 @@ class Withdrawal:
     def _sync(self, paths: Sequence[str]) -> None:
         archive = self._archive
         below = (path.removeprefix(archive.path_of("")) for path in paths)
-        archive.filesystem.sync({f: None for name in below for f in folders_of(archive.place.path, name)})
-        archive.sentinel.require()
+        folders = {folder: None for name in below for folder in folders_of(archive.place.path, name)}
+        archive.sentinel.sync(archive.filesystem, folders)
 
     def _source(self, ref: FileRef) -> tuple[str, Entry | None]:
         """The path of a withdrawn file, and its entry unless it has moved on."""

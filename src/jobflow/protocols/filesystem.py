@@ -82,19 +82,22 @@ class FileSystem(Protocol):
     def make_folder(self, folder: str) -> None:
         """Make a folder, unless it is there. Its parent must exist, so a dropped mount is never rebuilt."""
 
-    def move(self, source: str, target: str, expected: Entry | None = None) -> None:
+    def move(self, source: str, target: str, expected: Entry | None = None) -> str | None:
         """Move a file to a private name, in a folder that exists.
 
         A rename never falls back to copying: across devices it raises `OSError` with `EXDEV`. A copy and
         its delete apply only to the `expected` version: if another is found before the copy, this raises
         `FileChangedError`; if after, the newer one stays where it is. A later upload of the same content is
         another version, where `modified` shows it. No partial target is ever visible.
+
+        A copy may return its new fingerprint, which saves a `stat`.
         """
 
-    def publish(self, source: str, target: str) -> None:
+    def publish(self, source: str, target: str) -> str | None:
         """`move` to a shared name, or raise `FileExistsError` and replace nothing.
 
-        Raises `io.UnsupportedOperation` where the filesystem has no such call.
+        Raises `io.UnsupportedOperation` where the filesystem has no such call. One that never has it may say
+        so beforehand, with an attribute `publishes = False`.
         """
 
     def remove(self, path: str, expected: Entry | None = None) -> None:

@@ -25,7 +25,7 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 #: Each job has threads of its own, so that a stalled server or query delays no other job.
-THREADS_PER_JOB = 8
+THREADS_PER_JOB = 16
 
 
 class _JobThreads:

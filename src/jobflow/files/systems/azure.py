@@ -21,6 +21,7 @@ T = TypeVar("T")
 _MARK = "jobflow_source"
 #: The client would wait a quarter of a minute to try again, and the next poll does so anyway.
 _ONCE = {"retry_total": 0}
+_FIRST_READ = 1 << 18
 
 
 class AzureFileSystem(ObjectStore):
@@ -48,6 +49,26 @@ class AzureFileSystem(ObjectStore):
         entry, is_whole = _entry(posixpath.basename(path), blob), blob.copy.status in (None, "success")
         return Version(entry, blob.etag, blob.metadata.get(_MARK) if is_whole else None, blob)
 
+    def _begin_download(self, path: str) -> tuple[Version, Download]:
+        """The answer does not say the blob's tier, so it is not remembered for a copy."""
+
+        async def begin() -> tuple[Any, bytes] | None:
+            try:
+                download = await self._blob(path).download_blob(0, _FIRST_READ, decompress=False, **_ONCE)
+            except HttpResponseError as error:
+                if error.status_code != 416:
+                    raise
+                return None  # an empty blob has no range
+            return download.properties, await download.readall()
+
+        if (begun := self._request(path, begin)) is None:
+            return super()._begin_download(path)
+        blob, start = begun
+        blob.size = int(blob.content_range.rpartition("/")[2])  # it was that of the range
+        version = Version(_entry(posixpath.basename(path), blob), blob.etag, None, blob)
+        first, rest = io.BytesIO(start), self._download(path, version, len(start))
+        return version, Download(lambda count: first.read(count) or rest.read(count), rest.close)
+
     def _download(self, path: str, version: Version, offset: int) -> Download:
         blob = self._blob(path)
 
@@ -67,7 +88,7 @@ class AzureFileSystem(ObjectStore):
             self._call(path, "stage_block", block_id=blocks[-1], data=part)
         self._call(path, "commit_block_list", block_list=blocks)
 
-    def _copy(self, source: str, target: str, version: Version, mark: str | None) -> None:
+    def _copy(self, source: str, target: str, version: Version, mark: str | None) -> str | None:
         facts = version.facts
         options = {"source_etag": version.tag, "source_match_condition": MatchConditions.IfNotModified}
         if mark:
@@ -80,9 +101,12 @@ class AzureFileSystem(ObjectStore):
         if facts.tag_count:
             options["tags"] = self._call(source, "get_blob_tags")
         answer = self._call(target, "start_copy_from_url", source_url=self._blob(source).url, **options)
-        if answer["copy_status"] != "success" and (status := self._ending_of_copy(target)) != "success":
+        if answer["copy_status"] == "success":
+            return _fingerprint(version.entry.size, answer["etag"])
+        if (status := self._ending_of_copy(target)) != "success":
             self.remove(target)
             raise changed(source) if status == "failed" else OSError(f"The copy of {source!r} is {status}")
+        return None
 
     def _ending_of_copy(self, target: str) -> str:
         """Or "pending", if it has stopped getting further."""
@@ -132,5 +156,9 @@ def _if(tag: str) -> dict[str, Any]:
 def _entry(name: str, blob: Any) -> Entry:
     if (blob.metadata or {}).get("hdi_isfolder"):
         return Entry(name, "folder")
-    tag = blob.etag.strip('"')  # a listing leaves the quotes out
-    return Entry(name, "file", blob.size, blob.last_modified.timestamp(), f'{blob.size}-"{tag}"')
+    return Entry(name, "file", blob.size, blob.last_modified.timestamp(), _fingerprint(blob.size, blob.etag))
+
+
+def _fingerprint(size: int, etag: str) -> str:
+    tag = etag.strip('"')  # a listing leaves the quotes out
+    return f'{size}-"{tag}"'

@@ -71,7 +71,8 @@ def _place(host: str, path: str, options: dict[str, Any]) -> Place:
             ftp.close()
             raise
 
-    return Place(PooledFileSystem(connect, origin, Guard(origin, options), timeout), path, origin)
+    filesystem = PooledFileSystem(connect, origin, Guard(origin, options), timeout, publishes=False)
+    return Place(filesystem, path, origin)
 
 
 def _context_maker(options: dict[str, Any], *, tls: bool) -> Callable[[], ssl.SSLContext]:

@@ -12,6 +12,7 @@ import itertools
 import posixpath
 import threading
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -27,6 +28,7 @@ T = TypeVar("T")
 UPLOAD_PART = 8 << 20
 
 _SLOWEST_UPLOAD = 64 << 10  # bytes a second
+_REMEMBERED = 500
 
 
 class Version(NamedTuple):
@@ -43,6 +45,8 @@ class ObjectStore(ABC):
 
     remote = True
     renames = False
+    #: Whether a second upload of the same content has the same tag.
+    _tags_repeat = False
 
     def __init__(self, make: Callable[[], Any], guard: Guard, timeout: float) -> None:
         self._make = functools.cache(make)
@@ -50,6 +54,8 @@ class ObjectStore(ABC):
         self._guard = guard
         self._timeout = timeout
         self._honours_conditions: bool | None = None
+        #: By path. A copy needs its source's version, and may use an old one, since that is its condition.
+        self._last_seen = OrderedDict[str, Version]()
 
     # Each of these raises `FileChangedError` if a condition fails, and `FileNotFoundError` for a missing key.
 
@@ -59,6 +65,11 @@ class ObjectStore(ABC):
 
     @abstractmethod
     def _describe(self, path: str) -> Version: ...
+
+    def _begin_download(self, path: str) -> tuple[Version, Download]:
+        """A store whose first answer describes the object too saves a request here."""
+        version = self._existing(path)
+        return version, self._download(path, version, 0)
 
     @abstractmethod
     def _download(self, path: str, version: Version, offset: int) -> Download: ...
@@ -70,8 +81,8 @@ class ObjectStore(ABC):
     def _upload_parts(self, path: str, parts: Iterator[bytes]) -> None: ...
 
     @abstractmethod
-    def _copy(self, source: str, target: str, version: Version, mark: str | None) -> None:
-        """With a `mark`, which the copy is to carry, it must replace nothing."""
+    def _copy(self, source: str, target: str, version: Version, mark: str | None) -> str | None:
+        """With a `mark`, which the copy is to carry, it must replace nothing. May give its fingerprint."""
 
     @abstractmethod
     def _delete(self, path: str, tag: str | None) -> None: ...
@@ -93,10 +104,15 @@ class ObjectStore(ABC):
         return Entry(posixpath.basename(path), "folder") if has_keys or is_bucket else None
 
     def open(self, path: str) -> BinaryIO:
-        version = self._existing(path)
-        return reader(functools.partial(self._download, path, version), version.entry.size)
+        version, first = self._begin_download(path)
+        unread = [first]
+        return reader(
+            lambda offset: unread.pop() if unread else self._download(path, version, offset),
+            version.entry.size,
+        )
 
     def write(self, path: str, content: BinaryIO) -> None:
+        self._last_seen.pop(path, None)
         parts = _parts(content)
         first = next(parts, b"")
         if len(first) < UPLOAD_PART:
@@ -107,35 +123,40 @@ class ObjectStore(ABC):
     def make_folder(self, folder: str) -> None:  # noqa: B027
         """A folder is there as soon as a key is in it."""
 
-    def move(self, source: str, target: str, expected: Entry | None = None) -> None:
-        version = self._existing(source)
+    def move(self, source: str, target: str, expected: Entry | None = None) -> str | None:
+        version = self._last_seen.pop(source, None)
+        if not (version and expected and _is_expected(version, expected)):
+            version = self._existing(source)
         if not _is_expected(version, expected):
             raise changed(source)
-        self._copy(source, target, version, None)
-        # Looking again, since S3's tag is the same for a second upload of the same content.
-        now = self._version(source)
+        self._last_seen.pop(target, None)
+        fingerprint = self._copy(source, target, version, None)
+        now = self._version(source) if self._tags_repeat else version
         if now and now.tag == version.tag and now.entry == version.entry:
             self._delete_version(source, version)
         elif now and now.tag != version.tag and now.tag == self._existing(target).tag:
             self.remove(target)  # some look-alikes ignore the condition, and copy what is there by then
             raise changed(source)
+        return fingerprint
 
-    def publish(self, source: str, target: str) -> None:
-        version = self._existing(source)
+    def publish(self, source: str, target: str) -> str | None:
+        version, fingerprint = self._last_seen.pop(source, None) or self._existing(source), None
         # The mark lets a repeat know its own copy, if the first try was cut off before its delete.
         mark = hashlib.sha256(f"{source}\0{version.tag}\0{version.entry.modified}".encode()).hexdigest()
         there = self._version(target)  # some look-alikes ignore the condition
         if there is None:
             try:
-                self._copy(source, target, version, mark)
+                fingerprint = self._copy(source, target, version, mark)
             except FileChangedError:  # no store says which of the two conditions failed
                 if (there := self._version(target)) is None:
                     raise
         if there and there.mark != mark:
             raise os_error(errno.EEXIST, target)
         self._delete_version(source, version)
+        return fingerprint
 
     def remove(self, path: str, expected: Entry | None = None) -> None:
+        self._last_seen.pop(path, None)
         if expected is None:
             with suppress(FileNotFoundError):
                 self._delete(path, None)
@@ -177,6 +198,7 @@ class ObjectStore(ABC):
         return False
 
     def _delete_version(self, path: str, version: Version) -> None:
+        self._last_seen.pop(path, None)
         try:
             with suppress(FileChangedError, FileNotFoundError):
                 self._delete(path, version.tag)
@@ -190,10 +212,17 @@ class ObjectStore(ABC):
         raise os_error(errno.ENOENT, path)
 
     def _version(self, path: str) -> Version | None:
+        self._last_seen.pop(path, None)
         try:
-            return self._describe(path)
+            return self._remembered(path, self._describe(path))
         except FileNotFoundError:
             return None
+
+    def _remembered(self, path: str, version: Version) -> Version:
+        self._last_seen[path] = version
+        if len(self._last_seen) > _REMEMBERED:
+            self._last_seen.popitem(last=False)
+        return version
 
     def _fs(self) -> Any:
         with self._making:

@@ -21,8 +21,8 @@ from jobflow.protocols.filesystem import Entry
 T = TypeVar("T")
 
 # Servers limit the connections of one client, and OpenSSH drops logins past ten at once.
-_MOST_CALLS = 6
-_MOST_IDLE = 6
+_MOST_CALLS = 8
+_MOST_IDLE = 16
 #: A connection that has answered within these seconds is not tested before a change.
 _FRESH = 0.05
 #: The seconds for which no more connections are asked of a server that has refused one.
@@ -56,8 +56,15 @@ class PooledFileSystem:
     renames = True
 
     def __init__(
-        self, connect: Callable[[], ServerSession], origin: str, guard: Guard, timeout: float
+        self,
+        connect: Callable[[], ServerSession],
+        origin: str,
+        guard: Guard,
+        timeout: float,
+        *,
+        publishes: bool = True,
     ) -> None:
+        self.publishes = publishes
         self._connect = connect
         self._origin = origin
         self._guard = guard

@@ -5,14 +5,14 @@ import io
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, BinaryIO
+from typing import Any
 from urllib.parse import urlencode
 
 from jobflow.files.systems.failures import Guard, changed, os_error
 from jobflow.files.systems.objects import ObjectStore, Version, bucket_and_key, prefix_of
 from jobflow.files.systems.options import Url, check_names, server_of, take_timeout
 from jobflow.files.systems.place import Place
-from jobflow.files.systems.streams import Download, reader
+from jobflow.files.systems.streams import Download
 from jobflow.protocols.filesystem import Entry
 from jobflow.values.errors import ConfigError
 
@@ -77,6 +77,8 @@ def _place(make: Callable[[], Any], path: str, options: Mapping[str, Any], timeo
 class S3FileSystem(ObjectStore):
     """Paths are `bucket/key`."""
 
+    _tags_repeat = True
+
     def _entries(self, folder: str, page: int | None = None) -> Iterator[Entry]:
         prefix = prefix_of(folder)
         query: dict[str, Any] = {"Prefix": prefix, "Delimiter": "/"} | ({"MaxKeys": page} if page else {})
@@ -93,14 +95,9 @@ class S3FileSystem(ObjectStore):
     def _describe(self, path: str) -> Version:
         return _version(path, self._request("head_object", path))
 
-    def open(self, path: str) -> BinaryIO:
-        """The first answer describes the object too, which saves a request."""
-        unread = [first := self._request("get_object", path)]
-        version = _version(path, first)
-        return reader(
-            lambda offset: self._body(unread.pop()) if unread else self._download(path, version, offset),
-            version.entry.size,
-        )
+    def _begin_download(self, path: str) -> tuple[Version, Download]:
+        answer = self._request("get_object", path)
+        return self._remembered(path, _version(path, {**answer, "Body": None})), self._body(answer)
 
     def _download(self, path: str, version: Version, offset: int) -> Download:
         return self._body(self._request("get_object", path, Range=f"bytes={offset}-", IfMatch=version.tag))
@@ -117,7 +114,7 @@ class S3FileSystem(ObjectStore):
     def _upload_parts(self, path: str, parts: Iterator[bytes]) -> None:
         self._in_parts(path, "upload_part", ({"Body": part} for part in parts), headers={}, condition={})
 
-    def _copy(self, source: str, target: str, version: Version, mark: str | None) -> None:
+    def _copy(self, source: str, target: str, version: Version, mark: str | None) -> str | None:
         size, head = version.entry.size, version.facts
         origin = {"CopySource": _address(source), "CopySourceIfMatch": version.tag}
         condition = {"IfNoneMatch": "*"} if mark else {}
@@ -130,10 +127,10 @@ class S3FileSystem(ObjectStore):
         headers = {name: head[name] for name in kept if name in head and name not in chosen}
         headers["Metadata"] = head["Metadata"] | ({_MARK: mark} if mark else {})
         if size <= COPY_PART:
-            self._request(
+            answer = self._request(
                 "copy_object", target, **origin, MetadataDirective="REPLACE", **headers, **condition
             )
-            return
+            return answer.get("CopyObjectResult", {}).get("ETag", "").strip('"') or None
         with suppress(io.UnsupportedOperation):  # only a copy in one request brings them along
             if tags := self._request("get_object_tagging", source).get("TagSet"):
                 headers["Tagging"] = urlencode({tag["Key"]: tag["Value"] for tag in tags})
@@ -141,6 +138,7 @@ class S3FileSystem(ObjectStore):
         spans = (f"bytes={start}-{min(start + step, size) - 1}" for start in range(0, size, step))
         parts = (origin | {"CopySourceRange": span} for span in spans)
         self._in_parts(target, "upload_part_copy", parts, headers=headers, condition=condition)
+        return None
 
     def _in_parts(
         self, path: str, method: str, parts: Iterable[Answer], *, headers: Answer, condition: Answer

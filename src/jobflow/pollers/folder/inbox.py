@@ -33,7 +33,7 @@ from jobflow.values.times import format_duration
 logger = logging.getLogger(__name__)
 
 #: Items taken before they are recorded, so that the first of a large backlog starts soon.
-CHUNK, REMOTE_CHUNK = 250, 30
+CHUNK, REMOTE_CHUNK = 250, 64
 #: A listing of more entries than this is reused while it has files to give, for this many seconds an entry.
 LARGE_LISTING, LISTING_LIFE = 1000, 0.001
 #: The seconds, for each entry of a large listing, before a folder with nothing to take is listed again.
