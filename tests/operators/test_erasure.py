@@ -20,6 +20,7 @@ from jobflow import (
     StateError,
 )
 from jobflow.pollers import Folder, Immediately
+from jobflow.stores import SQLiteStore
 
 NOW = {"ready": Immediately()}
 
@@ -49,6 +50,25 @@ async def test_an_item_goes_with_its_parts_and_all_their_files(store, inbox, end
     drop(inbox, "again", "secret\nlines")
     async with Engine(jobs, store=store) as engine:
         assert ((await engine.drain()).problems, await engine.count()) == ([], 3)
+
+
+async def test_it_does_not_claim_to_have_erased_an_item_that_was_pruned_meanwhile(inbox):
+    class PrunesFirst(SQLiteStore):
+        doomed = ()
+
+        async def write_notes(self, changes, now):
+            await self.delete(self.doomed)
+            return await super().write_notes(changes, now)
+
+    drop(inbox, "secret")
+    store = PrunesFirst(":memory:")
+    await Engine([Job("read", nothing, poller=Folder(inbox, **NOW))], store=store).drain()
+    async with Client(store) as client:
+        [item] = await client.items()
+        store.doomed = [item.record]
+        with pytest.raises(NotFoundError, match="pruned just before it could be erased"):
+            await client.erase(item)
+    assert list(filed_in(inbox)) == ["done/secret"]
 
 
 async def test_nothing_of_it_stays_in_the_file_of_a_sqlite_store(tmp_path, inbox):

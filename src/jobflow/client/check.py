@@ -1,6 +1,6 @@
 """Finding faults in a set of jobs without running anything."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, product
 
@@ -147,11 +147,15 @@ def overlaps(views: Mapping[str, FolderView]) -> Iterator[Fault]:
 
 def _folder_loops(views: Mapping[str, FolderView]) -> Iterator[Fault]:
     # A recursive folder skips the outputs below it, so only an output that is itself an inbox feeds it.
+    watchers = defaultdict(list)
+    for job, view in views.items():
+        watchers[view.root].append(job)
     feeds = {
         job: [
             other
-            for other, inbox in views.items()
-            if inbox.root in view.outputs and inbox.patterns.common_name(view.patterns) is not None
+            for output in view.outputs
+            for other in watchers.get(output, ())
+            if views[other].patterns.common_name(view.patterns) is not None
         ]
         for job, view in views.items()
     }

@@ -18,7 +18,7 @@ from jobflow.model.filestore import Lifetimes
 from jobflow.model.item import Item
 from jobflow.protocols.store import Record, Where
 from jobflow.state.scopes import CONTENTS, ERASED, ERASING, Action, Trace
-from jobflow.values.errors import ConfigError, FolderUnavailableError
+from jobflow.values.errors import ConfigError, FolderUnavailableError, NotFoundError
 
 _BEYOND_REACH = (
     "copies that were delivered, or that handlers and people made",
@@ -57,12 +57,15 @@ async def erase(session: Session, item: str | Item, by: str | None, reason: str 
     trace = Trace(record.job, session.clock.time(), by, reason)
     await ERASING.put(session.store, record.id, trace, trace.at)
     try:
-        return Erasure(await carry_out(session, record.id, trace), [*left, *_BEYOND_REACH])
+        erased = await carry_out(session, record.id, trace)
     except (OSError, ConfigError) as error:
         raise FolderUnavailableError(
             f"The data of item {record.id} is erased, and its files cannot be deleted from here. "
             f"An engine that can reach them will finish. {error}"
         ) from error
+    if not await ERASED.read(session.store, [record.id]):
+        raise NotFoundError(f"Item {record.id} was pruned just before it could be erased. Its files stay.")
+    return Erasure(erased, [*left, *_BEYOND_REACH])
 
 
 async def _family(session: Session, item_id: str) -> list[Record]:

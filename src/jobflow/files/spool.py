@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import groupby
 from typing import Any, BinaryIO, NamedTuple
 
@@ -44,11 +45,12 @@ class Unique(NamedTuple):
     label: str = ""  # format 1 had none
     generation: int = 0  # one more each time that a retry brings the files back
 
-    @classmethod
-    def parse(cls, name: str) -> "Unique":
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def parse(name: str) -> "Unique":
         """A name that is none of ours has no owner."""
         match = _UNIQUE.fullmatch(name)
-        return cls(match[1], match[2], match[3] or "", int(match[4] or 0)) if match else cls("", "")
+        return Unique(match[1], match[2], match[3] or "", int(match[4] or 0)) if match else Unique("", "")
 
     @property
     def tag(self) -> str:

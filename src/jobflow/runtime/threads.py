@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import islice
+from time import monotonic, sleep
 from typing import Any, TypeAlias, TypeVar, TypeVarTuple
 
 import anyio
@@ -36,6 +37,8 @@ IDLE_LIFE = 3
 #: The size above which `run_if_large` uses a thread.
 _LARGE = 200
 _SORTED_AT_ONCE = 5000
+#: The seconds after which a call is taken to be waiting for something, and no longer counts towards a crowd.
+_SLOW = 0.5
 
 
 def sorted_gently(values: Iterable[T], key: Callable[[T], Any]) -> Iterator[T]:
@@ -100,12 +103,23 @@ class _Mailbox:
             self._finished.popleft().set()
 
 
+class Share:
+    """One user's part of a pool: so many calls at once. One that hangs counts until it returns."""
+
+    def __init__(self, size: float) -> None:
+        self.room = size
+        self.waiting: deque[_Call] = deque()
+
+
 class _Call:
     """One blocking call on its way to a worker thread, and then its result or error."""
 
-    __slots__ = ("args", "context", "done", "error", "function", "mailbox", "result", "wanted")
+    __slots__ = ("args", "context", "done", "error", "function", "mailbox", "result", "share", "wanted")
 
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], mailbox: _Mailbox) -> None:
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], mailbox: _Mailbox, share: Share | None
+    ) -> None:
+        self.share = share
         self.function = function
         self.args = args
         self.mailbox = mailbox
@@ -133,7 +147,8 @@ class Threads:
     """Worker threads with a limit of their own, so that one user of threads cannot starve another.
 
     A cancelled caller leaves at once. Its call is dropped if it has not begun, and otherwise runs to its end.
-    `start` runs a worker in a new thread, and each call is made inside a `context`.
+    `start` runs a worker in a new thread, and each call is made inside a `context`. With a `crowd`, no more
+    than so many calls are begun side by side, but those that turn out to be slow make room for others.
     """
 
     def __init__(
@@ -141,12 +156,14 @@ class Threads:
         limit: float,
         clock: Clock | None = None,
         *,
+        crowd: int | None = None,
         patience: float = 10,
         start: Callable[[Callable[[], None]], None] = start_thread,
         context: ThreadContext | None = None,
     ) -> None:
         self._context = context
         self._limit = limit
+        self._crowd = crowd
         self._clock = clock or SystemClock()
         self._patience = patience
         self._start = start
@@ -157,12 +174,13 @@ class Threads:
         self._lock = threading.Lock()
         self._calls: deque[_Call] = deque()
         self._idle: list[LockType] = []
+        self._begun: dict[LockType, float] = {}  # when each busy worker began its call
         self._mailbox: _Mailbox | None = None
         self._workers = 0
         self._idle_life = IDLE_LIFE
         self._coming = False  # whether a worker is on its way to the queue
 
-    async def run(self, function: Callable[[*Args], T], *args: *Args) -> T:
+    async def run(self, function: Callable[[*Args], T], *args: *Args, share: Share | None = None) -> T:
         if self._context is not None:
             function = _inside(self._context, function)
         if (substitute := environment.current.get()) is not None:
@@ -172,9 +190,9 @@ class Threads:
             if self._process != os.getpid():  # a forked child has none of its parent's threads
                 self._reset()
             mailbox = self._mailbox = _Mailbox(loop)
-        call = _Call(function, args, mailbox)
+        call = _Call(function, args, mailbox, share)
         with self._clock.working(self._patience):
-            self._calls.append(call)
+            self._queue(call)
             try:
                 if not self._coming:
                     self._summon()
@@ -191,6 +209,13 @@ class Threads:
     async def run_if_large(self, size: int, function: Callable[[*Args], T], *args: *Args) -> T:
         """Compute on the event loop if `size` is small, and in a thread if that would stall the loop."""
         return await self.run(function, *args) if size > _LARGE else function(*args)
+
+    def _queue(self, call: _Call) -> None:
+        if (share := call.share) is None:
+            return self._calls.append(call)
+        with self._lock:
+            share.room -= 1
+            return (share.waiting if share.room < 0 else self._calls).append(call)
 
     def _summon(self) -> None:
         """Have one more worker come to the queue."""
@@ -215,6 +240,8 @@ class Threads:
         rest = threading.Lock()
         rest.acquire()
         while True:
+            while self._calls and self._is_crowded():
+                sleep(0.005)
             self._coming = False
             self._serve(rest)
             woken = rest.acquire(timeout=self._idle_life)
@@ -226,12 +253,26 @@ class Threads:
             if not woken:  # it was summoned just as its time ran out
                 rest.acquire(blocking=False)
 
+    def _is_crowded(self) -> bool:
+        if self._crowd is None or len(self._begun) < self._crowd:
+            return False
+        with self._lock:
+            lately = monotonic() - _SLOW
+            return sum(began > lately for began in self._begun.values()) >= self._crowd
+
     def _serve(self, rest: LockType) -> None:
+        share = None
         while True:
             with self._lock:
+                if share is not None:
+                    share.room += 1
+                    if share.waiting:
+                        self._calls.append(share.waiting.popleft())
                 if not self._calls:
+                    self._begun.pop(rest, None)
                     return self._idle.append(rest)
                 call = self._calls.popleft()
+                share, self._begun[rest] = call.share, monotonic()
             if self._calls and not self._coming:  # this call may block, and the others must not wait for it
                 self._summon()
             call.make()

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import anyio
+
 from jobflow.engine.maintenance.heartbeat import Heartbeat
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import Service
@@ -21,6 +23,7 @@ class Locks(Service):
         self._heartbeat = heartbeat
         self._locks: dict[str, Stored[Holder]] = {}
         self._read_to = -1
+        self._reading = anyio.Lock()
 
     def holds(self, job: str) -> bool:
         return job in self._locks and self._locks[job].value.station == self._runtime.station
@@ -28,6 +31,10 @@ class Locks(Service):
     def revision(self, job: str) -> int:
         """Of a lock that is held. If it differs from before, another engine may have had it in between."""
         return self._locks[job].revision
+
+    @property
+    def _is_outdated(self) -> bool:
+        return self._read_to < self._runtime.outlook.revision(LOCKS.name)
 
     async def _refresh(self) -> None:
         locks = await LOCKS.read(self._runtime.store, after=max(self._read_to, 0))
@@ -41,8 +48,10 @@ class Locks(Service):
 
     async def acquire(self, job: str) -> bool:
         runtime = self._runtime
-        if self._read_to < runtime.outlook.revision(LOCKS.name):
-            await self._refresh()
+        if self._is_outdated:
+            async with self._reading:  # or a thousand pollers would each read all the locks
+                if self._is_outdated:
+                    await self._refresh()
         lock = self._locks.get(job) or LOCKS.absent(job)
         holder = lock.value.station
         if holder != runtime.station and (not holder or await self._may_take_from(holder)):

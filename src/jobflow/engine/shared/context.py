@@ -18,40 +18,15 @@ from jobflow.model.job import Job
 from jobflow.model.reports import PollReport
 from jobflow.protocols.store import STORE_RETRY, Record, Where
 from jobflow.runtime.ids import new_ids
+from jobflow.runtime.threads import Share
 from jobflow.values.data import Tag, storable
 from jobflow.values.errors import StoreUnavailableError
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-#: Each job has threads of its own, so that a stalled server or query delays no other job.
+#: Each job has its own share of the threads, so that a stalled server or query delays no other job.
 THREADS_PER_JOB = 16
-
-
-class _JobThreads:
-    """Threads for one job's calls.
-
-    A thousand jobs that poll now and then would each start a thread for it, so they share. A job borrows only
-    one at a time, which is all that it can cost the others by hanging.
-    """
-
-    def __init__(self, runtime: Runtime) -> None:
-        self._shared = runtime.threads.shared
-        self._own = runtime.threads.new(THREADS_PER_JOB - 1, patience=2)
-        self._borrowing = False
-
-    async def run(self, function: Callable[[*Args], T], *args: *Args) -> T:
-        if self._borrowing:
-            return await self._own.run(function, *args)
-        self._borrowing = True
-
-        def call() -> T:
-            try:
-                return function(*args)
-            finally:
-                self._borrowing = False
-
-        return await self._shared.run(call)
 
 
 class _ForConditions:
@@ -59,7 +34,10 @@ class _ForConditions:
 
     def __init__(self, context: "JobContext", runtime: Runtime) -> None:
         self._context = context
-        self.run_sync = _JobThreads(runtime).run
+        self._threads, self._share = runtime.threads.shared, Share(THREADS_PER_JOB)
+
+    async def run_sync(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        return await self._threads.run(function, *args, share=self._share)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._context, name)
@@ -70,7 +48,7 @@ class JobContext:
 
     def __init__(self, runtime: Runtime, job: Job) -> None:
         self._runtime = runtime
-        self._threads = _JobThreads(runtime)
+        self._share = Share(THREADS_PER_JOB)
         self.job = job
         self.station = runtime.station
         self.clock = runtime.clock
@@ -111,7 +89,7 @@ class JobContext:
         return max(least or 0, self._runtime.settings.poll_interval)
 
     async def run_sync(self, function: Callable[[*Args], T], *args: *Args) -> T:
-        return await self._threads.run(function, *args)
+        return await self._runtime.threads.shared.run(function, *args, share=self._share)
 
     async def count_ready(self, job: str | None, tags: Mapping[str, Collection[Tag]], limit: int) -> int:
         runtime, total = self._runtime, 0

@@ -80,7 +80,7 @@ class Mounts(Service):
             self._unreachable[origin], self._bells[origin] = "its folder is being checked", Bell()
             self._checking.add(origin)
             self._runtime.tasks.start_soon(self._await_folder, context)
-        self._pause_jobs()
+        self._pause_jobs(origin)
 
     def _recheck(self) -> None:
         for origin in self._bells:
@@ -108,21 +108,23 @@ class Mounts(Service):
                 )
                 runtime.health.report_problem(origin, "folder", self._unreachable[origin])
                 self._checking.discard(origin)
-                self._pause_jobs()
+                self._pause_jobs(origin)
                 runtime.activity.changed()
             await runtime.clock.wait(context.interval, self._bells[origin], pace="routine")
         del self._unreachable[origin], self._bells[origin]
         self._checking.discard(origin)
         runtime.health.resolve(origin, "folder")
-        self._pause_jobs()
+        self._pause_jobs(origin)
         runtime.topics.folder_returned.publish()
         runtime.activity.changed()
 
-    def _pause_jobs(self) -> None:
+    def _pause_jobs(self, origin: str) -> None:
         """A job with several sources goes on while any can be reached; the others' items are put back."""
         eligibility = self._runtime.eligibility
         for job, origins in self._sources.items():
-            if origins and origins <= self._unreachable.keys():
+            if origin not in origins:
+                continue
+            if origins <= self._unreachable.keys():
                 eligibility.pause(job, Wait(_REASON, self._unreachable[min(origins)], blocker=min(origins)))
             else:
                 eligibility.resume(job, _REASON)

@@ -32,6 +32,9 @@ from jobflow.values.errors import StoreUnavailableError
 
 T = TypeVar("T")
 
+#: A thousand jobs that poll at once would otherwise start a thread each.
+_CROWD = 48
+
 
 class ThreadPools:
     """Makes the pools of threads that end with the engine."""
@@ -41,12 +44,16 @@ class ThreadPools:
         self._context = context
         self._tasks = tasks
         self._pools: WeakSet[Threads] = WeakSet()
-        self.shared = self.new(math.inf, patience=2)
+        self.shared = self.new(math.inf, crowd=_CROWD, patience=2)
 
-    def new(self, limit: float, *, patience: float = 10, for_handlers: bool = False) -> Threads:
+    def new(
+        self, limit: float, *, crowd: int | None = None, patience: float = 10, for_handlers: bool = False
+    ) -> Threads:
         start = AnyioThreads(self._tasks).start if for_handlers else start_thread
         self._pools.add(
-            pool := Threads(limit, self._clock, patience=patience, start=start, context=self._context)
+            pool := Threads(
+                limit, self._clock, crowd=crowd, patience=patience, start=start, context=self._context
+            )
         )
         return pool
 

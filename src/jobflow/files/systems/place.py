@@ -68,12 +68,18 @@ class Place:
     def real_address(self) -> str:
         return self._resolved[0]
 
+    @cached_property
+    def _prefix(self) -> str:
+        return f"{self.real_address.casefold().rstrip('/')}/"
+
     def compared(self, path: str) -> str:
         """The form in which paths in this place are compared."""
         return path.casefold() if self._resolved[1] else path
 
     def path_to(self, place: "Place") -> str | None:
         """The path from here down to a place: empty for this one, and None if it is not below."""
+        if not place._prefix.startswith(self._prefix):  # as for most pairs, when many jobs are compared
+            return None
         ours, theirs = (each.real_address.rstrip("/").split("/") for each in (self, place))
         is_below = self.compared("/".join(ours)) == self.compared("/".join(theirs[: len(ours)]))
         return "/".join(theirs[len(ours) :]) if is_below else None
