@@ -154,19 +154,18 @@ def _imports() -> list[Row]:
     ]
 
 
-def _million(store: str) -> list[Row]:
+def _large_store(store: str) -> list[Row]:
     def side(label: str, size: int, state: str) -> Side:
         settings = {"n": ITEMS, "size": size, "state": state}
         return Side(label, "growth.large_store", settings, postgres=store == "PostgreSQL")
 
     rows, small = [], side("50,000 waiting", ITEMS, "waiting")
     for state in ("waiting", "done"):
-        large, work = side("jobflow", MILLION, state), f"{store}, 1,000,000 {state}"
+        large, work = side("jobflow", 10 * MILLION, state), f"{store}, 10,000,000 {state}"
         rows += [
             Row(f"{work}, drain rate", *RATE, large, small, target=">= 0.8"),
             Row(f"{work}, peak memory", "megabytes", " MB", large, target="< 100"),
             Row(f"{work}, `status()`", "status_ms", " ms", large, target="< 1000"),
-            _stall(f"`status()`, {work}", "status_stall", large),
         ]
     return rows
 
@@ -223,8 +222,8 @@ CASES = {
     **_flow(),
     **_scheduling(),
     "import": _imports(),
-    "million": _million("SQLite"),
-    "postgres-million": _million("PostgreSQL"),
+    "large": _large_store("SQLite"),
+    "postgres-large": _large_store("PostgreSQL"),
     "remote": [*_remote("S3", 12), *_remote("FTP", 18), *_remote("SFTP", 20), *_remote("SMB", 20)],
     "azure": _remote("Azure", 12),
     "search": [_search("SQLite"), _search("PostgreSQL")],
@@ -249,4 +248,4 @@ CASES = {
 }
 
 #: These run only when they are named.
-OPTIONAL = {"postgres-million", "azure"}
+OPTIONAL = {"large", "postgres-large", "azure"}

@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 #: The settings that say how much work there is, and the least that each may shrink to.
 SIZES = {"n": 20, "size": 20, "seconds": 1}
 SEARCH_SCALE = 0.2
-TIMEOUT = 600
+TIMEOUT = 1200
 
 
 class TrialError(Exception):

@@ -23,6 +23,20 @@ from benchmarks.trials.with_jobflow import SQLITE, count, nothing
 from jobflow import Client, Engine, Item, Job
 from jobflow.conditions import ItemAvailable, When
 from jobflow.pollers import Folder, Immediately
+from jobflow.stores import Record, SQLiteStore
+
+_AT_ONCE = 100_000
+
+
+async def _repeat(done: Record, times: int, address: str) -> None:
+    """Store copies of a finished item, which takes a third of the time of running as many."""
+    from jobflow.stores import PostgresStore  # here, or psycopg would count in the memory of every trial
+
+    store = PostgresStore(address) if "://" in address else SQLiteStore(address)
+    for first in range(0, times, _AT_ONCE):
+        numbers = range(first, min(times, first + _AT_ONCE))
+        await store.add([done._replace(id=f"{each:029x}", data=str(each)) for each in numbers], time.time())
+    await store.close()
 
 
 def _stock(store: str, state: str, size: int, n: int) -> None:
@@ -31,14 +45,14 @@ def _stock(store: str, state: str, size: int, n: int) -> None:
     async def top_up() -> None:
         job = Job("work", nothing, concurrency=None)
         async with Client(store) as client:
-            lacking = size - await count(client, state)
-            for first in range(0, lacking, 100_000):
-                await client.submit_many(job, range(first, min(lacking, first + 100_000)))
-            if state == "done":
-                await Engine([job], store=store, slots=1024).drain()
+            if state == "done" and not await count(client, state):
+                await client.submit(job)
+                await Engine([job], store=store).drain()
+                await _repeat((await client.items())[0].record, size - 1, store)
+            lacking = (n if state == "done" else size) - await count(client, "waiting")
+            for first in range(0, lacking, _AT_ONCE):
+                await client.submit_many(job, range(first, min(lacking, first + _AT_ONCE)))
             expect(f"at least {size} items {state}", await count(client, state) >= size, True)
-            if state == "done":
-                await client.submit_many(job, range(n))
 
     asyncio.run(top_up())
 
@@ -55,7 +69,7 @@ async def large_store(n: int, size: int, state: str, url: str | None = None) -> 
     stocking.start()
     stocking.join()
     expect("exit code of the filling", stocking.exitcode, 0)
-    analyze(url and store.partition("?")[0])
+    analyze(url and store.partition("?")[0], vacuum=True)
     os.sync()
     figures, ran = Figures(), 0
 

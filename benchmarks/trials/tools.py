@@ -116,10 +116,10 @@ def check_filed(n: int) -> None:
     expect("files left in the inbox", sum(entry.name.isdigit() for entry in os.scandir("inbox")), 0)
 
 
-def analyze(url: str | None) -> None:
+def analyze(url: str | None, *, vacuum: bool = False) -> None:
     """Give PostgreSQL's planner the statistics that autovacuum would gather within a minute."""
     if url:
         import psycopg
 
         with psycopg.connect(url, autocommit=True) as connection:
-            connection.execute("ANALYZE")
+            connection.execute("VACUUM ANALYZE" if vacuum else "ANALYZE")

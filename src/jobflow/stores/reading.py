@@ -279,24 +279,41 @@ class SqlReader(ABC):
         )
 
     def tally(self, now: float) -> list[Tally]:
+        # Each group by itself, with only the sums that it needs, since GROUP BY takes twice as long.
+        # A subquery has one column, so several sums come as one text.
+        def sums(index: str, *columns: str) -> str:
+            return f"""(
+                SELECT {" || ' ' || ".join(f"CAST({column} AS TEXT)" for column in columns)}
+                FROM {self.records_by(index)} WHERE {INDEXES[index]} AND phase = head_phase AND job = head_job
+            )"""
+
+        open_heads, _ = self._heads("open", range(BEHIND, DONE), None)
+        done_heads, _ = self._heads("ended", [DONE], None)
         sql = f"""
-            SELECT phase, job, count(*), count(*) FILTER (WHERE due <= ?), min(due)
-            FROM {self.records_by("open")} WHERE {INDEXES["open"]} GROUP BY phase, job
-            UNION ALL SELECT {DONE}, job, count(*), 0, NULL
-            FROM {self.records_by("ended")} WHERE {INDEXES["ended"]} AND phase = {DONE} GROUP BY job
+            SELECT * FROM ({open_heads} SELECT head_phase, head_job, CASE
+                WHEN head_phase IN ({READY}, {SUSPECT}) THEN {sums("open", "count(*)", "min(due)")}
+                WHEN head_phase = {DELAYED}
+                THEN {sums("open", "count(*)", "min(due)", "count(*) FILTER (WHERE due <= ?)")}
+                ELSE {sums("open", "count(*)")}
+            END FROM heads WHERE head_job IS NOT NULL) AS unfinished
+            UNION ALL SELECT * FROM (
+                {done_heads} SELECT head_phase, head_job, {sums("ended", "count(*)")}
+                FROM heads WHERE head_job IS NOT NULL
+            ) AS done
         """
         with self.scanning():
             rows = self.rows(sql, now)
         tallies: dict[tuple[str, str], Tally] = {}
-        for phase, job, total, due, oldest in rows:
+        for phase, job, text in rows:
+            count, *more = text.split()
+            total = int(count)
             tally = tallies.get((job, STATES[phase])) or Tally(job, STATES[phase], 0, 0, None)
             if phase == BEHIND:
                 tally = tally._replace(behind=total)
             elif phase <= DELAYED:
+                oldest, due = float(more[0]), int(more[1]) if phase == DELAYED else total
                 oldest = oldest if tally.oldest_due is None else min(oldest, tally.oldest_due)
-                tally = tally._replace(
-                    due=tally.due + (due if phase == DELAYED else total), oldest_due=oldest
-                )
+                tally = tally._replace(due=tally.due + due, oldest_due=oldest)
             tallies[job, tally.state] = tally._replace(total=tally.total + total)
         return list(tallies.values())
 
