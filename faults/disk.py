@@ -272,10 +272,10 @@ class MountedDisk:
             if expected and (entry.fingerprint, entry.modified) != (expected.fingerprint, expected.modified):
                 raise FileChangedError(source)
             if replace or not isinstance(there, File):
-                self._disk.create(target, file.content)[0].copy_of = file
+                (there := self._disk.create(target, file.content)[0]).copy_of = file
             elif there.copy_of is not file:
                 raise os_error(errno.EEXIST, target)
-            copied.append(file)
+            copied.extend([file, there])
 
         def delete(source):
             if self._disk.find(source) is copied[0]:
@@ -283,7 +283,7 @@ class MountedDisk:
 
         self._call("copy", copy, source, target)
         self._call("delete if the same", delete, source)
-        return self._entry("", copied[0]).fingerprint if self._forthcoming else None
+        return self._entry(target.rpartition("/")[2], copied[1]) if self._forthcoming else None
 
     def move(self, source, target, expected=None):
         if self._disk.bucket:

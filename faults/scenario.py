@@ -30,8 +30,8 @@ class Scenario:
     """The choices that stay the same for a whole run."""
 
     bucket: bool  # the inbox is in an object store, where a move is a copy and a delete
-    server: bool  # the disk is a server's, which has no mounts that drop
-    forthcoming: bool  # the filesystem says what it need not: a copy's fingerprint, or that it cannot publish
+    server: bool  # the disk is a server's, where only the inbox's mount has a marker
+    forthcoming: bool  # the filesystem says what it need not: a copy's entry, or that it cannot publish
     layout: str
     publishing: str  # how a file gets a shared name: by "rename", by "link" and unlink, or "unsupported"
     stable_inodes: bool
@@ -75,11 +75,12 @@ class Scenario:
             habits -= {"erase"}  # a content would belong to several items
         ready = random.choice(["immediately", "immediately", "quiet", "marker"])
         faults = tuple(fault for fault in FAULTS if chance(0.7 if fault == "pause" else 0.4)) or ("kill",)
+        layout = random.choice(layouts)
         return cls(
             bucket=bucket,
-            server="dropped mount" not in faults and chance(0.3),
+            server=chance(0.2) and (layout == "below" or "dropped mount" not in faults),
             forthcoming=chance(0.7),
-            layout=random.choice(layouts),
+            layout=layout,
             publishing=random.choice(["rename", "rename", "link", "link", "unsupported"]),
             stable_inodes=chance(0.6),
             in_place=in_place,

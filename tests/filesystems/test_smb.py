@@ -6,7 +6,8 @@ from contextlib import closing
 import pytest
 import smbclient
 from support.flows import filed_in, nothing, problems, states
-from support.servers import PASSWORD
+from support.relay import Relay
+from support.servers import PASSWORD, Port
 
 from jobflow import ConfigError, Engine, Job
 from jobflow.files.systems import locate
@@ -105,3 +106,19 @@ def test_a_fingerprint_has_the_whole_time_and_a_share_is_one_for_all_accounts(sm
     place = locate(smb_server.url, storage_options=smb_server.storage_options)
     assert [entry.fingerprint for entry in place.filesystem.list(place.path)] == ["1-1700000000.1234567"]
     assert place == locate(smb_server.url, storage_options={"username": "daemon"})
+
+
+@pytest.mark.parametrize(("options", "is_signed"), [({}, True), ({"require_signing": False}, False)])
+def test_requests_are_signed_by_default(smb_server, options, is_signed):
+    port, sent = Port(), []
+    relay = Relay(port.number, smb_server.port)
+    relay.start()
+    url = smb_server.url.replace(f":{smb_server.port}/", f":{relay.port}/")
+    place = locate(url, storage_options=smb_server.storage_options | options)
+    place.filesystem.list(place.path)
+    relay.on_request = sent.append
+    place.filesystem.stat(place.path)
+    relay.stop()
+    port.release()
+    flags = b"".join(sent).partition(b"\xfeSMB")[2][12]
+    assert bool(flags & 0x08) == is_signed

@@ -8,7 +8,7 @@ from support.flows import nothing, problems, states
 from jobflow import Engine, Fail, Job
 from jobflow.files.listing import walk
 from jobflow.files.systems.objects import UPLOAD_PART
-from jobflow.pollers import Folder, Immediately
+from jobflow.pollers import Folder, Immediately, Quiet
 
 
 @pytest.fixture
@@ -81,6 +81,37 @@ def test_an_upload_to_azure_just_before_the_delete_is_kept(azurite):
     )
     fs.move(a, f"{a}2", fs.stat(a))
     assert [fs.open(path).read() for path in (a, f"{a}2")] == [b"new", b"old"]
+
+
+def test_a_copy_on_azure_keeps_its_tier_metadata_and_tags(azurite):
+    from azure.storage.blob import BlobServiceClient, StandardBlobTier
+
+    where = azurite.folder()
+    fs, folder = where.place().filesystem, where.place().path
+    service = BlobServiceClient.from_connection_string(where.storage_options["connection_string"])
+    container = service.get_container_client(folder.partition("/")[0])
+    kept = {"metadata": {"by": "scanner"}, "tags": {"to": "ap"}}
+    container.upload_blob("inbox/a", b"a", standard_blob_tier=StandardBlobTier.COOL, **kept)
+    [entry] = fs.list(folder)
+    fs.open(f"{folder}/a").close()
+    fs.move(f"{folder}/a", f"{folder}/b", entry)
+    fs.publish(f"{folder}/b", f"{folder}/c")
+    copy = container.get_blob_client("inbox/c")
+    facts = copy.get_blob_properties()
+    assert (facts.blob_tier, facts.metadata["by"], copy.get_blob_tags()) == ("Cool", "scanner", kept["tags"])
+
+
+async def test_a_file_on_azure_costs_eleven_requests(azurite):
+    where, sent = azurite.folder(), []
+    place = where.place()
+    place.filesystem.write(f"{place.path}/a.xml", io.BytesIO(b"<invoice/>"))
+    azurite.relay.on_request = lambda data: sent.append(data.partition(b"\r\n")[0].decode())
+    folder = Folder(where.location, storage_options=where.storage_options, ready=Quiet(0.01))
+    job = Job("read", lambda item: len(item.file.read_bytes()), poller=folder)
+    async with Engine([job], store=":memory:") as engine:
+        await engine.drain()
+        [item] = await engine.items(state="done")
+    assert len([line for line in sent if line[0].isupper() and ("a.xml" in line or item.id in line)]) == 11
 
 
 def test_google_is_sent_the_conditions_that_its_emulator_ignores(gcs):

@@ -225,3 +225,30 @@ async def test_a_name_that_is_taken_in_done_is_not_replaced_and_erasure_spares_i
         assert await anyio.to_thread.run_sync(item.file.read_bytes) == b"ours"
         await engine.erase(item)
     assert users_files(server) == {"done/a": b"theirs"}
+
+
+async def test_erasure_spares_a_later_s3_upload_of_the_same_content(s3_server):
+    s3_server.put("a", b"same")
+    async with engine_for(Job("read", nothing, poller=folder_on(s3_server))) as engine:
+        await engine.drain()
+        await anyio.sleep(1.1)  # S3's times are whole seconds
+        s3_server.put("done/a", b"same")
+        await engine.erase(*await engine.items())
+    assert users_files(s3_server) == {"done/a": b"same"}
+
+
+async def test_a_name_that_is_taken_just_before_it_is_given_is_not_replaced_on_a_careless_server(s3_server):
+    def take_the_name(data):
+        if data.startswith(b"HEAD ") and b"/done/a " in data:
+            looks.append(data)
+            if len(looks) == 2:
+                s3_server.put("careless/done/a", b"theirs")
+
+    looks, s3_server.relay.on_request = [], take_the_name
+    s3_server.put("careless/a", b"ours")
+    s3_server.url += "/careless"
+    await engine_for(Job("read", nothing, poller=folder_on(s3_server, unique_names=True))).drain()
+    assert (s3_server.read("careless/done/a"), contents(s3_server, "careless/done")) == (
+        b"theirs",
+        [b"ours", b"theirs"],
+    )

@@ -84,8 +84,6 @@ class Archive:
         self.copies = place.filesystem is not spool.filesystem
         #: If not, a rename here may replace a file, so every name must hold its item's id.
         self.publishes: bool = getattr(place.filesystem, "publishes", True)
-        #: The items whose names this engine has just committed, and has not begun to give.
-        self.untried: set[str] = set()
         #: Vouches for the mount: the archive's own marker, or the spool's if the two are on one mount.
         self.sentinel: MountSentinel = spool.sentinel
         self.needs_sweep = False
@@ -114,8 +112,14 @@ class Archive:
         """None means that nothing is there, and not that the mount has dropped."""
         return self.confirm(lambda: self.filesystem.stat(path))
 
+    def is_free(self, name: str) -> bool:
+        quick, path = getattr(self.filesystem, "is_free", None), self.path_of(name)
+        return quick(path) if quick else self.filesystem.stat(path) is None
+
     def confirm(self, look: Callable[[], T]) -> T:
-        return look() if self.filesystem.remote else self.sentinel.confirm(look)
+        """On a server, only the watched folder has a marker, and a bucket has no mounts."""
+        is_marked = not self.filesystem.remote or (self.filesystem.renames and self._below is not None)
+        return self.sentinel.confirm(look) if is_marked else look()
 
     def holds(self, path: str, entry: Entry, ref: FileRef) -> bool:
         """Whether the file at a path has the content that was filed. Its inode and its mtime may differ."""

@@ -51,6 +51,7 @@ class Filing:
         # The names that this batch has planned. If two threads pick one at once, only one claim is committed.
         self._chosen: set[str] = set()
         self._touched: dict[str, None] = {}  # the archive's folders that must be synced
+        self._is_first_try = False
 
     # Planning.
 
@@ -97,11 +98,11 @@ class Filing:
         return files._replace(refs=seen, dated=self._archive.folder_for(record))
 
     def _present(self, record: Record, files: FileSet) -> dict[str, Entry]:
-        """On a server, only attempts add files to the folder. What a late one adds is left to the sweep."""
-        spool, ref = self._spool, files.refs[0] if files.refs else None
-        if ref and spool.filesystem.remote and _is_lone(record, files) and not was_cut_short(record):
-            if not spool.filesystem.renames:  # the copy is ours, so no sender can still be writing to it
-                return {ref.name: Entry(ref.name, "file", ref.size, fingerprint=ref.fingerprint)}
+        """On a server, a lone file that was done at the first try has nothing beside it to list."""
+        spool, is_lone = self._spool, len(files.refs) == 1 == len(files.inputs)
+        if spool.filesystem.remote and is_lone and record.state == "done" and not was_cut_short(record):
+            if not spool.filesystem.renames:  # no sender can write to our copy, so the last look stands
+                return {r.name: Entry(r.name, "file", r.size, fingerprint=r.fingerprint) for r in files.refs}
             if inputs := self._verifier.look_at(files):
                 return inputs
         return spool.contents(files.unique, (ref.name for ref in files.refs))
@@ -111,7 +112,7 @@ class Filing:
         names = [ref.name for ref in files.refs if ref.modified is not None and ref.filed_as is None]
         plain = targets(files)
         chosen = {name: plain[name] for name in names}
-        if not all(self._may_have(name, record, files, claims) for name in chosen.values()):
+        if not all(self._may_have(name, record, claims) for name in chosen.values()):
             spare = targets(files, tag)
             chosen, notes = {name: spare[name] for name in names}, []
         else:
@@ -128,14 +129,11 @@ class Filing:
         files = self._made_ready(record, files)
         return Transition(rules.advanced(record, "planned", self._now, files), notes=notes)
 
-    def _may_have(self, name: str, record: Record, files: FileSet, claims: Claims) -> bool:
-        archive, forms = self._archive, list(spellings(name))
-        if not archive.publishes or claims.is_moving(name, record) or not self._chosen.isdisjoint(forms):
+    def _may_have(self, name: str, record: Record, claims: Claims) -> bool:
+        archive = self._archive
+        if not archive.publishes or claims.is_moving(name, record):
             return False
-        # A copy finds out by itself that its name is taken. That will do, unless more depends on the name.
-        is_at_stake = claims.holder(name) or self._may_be_withdrawn(record) or not _is_lone(record, files)
-        unknown = forms if archive.filesystem.renames or is_at_stake else forms[1:]
-        return not any(archive.filesystem.stat(archive.path_of(form)) for form in unknown)
+        return all(form not in self._chosen and archive.is_free(form) for form in spellings(name))
 
     def _may_be_withdrawn(self, record: Record) -> bool:
         return self._archive.name == "failed" or self._lifetimes(record).files is not None
@@ -189,7 +187,9 @@ class Filing:
 
     # Publishing.
 
-    async def publish(self, records: Sequence[Record]) -> list[Step]:
+    async def publish(self, records: Sequence[Record], *, is_first_try: bool) -> list[Step]:
+        """`is_first_try` says that this engine has just planned them, so that no move was cut off halfway."""
+        self._is_first_try = is_first_try
         moved = await self._publish_all(records)
         planned = (ref.filed_as for record in records for ref in FileSet.of(record).refs)
         actual = (ref.filed_as for each in moved if isinstance(each, FileSet) for ref in each.refs)
@@ -201,7 +201,7 @@ class Filing:
 
     async def _publish_all(self, records: Sequence[Record]) -> list[FileSet | Transition | Exception]:
         context, archive, spool = self._context, self._archive, self._spool
-        if not archive.untried.issuperset(record.id for record in records):  # or `plan` has just made it
+        if not self._is_first_try:  # or `plan` has just made it
             await context.run_sync(archive.make)
         results = await spread(context, archive.filesystem, records, self._publish)
         await context.run_sync(self._sync_archive)
@@ -221,16 +221,16 @@ class Filing:
         archive = self._archive
         for folder in (parent(archive.place.path), *folders_of(archive.place.path, "")):
             self._touched[folder] = None
-        archive.sentinel.sync(archive.filesystem, self._touched)
+        archive.filesystem.sync(self._touched)
+        archive.sentinel.require_after_sync(archive.filesystem)
 
     def _publish(self, record: Record) -> FileSet | Transition:
         """The files as they were filed. Or a change that must be committed first."""
-        planned, is_untried = FileSet.of(record), record.id in self._archive.untried
-        self._archive.untried.discard(record.id)
+        planned = FileSet.of(record)
         if (files := self._made_ready(record, planned)) != planned:
             return Transition(record._replace(files=files.encode()))
         try:
-            return self._move_all(record, files, is_untried=is_untried)
+            return self._move_all(record, files)
         except OSError as error:
             if error.errno != errno.EXDEV or any(ref.draft for ref in files.refs):
                 raise
@@ -238,7 +238,7 @@ class Filing:
         self._archive.copies = True
         return Transition(record._replace(files=self._made_ready(record, planned).encode()))
 
-    def _move_all(self, record: Record, files: FileSet, *, is_untried: bool) -> FileSet:
+    def _move_all(self, record: Record, files: FileSet) -> FileSet:
         spool, tag = self._spool, Unique.parse(files.unique).tag
         if spent := [ref.name for ref in files.refs if ref.draft or ref.role == "scrap"]:
             for name in spent:
@@ -261,13 +261,13 @@ class Filing:
                 names.append(fitted(leaf(names[-1]), f"-{digest(names[0])}"))
             # Once one file's name turns out to be taken, those after it keep its stem.
             prefers_tag = is_tagged and ref.role != "reason"
-            name, published = self._move(files, ref, names, prefers_tag=prefers_tag, is_untried=is_untried)
+            name, published = self._move(files, ref, names, prefers_tag=prefers_tag)
             is_tagged |= name != names[0]
             refs.append(self._as_filed(record, ref, name, published))
         return files._replace(refs=tuple(refs))
 
     def _move(
-        self, files: FileSet, ref: FileRef, names: Sequence[str], *, prefers_tag: bool, is_untried: bool
+        self, files: FileSet, ref: FileRef, names: Sequence[str], *, prefers_tag: bool
     ) -> tuple[str, Published | None]:
         """Give a file the first of the names that is free, or find the one that an earlier try gave it."""
         archive, (planned, *spares) = self._archive, dict.fromkeys(names)
@@ -283,7 +283,7 @@ class Filing:
         def given() -> list[str]:
             return [name for name in spares if archive.filesystem.stat(archive.path_of(name))]
 
-        begun = [] if is_untried else given()
+        begun = [] if self._is_first_try else given()
         for name in begun or (spares if prefers_tag and spares else [planned, *spares]):
             own = Unique.parse(files.unique).tag in leaf(name)
             if archive.copies and not ref.draft:
@@ -309,8 +309,9 @@ class Filing:
         archive = self._archive
         self._touched |= dict.fromkeys(folders_of(archive.place.path, name))
         # A copy has a fingerprint of its own, and on some mounts a renamed file has too.
-        if published and published.fingerprint and not self._may_be_withdrawn(record):
-            ref = ref._replace(fingerprint=published.fingerprint, modified=None)
+        # Retention needs the exact time, which not every server's answer to a copy has.
+        if published and published.entry and not self._may_be_withdrawn(record):
+            ref = _as_seen(ref, published.entry)
         elif ref.digest is not None or not archive.filesystem.renames:
             entry = archive.stat(path := archive.path_of(name))
             if (
@@ -339,11 +340,6 @@ class Filing:
             elif claims.holder(ref.filed_as) != record.id:
                 notes.append(claims.taken(ref.filed_as, record))
         return Transition(filed, notes=notes, deleted_notes=deleted)
-
-
-def _is_lone(record: Record, files: FileSet) -> bool:
-    """Whether it is done, and has one file and no more."""
-    return record.state == "done" and len(files.refs) == 1 == len(files.inputs)
 
 
 def _as_seen(ref: FileRef, entry: Entry | None) -> FileRef:

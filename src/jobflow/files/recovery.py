@@ -69,7 +69,7 @@ async def find_orphans(spool: Spool, context: FileContext, *, take_all: bool) ->
         return take_all or is_same_store(owner, spool.owner) or is_gone(owner, spool.owner)
 
     names, orphans, stranded = await context.run_sync(spool.uniques), [], 0
-    if batches := [n for n in names if n.endswith(f"-{BATCH}") and is_adoptable(Unique.parse(n).owner)]:
+    if batches := [n for n in names if (u := Unique.parse(n)).label == BATCH and is_adoptable(u.owner)]:
         for batch in batches:
             await _unpack(spool, context, batch)
         names = await context.run_sync(spool.uniques)

@@ -3,7 +3,7 @@
 import hashlib
 import io
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -54,10 +54,9 @@ class MountSentinel:
         if not self.in_place():
             raise FolderUnavailableError(f"The folder {self.place.address!r} has gone, or lost its marker.")
 
-    def sync(self, filesystem: FileSystem, paths: Collection[str]) -> None:
-        """On a dropped mount there is nothing to sync, and no error. A server that is away says so itself."""
-        filesystem.sync(paths)
-        if not filesystem.remote:
+    def require_after_sync(self, synced: FileSystem) -> None:
+        """On a dropped mount there is nothing to sync, and no error. Only a bucket has no mounts."""
+        if synced.renames or not synced.remote:
             self.require()
 
     def confirm(self, look: Callable[[], T]) -> T:

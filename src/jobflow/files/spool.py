@@ -160,7 +160,10 @@ class Spool:
         return unique
 
     def write_batch(self, takes: Mapping[str, Manifest]) -> str | None:
-        """Show prepared folders that are only prefixes, and would leave no trace for a successor to find."""
+        """Write one manifest for all the takes that have none, and give the folder that it is in.
+
+        Only where folders are prefixes: an empty one leaves no trace there, and a successor must find it.
+        """
         unseen = {} if self.filesystem.renames else {u: each for u, each in takes.items() if each.is_plain}
         if not unseen:
             return None
@@ -230,9 +233,7 @@ class Spool:
             # A rename keeps the fingerprint that passed readiness, so a change since then will be noticed.
             if self.filesystem.renames:
                 return move.entry
-            return (
-                move.entry._replace(fingerprint=copied) if copied else self.stat(unique, name) or move.entry
-            )
+            return copied._replace(name=name) if copied else self.stat(unique, name) or move.entry
 
         return self.sentinel.confirm(attempt)
 
@@ -261,7 +262,8 @@ class Spool:
         for unique, files in names.items():
             for name in files:
                 paths |= dict.fromkeys([self.path_of(unique, name), *folders_of(self.path_of(unique), name)])
-        self.sentinel.sync(self.filesystem, paths)
+        self.filesystem.sync(paths)
+        self.sentinel.require_after_sync(self.filesystem)
 
     def uniques(self) -> list[str]:
         """Oldest first, whoever owns them."""

@@ -53,6 +53,7 @@ class FileStore:
         )
         self.intake = Intake(spool, file_settings, self._duplicates, context)
         self._next_sweep = 0.0
+        self._just_planned: set[Record] = set()  # by the last call of `finalize`
 
     @property
     def keep(self) -> float | None:
@@ -128,6 +129,7 @@ class FileStore:
     async def finalize(
         self, records: Sequence[Record], lifetimes: LifetimesOf
     ) -> Sequence[Record | Exception | None]:
+        untried, self._just_planned = self._just_planned, set()
         await self.connect(create=False)
         batches, results = defaultdict(list), dict[str, Record | Exception | None]()
         for record in records:
@@ -135,12 +137,12 @@ class FileStore:
         for (state, name), batch in batches.items():
             archive = self._archives[name]
             try:
-                steps = await self._step(state, archive, batch, lifetimes)
+                steps = await self._step(state, archive, batch, lifetimes, untried)
             except (OSError, ConfigError) as error:
                 steps = [error] * len(batch)
             stored = await commit_steps(self._context, steps)
             if state == FileState.FILING:
-                archive.untried.update(each.id for each in stored if isinstance(each, Record) and each.ended)
+                self._just_planned.update(each for each in stored if isinstance(each, Record))
             results.update(zip((record.id for record in batch), stored, strict=True))
         for archive in self._archives.values():
             if archive.needs_sweep:
@@ -154,7 +156,12 @@ class FileStore:
         return files.archive or ("done" if record.state == "done" and not files.previous else "failed")
 
     async def _step(
-        self, state: str | None, archive: Archive, records: Sequence[Record], lifetimes: LifetimesOf
+        self,
+        state: str | None,
+        archive: Archive,
+        records: Sequence[Record],
+        lifetimes: LifetimesOf,
+        untried: set[Record],
     ) -> Sequence[Step]:
         if state in RUNNABLE:
             return await self._duplicates.review(records)
@@ -167,7 +174,7 @@ class FileStore:
             case FileState.FILING:
                 return await filing.plan(records)
             case FileState.PUBLISHING:
-                return await filing.publish(records)
+                return await filing.publish(records, is_first_try=untried.issuperset(records))
             case FileState.FILED:
                 return await withdrawal.expire(records)
             case FileState.RECALLING | FileState.EXPIRING:

@@ -29,7 +29,7 @@ PARTIAL = f"{OURS}-partial"
 class Published(NamedTuple):
     """A file has its shared name."""
 
-    fingerprint: str | None = None  # if it was copied there, and the server has said
+    entry: Entry | None = None  # if it was copied there, and the server has said
 
 
 class _Hashing(io.RawIOBase):
@@ -104,7 +104,7 @@ def publish(
         return None
 
 
-def _publish(filesystem: FileSystem, source: str, target: str, is_own_name: bool) -> str | None:
+def _publish(filesystem: FileSystem, source: str, target: str, is_own_name: bool) -> Entry | None:
     try:
         return filesystem.publish(source, target)
     except io.UnsupportedOperation:

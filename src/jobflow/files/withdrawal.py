@@ -234,7 +234,8 @@ class Withdrawal:
         archive = self._archive
         below = (path.removeprefix(archive.path_of("")) for path in paths)
         folders = {folder: None for name in below for folder in folders_of(archive.place.path, name)}
-        archive.sentinel.sync(archive.filesystem, folders)
+        archive.filesystem.sync(folders)
+        archive.sentinel.require_after_sync(archive.filesystem)
 
     def _source(self, ref: FileRef) -> tuple[str, Entry | None]:
         """The path of a withdrawn file, and its entry unless it has moved on."""

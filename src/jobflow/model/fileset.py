@@ -8,9 +8,9 @@ import json
 import posixpath
 import re
 import unicodedata
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
+from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
 from jobflow.protocols.store import Record
@@ -159,12 +159,12 @@ class FileSet(NamedTuple):
         return path[match.end() :] if (match := OUTPUT.match(path)) else path.removeprefix(f"{self.folder}/")
 
     def encode(self) -> str:
-        return _remembered(to_json(fields_that_differ(self)), self)[0]
+        return to_json(fields_that_differ(self))
 
     @staticmethod
     def of(record: Record) -> "FileSet":
         assert record.files is not None
-        return _known.get(record.files) or _remembered(record.files, _decode(record.files))[1]
+        return _decode(record.files)
 
 
 def search_name(path: str) -> str:
@@ -179,21 +179,11 @@ def search_names(paths: Iterable[str]) -> str | None:
 
 def home_of(record: Record) -> str:
     """The job whose folders an item's files are in, or `SHARED_HOME`."""
-    return ('"home":' in (record.files or "") and FileSet.of(record).home) or record.origin
+    names_one = '"home":' in (record.files or "")  # most do not, and need no decoding
+    return (names_one and FileSet.of(record).home) or record.origin
 
 
-# Each step reads its item's files several times, and the next step reads what this one wrote.
-_known = OrderedDict[str, FileSet]()
-_MOST_KNOWN = 2048
-
-
-def _remembered(text: str, files: FileSet) -> tuple[str, FileSet]:
-    _known[text] = files
-    if len(_known) > _MOST_KNOWN:
-        _known.popitem(last=False)
-    return text, files
-
-
+@lru_cache(maxsize=1024)  # each step reads its item's files several times
 def _decode(text: str) -> FileSet:
     fields = json.loads(text)
     refs = {name: tuple([FileRef(*ref) for ref in fields.get(name, ())]) for name in ("refs", "left")}

@@ -54,6 +54,9 @@ class FileSystem(Protocol):
 
     Nothing is a pattern and nothing is cached. `FileNotFoundError` means proven absent; an outage or a
     timeout is some other `OSError`. `jobflow.testing.FileSystemContract` tests all of this.
+
+    Two more members are optional, and save round trips. `publishes = False` says that `publish` never works.
+    `is_free(path)` says whether `publish` could have that name, where a `stat` would cost more.
     """
 
     @property
@@ -82,7 +85,7 @@ class FileSystem(Protocol):
     def make_folder(self, folder: str) -> None:
         """Make a folder, unless it is there. Its parent must exist, so a dropped mount is never rebuilt."""
 
-    def move(self, source: str, target: str, expected: Entry | None = None) -> str | None:
+    def move(self, source: str, target: str, expected: Entry | None = None) -> Entry | None:
         """Move a file to a private name, in a folder that exists.
 
         A rename never falls back to copying: across devices it raises `OSError` with `EXDEV`. A copy and
@@ -90,14 +93,13 @@ class FileSystem(Protocol):
         `FileChangedError`; if after, the newer one stays where it is. A later upload of the same content is
         another version, where `modified` shows it. No partial target is ever visible.
 
-        A copy may return its new fingerprint, which saves a `stat`.
+        A copy may return the new entry, which saves a `stat`.
         """
 
-    def publish(self, source: str, target: str) -> str | None:
+    def publish(self, source: str, target: str) -> Entry | None:
         """`move` to a shared name, or raise `FileExistsError` and replace nothing.
 
-        Raises `io.UnsupportedOperation` where the filesystem has no such call. One that never has it may say
-        so beforehand, with an attribute `publishes = False`.
+        Raises `io.UnsupportedOperation` where the filesystem has no such call.
         """
 
     def remove(self, path: str, expected: Entry | None = None) -> None:

@@ -38,7 +38,7 @@ IDLE_LIFE = 3
 _LARGE = 200
 _SORTED_AT_ONCE = 5000
 #: The seconds after which a call is taken to be waiting for something, and no longer counts towards a crowd.
-_SLOW = 0.5
+_SLOW = 0.1
 
 
 def sorted_gently(values: Iterable[T], key: Callable[[T], Any]) -> Iterator[T]:

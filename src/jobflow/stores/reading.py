@@ -59,6 +59,8 @@ class _Query(NamedTuple):
 class SqlReader(ABC):
     """The reading half of a `SqlSession`."""
 
+    #: A number as text, with all its digits.
+    AS_TEXT: ClassVar[str]
     #: A table whose column `value` holds the members of a JSON array, which is its one parameter.
     LIST: ClassVar[str]
 
@@ -283,7 +285,7 @@ class SqlReader(ABC):
         # A subquery has one column, so several sums come as one text.
         def sums(index: str, *columns: str) -> str:
             return f"""(
-                SELECT {" || ' ' || ".join(f"CAST({column} AS TEXT)" for column in columns)}
+                SELECT {" || ' ' || ".join(map(self.AS_TEXT.format, columns))}
                 FROM {self.records_by(index)} WHERE {INDEXES[index]} AND phase = head_phase AND job = head_job
             )"""
 

@@ -173,14 +173,14 @@ class FileSystemContract:
         if filesystem.renames:
             assert _stat(filesystem, f"{folder}/queue/a.pdf") == before
 
-    def test_a_fingerprint_that_a_move_returns_is_that_of_its_target(
+    def test_an_entry_that_a_move_returns_is_that_of_its_target(
         self, filesystem: FileSystem, folder: str
     ) -> None:
         said = filesystem.move(f"{folder}/a", f"{folder}/b", _put(filesystem, f"{folder}/a", b"a"))
-        assert said in (None, _stat(filesystem, f"{folder}/b").fingerprint)
+        assert said in (None, _stat(filesystem, f"{folder}/b"))
         if self.publishes:
             said = filesystem.publish(f"{folder}/b", f"{folder}/c")
-            assert said in (None, _stat(filesystem, f"{folder}/c").fingerprint)
+            assert said in (None, _stat(filesystem, f"{folder}/c"))
 
     def test_an_empty_file_is_read(self, filesystem: FileSystem, folder: str) -> None:
         _put(filesystem, f"{folder}/a", b"")

@@ -1,6 +1,7 @@
 """Doing the file work that follows a change of an item: filing, fetching back and deleting."""
 
 import logging
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -15,7 +16,7 @@ from jobflow.engine.shared.loader import FilesContext, JobLoader
 from jobflow.engine.shared.mounts import Mounts
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import FLUSH_TIMEOUT, Service
-from jobflow.model.fileset import RUNNABLE, home_of
+from jobflow.model.fileset import RUNNABLE, FileState, home_of
 from jobflow.protocols.clock import ROUNDING, Bell
 from jobflow.protocols.store import Record, Where
 from jobflow.values.data import describe_error
@@ -23,11 +24,13 @@ from jobflow.values.errors import FolderUnavailableError, JobflowError, StoreUna
 
 logger = logging.getLogger("jobflow.engine")
 
-_BATCH = 200
+_BATCH = 250
 #: More than this many of one folder's records are not kept in memory. A sweep finds the rest.
 _MAX_QUEUED = 5000
 #: The seconds between sweeps of the store.
 SWEEP_INTERVAL = 2
+#: A sweep reads all that is still to be done, so a backlog spaces them out by this many seconds a record.
+_SWEEP_REST = 0.004
 _LONGEST_BACKOFF = 30
 
 
@@ -52,7 +55,7 @@ class Finalizer(Service):
         self._mounts = mounts
         self._heartbeat = heartbeat
         self._retention = retention
-        self._queues: dict[str, dict[str, Record]] = {}  # by home, while a task is working on them
+        self._queues: dict[str, OrderedDict[str, Record]] = {}  # by home, while a task is working on them
         self._failing: dict[str, dict[str, _Failure]] = {}  # by home and id
         self._resting: dict[str, float] = {}  # by id: until when a duplicate that must wait is left alone
         self._bell = Bell()
@@ -81,7 +84,7 @@ class Finalizer(Service):
             if home_of(record) not in self._queues:
                 if (context := self._loader.files_context(home_of(record))) is None:
                     continue
-                self._queues[home_of(record)] = {}
+                self._queues[home_of(record)] = OrderedDict()
                 self._runtime.tasks.start_soon(self._work, context)
             queue = self._queues[home_of(record)]
             queued = queue.get(record.id)
@@ -100,7 +103,8 @@ class Finalizer(Service):
 
     async def step(self) -> None:
         await self.catch_up()
-        await self._runtime.clock.wait(SWEEP_INTERVAL, self._bell, pace="routine")
+        rest = max(SWEEP_INTERVAL, _SWEEP_REST * sum(map(len, self._queues.values())))
+        await self._runtime.clock.wait(rest, self._bell, pace="routine")
 
     async def catch_up(self) -> bool:
         """Queue the work that nobody is doing. Returns whether another engine is busy with some."""
@@ -141,6 +145,9 @@ class Finalizer(Service):
                     if queue[record.id] is record:
                         del queue[record.id]
                 self._add(stored)
+                for record in reversed(stored):  # a filing is finished before the next ones are begun
+                    if record.file_state == FileState.PUBLISHING and record.id in queue:
+                        queue.move_to_end(record.id, last=False)
         except StoreUnavailableError:
             pass  # the next sweep finds them again
         except Exception as error:

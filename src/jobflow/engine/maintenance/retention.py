@@ -7,6 +7,7 @@ longest setting does not leave the records to the others.
 import math
 from collections.abc import Collection, Iterable, Sequence
 from datetime import timedelta
+from functools import cache
 
 from jobflow.engine.maintenance.heartbeat import Heartbeat
 from jobflow.engine.shared.loader import JobLoader
@@ -117,22 +118,24 @@ class Retention(Service):
             parent = above.get(record.parent or "")
             return parent is not None and (parent.ended is None or is_needed(parent))
 
+        declared = cache(self._declared)
+
         def lifetimes(record: Record) -> Lifetimes:
-            if (own := self._lifetimes(record)).files is None or not is_needed(record):
+            keeps, of_record = declared(record.job, home_of(record) if record.state == "done" else None)
+            own = Lifetimes(self._of_files(record, keeps), of_record)
+            if own.files is None or not is_needed(record):
                 return own
             age = self._runtime.clock.time() - (record.ended or 0)
             return own._replace(files=max(own.files, age + max(age / 4, _PARENT_REVIEW)))
 
         return lifetimes
 
-    def _lifetimes(self, record: Record) -> Lifetimes:
-        engines = self._declared_for(record.job)
-        if record.state != "done":
-            keeps = [each.keep_failed.get(record.job) for each in engines]
-            return Lifetimes(self._of_files(record, keeps), self.of_records(record.job))
-        home = home_of(record)
-        keeps = [each.keep.get(home) for each in [*engines, *self._declared_for(home)]]
-        return Lifetimes(self._of_files(record, keeps), None)
+    def _declared(self, job: str, done_in: str | None) -> tuple[set[float | None], float | None]:
+        """How long engines keep an item's files, and its record. `done_in` is its home, if it is done."""
+        engines = self._declared_for(job)
+        if done_in is None:
+            return {each.keep_failed.get(job) for each in engines}, self.of_records(job)
+        return {each.keep.get(done_in) for each in [*engines, *self._declared_for(done_in)]}, None
 
     def _of_files(self, record: Record, keeps: Collection[float | None]) -> float | None:
         """A "forever" that others dispute may lapse, so it keeps the files only until the next review."""

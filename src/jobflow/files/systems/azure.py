@@ -50,8 +50,6 @@ class AzureFileSystem(ObjectStore):
         return Version(entry, blob.etag, blob.metadata.get(_MARK) if is_whole else None, blob)
 
     def _begin_download(self, path: str) -> tuple[Version, Download]:
-        """The answer does not say the blob's tier, so it is not remembered for a copy."""
-
         async def begin() -> tuple[Any, bytes] | None:
             try:
                 download = await self._blob(path).download_blob(0, _FIRST_READ, decompress=False, **_ONCE)
@@ -65,7 +63,7 @@ class AzureFileSystem(ObjectStore):
             return super()._begin_download(path)
         blob, start = begun
         blob.size = int(blob.content_range.rpartition("/")[2])  # it was that of the range
-        version = Version(_entry(posixpath.basename(path), blob), blob.etag, None, blob)
+        version = Version(_entry(posixpath.basename(path), blob), blob.etag, None, None)  # it lacks the tier
         first, rest = io.BytesIO(start), self._download(path, version, len(start))
         return version, Download(lambda count: first.read(count) or rest.read(count), rest.close)
 
@@ -88,7 +86,7 @@ class AzureFileSystem(ObjectStore):
             self._call(path, "stage_block", block_id=blocks[-1], data=part)
         self._call(path, "commit_block_list", block_list=blocks)
 
-    def _copy(self, source: str, target: str, version: Version, mark: str | None) -> str | None:
+    def _copy(self, source: str, target: str, version: Version, mark: str | None) -> Entry | None:
         facts = version.facts
         options = {"source_etag": version.tag, "source_match_condition": MatchConditions.IfNotModified}
         if mark:
@@ -102,7 +100,10 @@ class AzureFileSystem(ObjectStore):
             options["tags"] = self._call(source, "get_blob_tags")
         answer = self._call(target, "start_copy_from_url", source_url=self._blob(source).url, **options)
         if answer["copy_status"] == "success":
-            return _fingerprint(version.entry.size, answer["etag"])
+            size, modified = version.entry.size, answer["last_modified"].timestamp()
+            return Entry(
+                posixpath.basename(target), "file", size, modified, _fingerprint(size, answer["etag"])
+            )
         if (status := self._ending_of_copy(target)) != "success":
             self.remove(target)
             raise changed(source) if status == "failed" else OSError(f"The copy of {source!r} is {status}")

@@ -15,7 +15,9 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from math import inf
 from pathlib import Path
+from time import monotonic
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from jobflow.files.systems.failures import Guard, changed, os_error
@@ -29,6 +31,7 @@ UPLOAD_PART = 8 << 20
 
 _SLOWEST_UPLOAD = 64 << 10  # bytes a second
 _REMEMBERED = 500
+_RECENT = 10  # seconds
 
 
 class Version(NamedTuple):
@@ -37,7 +40,7 @@ class Version(NamedTuple):
     entry: Entry
     tag: str  # what a condition names
     mark: str | None  # of the move that made it, if one did
-    facts: Any  # the store's own answer
+    facts: Any  # the store's own answer, unless it lacks what a copy needs
 
 
 class ObjectStore(ABC):
@@ -56,6 +59,7 @@ class ObjectStore(ABC):
         self._honours_conditions: bool | None = None
         #: By path. A copy needs its source's version, and may use an old one, since that is its condition.
         self._last_seen = OrderedDict[str, Version]()
+        self._found_free = OrderedDict[str, float]()  # when
 
     # Each of these raises `FileChangedError` if a condition fails, and `FileNotFoundError` for a missing key.
 
@@ -81,8 +85,8 @@ class ObjectStore(ABC):
     def _upload_parts(self, path: str, parts: Iterator[bytes]) -> None: ...
 
     @abstractmethod
-    def _copy(self, source: str, target: str, version: Version, mark: str | None) -> str | None:
-        """With a `mark`, which the copy is to carry, it must replace nothing. May give its fingerprint."""
+    def _copy(self, source: str, target: str, version: Version, mark: str | None) -> Entry | None:
+        """With a `mark`, which the copy is to carry, it must replace nothing. May give the copy's entry."""
 
     @abstractmethod
     def _delete(self, path: str, tag: str | None) -> None: ...
@@ -103,8 +107,16 @@ class ObjectStore(ABC):
         has_keys = next(self._entries(path, 1), None) is not None
         return Entry(posixpath.basename(path), "folder") if has_keys or is_bucket else None
 
+    def is_free(self, path: str) -> bool:
+        """Keys below it are not in the way."""
+        if is_free := self._version(path) is None:
+            _remember(self._found_free, path, monotonic())
+        return is_free
+
     def open(self, path: str) -> BinaryIO:
         version, first = self._begin_download(path)
+        if version.facts is not None:
+            _remember(self._last_seen, path, version)
         unread = [first]
         return reader(
             lambda offset: unread.pop() if unread else self._download(path, version, offset),
@@ -123,37 +135,39 @@ class ObjectStore(ABC):
     def make_folder(self, folder: str) -> None:  # noqa: B027
         """A folder is there as soon as a key is in it."""
 
-    def move(self, source: str, target: str, expected: Entry | None = None) -> str | None:
+    def move(self, source: str, target: str, expected: Entry | None = None) -> Entry | None:
         version = self._last_seen.pop(source, None)
         if not (version and expected and _is_expected(version, expected)):
             version = self._existing(source)
         if not _is_expected(version, expected):
             raise changed(source)
         self._last_seen.pop(target, None)
-        fingerprint = self._copy(source, target, version, None)
+        copy = self._copy(source, target, version, None)
         now = self._version(source) if self._tags_repeat else version
         if now and now.tag == version.tag and now.entry == version.entry:
             self._delete_version(source, version)
         elif now and now.tag != version.tag and now.tag == self._existing(target).tag:
             self.remove(target)  # some look-alikes ignore the condition, and copy what is there by then
             raise changed(source)
-        return fingerprint
+        return copy
 
-    def publish(self, source: str, target: str) -> str | None:
-        version, fingerprint = self._last_seen.pop(source, None) or self._existing(source), None
+    def publish(self, source: str, target: str) -> Entry | None:
+        version, copy = self._last_seen.pop(source, None) or self._existing(source), None
         # The mark lets a repeat know its own copy, if the first try was cut off before its delete.
         mark = hashlib.sha256(f"{source}\0{version.tag}\0{version.entry.modified}".encode()).hexdigest()
-        there = self._version(target)  # some look-alikes ignore the condition
+        # Some look-alikes ignore the condition. One that honours a delete's gets by with a recent look.
+        is_free = self._found_free.pop(target, -inf) > monotonic() - _RECENT and self._honours_conditions
+        there = None if is_free else self._version(target)
         if there is None:
             try:
-                fingerprint = self._copy(source, target, version, mark)
+                copy = self._copy(source, target, version, mark)
             except FileChangedError:  # no store says which of the two conditions failed
                 if (there := self._version(target)) is None:
                     raise
         if there and there.mark != mark:
             raise os_error(errno.EEXIST, target)
         self._delete_version(source, version)
-        return fingerprint
+        return copy
 
     def remove(self, path: str, expected: Entry | None = None) -> None:
         self._last_seen.pop(path, None)
@@ -214,15 +228,9 @@ class ObjectStore(ABC):
     def _version(self, path: str) -> Version | None:
         self._last_seen.pop(path, None)
         try:
-            return self._remembered(path, self._describe(path))
+            return _remember(self._last_seen, path, self._describe(path))
         except FileNotFoundError:
             return None
-
-    def _remembered(self, path: str, version: Version) -> Version:
-        self._last_seen[path] = version
-        if len(self._last_seen) > _REMEMBERED:
-            self._last_seen.popitem(last=False)
-        return version
 
     def _fs(self) -> Any:
         with self._making:
@@ -235,6 +243,13 @@ class ObjectStore(ABC):
         limit = self._timeout + sending / _SLOWEST_UPLOAD
         result: T = self._guard(sync, self._fs().loop, function, *args, timeout=limit)
         return result
+
+
+def _remember(latest: OrderedDict[str, T], path: str, value: T) -> T:
+    latest[path] = value
+    if len(latest) > _REMEMBERED:
+        latest.popitem(last=False)
+    return value
 
 
 def in_ranges(read: Callable[[int, int], bytes], offset: int) -> Download:

@@ -97,7 +97,7 @@ class S3FileSystem(ObjectStore):
 
     def _begin_download(self, path: str) -> tuple[Version, Download]:
         answer = self._request("get_object", path)
-        return self._remembered(path, _version(path, {**answer, "Body": None})), self._body(answer)
+        return _version(path, {**answer, "Body": None}), self._body(answer)
 
     def _download(self, path: str, version: Version, offset: int) -> Download:
         return self._body(self._request("get_object", path, Range=f"bytes={offset}-", IfMatch=version.tag))
@@ -114,7 +114,7 @@ class S3FileSystem(ObjectStore):
     def _upload_parts(self, path: str, parts: Iterator[bytes]) -> None:
         self._in_parts(path, "upload_part", ({"Body": part} for part in parts), headers={}, condition={})
 
-    def _copy(self, source: str, target: str, version: Version, mark: str | None) -> str | None:
+    def _copy(self, source: str, target: str, version: Version, mark: str | None) -> Entry | None:
         size, head = version.entry.size, version.facts
         origin = {"CopySource": _address(source), "CopySourceIfMatch": version.tag}
         condition = {"IfNoneMatch": "*"} if mark else {}
@@ -130,7 +130,7 @@ class S3FileSystem(ObjectStore):
             answer = self._request(
                 "copy_object", target, **origin, MetadataDirective="REPLACE", **headers, **condition
             )
-            return answer.get("CopyObjectResult", {}).get("ETag", "").strip('"') or None
+            return _copy_entry(target, version.entry, answer.get("CopyObjectResult", {}))
         with suppress(io.UnsupportedOperation):  # only a copy in one request brings them along
             if tags := self._request("get_object_tagging", source).get("TagSet"):
                 headers["Tagging"] = urlencode({tag["Key"]: tag["Value"] for tag in tags})
@@ -200,6 +200,14 @@ def _address(path: str) -> dict[str, str]:
 def _version(path: str, head: Answer) -> Version:
     entry = _entry(posixpath.basename(path), head["ContentLength"], head)
     return Version(entry, head["ETag"], head["Metadata"].get(_MARK), head)
+
+
+def _copy_entry(path: str, source: Entry, result: Answer) -> Entry | None:
+    """Some look-alikes answer a copy with no ETag, or with a time of zero."""
+    if not (result.get("ETag") and result.get("LastModified")):
+        return None
+    entry = _entry(posixpath.basename(path), source.size, result)
+    return entry if entry.modified >= source.modified else None
 
 
 def _entry(name: str, size: int, facts: Answer) -> Entry:

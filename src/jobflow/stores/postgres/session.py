@@ -78,6 +78,7 @@ def _numbered(sql: str) -> bytes:
 class PostgresSession(SqlSession):
     """One connection to PostgreSQL, in autocommit."""
 
+    AS_TEXT = "({})::text"
     LIST = "json_array_elements_text(?::json)"
 
     def __init__(self, connection: Connection, throttle: Throttle) -> None:

@@ -146,6 +146,7 @@ def _parts(rows: Sequence[T]) -> Iterator[Sequence[T]]:
 class SQLiteSession(SqlSession):
     """One connection to a SQLite database."""
 
+    AS_TEXT = "quote({})"
     LIST = "json_each(?)"
 
     def __init__(self, connection: sqlite3.Connection) -> None:
