@@ -283,7 +283,7 @@ class MountedDisk:
 
         self._call("copy", copy, source, target)
         self._call("delete if the same", delete, source)
-        return self._entry(target.rpartition("/")[2], copied[1]) if self._forthcoming else None
+        return self._entry(target.rpartition("/")[2], copied[1]) if self._forthcoming or not replace else None
 
     def move(self, source, target, expected=None):
         if self._disk.bucket:

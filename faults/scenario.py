@@ -31,7 +31,7 @@ class Scenario:
 
     bucket: bool  # the inbox is in an object store, where a move is a copy and a delete
     server: bool  # the disk is a server's, where only the inbox's mount has a marker
-    forthcoming: bool  # the filesystem says what it need not: a copy's entry, or that it cannot publish
+    forthcoming: bool  # the filesystem says what it need not: a move's entry, or that it cannot publish
     layout: str
     publishing: str  # how a file gets a shared name: by "rename", by "link" and unlink, or "unsupported"
     stable_inodes: bool

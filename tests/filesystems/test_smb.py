@@ -108,8 +108,17 @@ def test_a_fingerprint_has_the_whole_time_and_a_share_is_one_for_all_accounts(sm
     assert place == locate(smb_server.url, storage_options={"username": "daemon"})
 
 
-@pytest.mark.parametrize(("options", "is_signed"), [({}, True), ({"require_signing": False}, False)])
-def test_requests_are_signed_by_default(smb_server, options, is_signed):
+GUEST, UNSIGNED = {"username": "visitor"}, {"require_signing": False}
+
+
+def test_a_guest_is_refused_by_default_since_it_cannot_sign(smb_server):
+    place = locate(smb_server.url, storage_options=smb_server.storage_options | GUEST)
+    with pytest.raises(PermissionError, match="require_signing=False"):
+        place.filesystem.list(place.path)
+
+
+@pytest.mark.parametrize(("options", "is_signed"), [({}, True), (UNSIGNED, True), (GUEST | UNSIGNED, False)])
+def test_all_but_a_guest_sign_their_requests(smb_server, options, is_signed):
     port, sent = Port(), []
     relay = Relay(port.number, smb_server.port)
     relay.start()

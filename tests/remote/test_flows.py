@@ -252,3 +252,14 @@ async def test_a_name_that_is_taken_just_before_it_is_given_is_not_replaced_on_a
         b"theirs",
         [b"ours", b"theirs"],
     )
+
+
+async def test_keep_spares_an_s3_upload_that_replaces_a_file_just_as_it_is_filed(s3_server):
+    def replace(data):
+        if data.startswith(b"DELETE ") and "done/a" in s3_server.names() and uploads:
+            s3_server.put("done/a", uploads.pop())
+
+    uploads, s3_server.relay.on_request = [b"hers"], replace
+    s3_server.put("a", b"ours")
+    await engine_for(Job("read", nothing, poller=folder_on(s3_server, keep=0))).drain()
+    assert users_files(s3_server) == {"done/a": b"hers"}

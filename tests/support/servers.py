@@ -401,9 +401,10 @@ def _samba():
         config = ["[global]", "interfaces = 127.0.0.1", "bind interfaces only = yes", "load printers = no"]
         config += [f"{kind} directory = {folder}" for kind in ("lock", "state", "cache", "pid")]
         config += [f"private dir = {folder}", f"ncalrpc dir = {folder}/rpc", f"log file = {folder}/log"]
+        config += ["map to guest = bad user"]
         for share in ("scans", "archive"):
             (folder / share).mkdir()
-            config += [f"[{share}]", f"path = {folder / share}", "read only = no"]
+            config += [f"[{share}]", f"path = {folder / share}", "read only = no", "guest ok = yes"]
         (folder / "config").write_text("\n".join(config))
         for user in ("root", "daemon"):
             command = [pdbedit, "-s", folder / "config", "-a", "-t", "-u", user]

@@ -309,16 +309,13 @@ class Filing:
         archive = self._archive
         self._touched |= dict.fromkeys(folders_of(archive.place.path, name))
         # A copy has a fingerprint of its own, and on some mounts a renamed file has too.
-        # Retention needs the exact time, which not every server's answer to a copy has.
-        if published and published.entry and not self._may_be_withdrawn(record):
-            ref = _as_seen(ref, published.entry)
+        if copy := published and published.entry:
+            # Retention needs the exact time, which not every server's answer to a copy has.
+            entry = archive.stat(archive.path_of(name)) if self._may_be_withdrawn(record) else None
+            ref = _as_seen(ref, entry if entry and entry.fingerprint == copy.fingerprint else copy)
         elif ref.digest is not None or not archive.filesystem.renames:
             entry = archive.stat(path := archive.path_of(name))
-            if (
-                entry is not None
-                and entry.size == ref.size
-                and (published or archive.holds(path, entry, ref))
-            ):
+            if entry and entry.size == ref.size and (published or archive.holds(path, entry, ref)):
                 ref = _as_seen(ref, entry)
         return ref._replace(filed_as=name, draft=None)
 

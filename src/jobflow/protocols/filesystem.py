@@ -99,6 +99,7 @@ class FileSystem(Protocol):
     def publish(self, source: str, target: str) -> Entry | None:
         """`move` to a shared name, or raise `FileExistsError` and replace nothing.
 
+        A copy should return its entry, since the name may have changed hands before a `stat`.
         Raises `io.UnsupportedOperation` where the filesystem has no such call.
         """
 

@@ -167,7 +167,9 @@ class ObjectStore(ABC):
         if there and there.mark != mark:
             raise os_error(errno.EEXIST, target)
         self._delete_version(source, version)
-        return copy
+        if copy is None and (there := there or self._version(target)) and there.mark == mark:
+            return there.entry
+        return copy or version.entry  # which matches nothing that has replaced the copy
 
     def remove(self, path: str, expected: Entry | None = None) -> None:
         self._last_seen.pop(path, None)

@@ -60,6 +60,8 @@ def _place(host: str, path: str, options: dict[str, Any]) -> Place:
         try:
             connection.open(timeout)
             _log_in(session)
+            # Any but a guest has a key, and SMB 3.1.1 opens no share for it unless it signs.
+            session.signing_required = bool(session.signing_key) and not session.encrypt_data
             connection.echo(session.session_id, timeout, credit_request=_CREDITS)
         except BaseException:
             with suppress(OSError):
