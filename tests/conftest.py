@@ -15,7 +15,7 @@ POSIX_FILES = [
     *("filesystems/test_disk.py", "filesystems/test_syncing.py"),
 ]
 POSIX_CALLS = re.compile(
-    r"os\.(fork|mkfifo|geteuid|seteuid|umask|symlink)|symlink_to|signal\.SIG|/proc/|/dev/"
+    r"os\.(fork|mkfifo|geteuid|seteuid|umask|symlink)|symlink_to|signal\.SIG|setrlimit|/proc/|/dev/"
 )
 
 if os.name == "nt":

@@ -27,8 +27,9 @@ def test_a_subclass_that_fails_its_calls_is_not_bypassed(tmp_path, base, wrapped
             return super().__getattribute__(name)
 
     flaky = private_memory(Flaky)
-    flaky.pipe_file(f"{tmp_path}/a", b"a")
-    place = locate("", DirFileSystem(str(tmp_path), flaky)) if wrapped else locate(str(tmp_path), flaky)
+    folder = tmp_path.as_posix()
+    flaky.pipe_file(f"{folder}/a", b"a")
+    place = locate("", DirFileSystem(folder, flaky)) if wrapped else locate(folder, flaky)
     fs, a, b = place.filesystem, place.joined("a").path, place.joined("b").path
 
     flaky.down = True

@@ -190,13 +190,13 @@ def test_overlap_is_decided_exactly(first, second):
 ODD_NAMES = [
     "scan[1].pdf",
     "scan1.pdf",
-    "what?.pdf",
-    " two  spaces ",
+    " two  spaces",
     "\u8acb\u6c42\u66f8.pdf",
-    "line\nbreak",
     "-rf",
 ]
-ODD_NAMES += ["x" * 251 + ".pdf", "x" * 250 + "y.pdf", "\u00e4" * 127, os.fsdecode(b"latin-\xe4.pdf")]
+ODD_NAMES += ["x" * 251 + ".pdf", "x" * 250 + "y.pdf", "\u00e4" * 127]
+if os.name != "nt":  # where no file has such a name
+    ODD_NAMES += ["what?.pdf", "space ", "line\nbreak", os.fsdecode(b"latin-\xe4.pdf")]
 
 
 @pytest.mark.parametrize(("handler", "shelf"), [(nothing, "done"), (reject, "failed")])
@@ -259,7 +259,7 @@ async def test_a_missing_folder_is_reported_by_name_and_picked_up_when_it_appear
         await engine.submit(job)
         summary = await engine.drain()
         assert summary.done == 1
-        assert str(tmp_path / "later") in summary.problems[0].message
+        assert (tmp_path / "later").as_posix() in summary.problems[0].message
         assert not (tmp_path / "later").exists()
 
         drop(tmp_path / "later", "a.txt")

@@ -14,7 +14,8 @@ from support import heavy
 from support.filesystems import private_memory
 from support.flows import drop, eventually, filed_in, files_in, nothing, problems, queued, states
 
-from jobflow import Engine, Fail, Job, RetryPolicy
+from jobflow import ConfigError, Engine, Fail, Job, RetryPolicy
+from jobflow.files.systems import locate
 from jobflow.pollers import Destination, Folder, Immediately
 
 WINDOWS = os.name == "nt"
@@ -119,6 +120,44 @@ async def test_an_item_may_be_due_after_the_year_3000():
     when = datetime(9000, 1, 1, tzinfo=UTC)
     async with Engine([Job("work", nothing)], store=":memory:") as engine:
         assert (await engine.submit("work", at=when)).due_at == when
+
+
+@pytest.fixture
+def shouted(inbox):
+    """The inbox in capitals, on a disk where that is the same folder."""
+    if not (other := inbox.with_name("INBOX")).exists():
+        pytest.skip("letter case counts on this disk")
+    return other
+
+
+async def test_a_done_in_another_case_is_no_input(inbox, shouted):
+    drop(inbox, "Done/old.txt", "old")
+    drop(inbox, "a.txt", "a")
+    async with engine_for(text, shouted, recursive=True) as engine:
+        await engine.drain()
+        await engine.drain()
+        assert [item.data for item in await engine.items()] == ["a"]
+    assert files_in(inbox / "Done") == {"old.txt": b"old", "a.txt": b"a"}
+
+
+async def test_two_jobs_cannot_take_the_same_files_under_names_in_different_cases(inbox, shouted):
+    jobs = [Job("a", nothing, poller=Folder(inbox)), Job("b", nothing, poller=Folder(shouted))]
+    with pytest.raises(ConfigError, match="overlap"):
+        await Engine(jobs, store=":memory:").drain()
+
+
+@windows_only
+@pytest.mark.parametrize(
+    ("location", "expected"),
+    [
+        ("C:\\", "C:/a"),
+        ("\\\\?\\C:\\", "C:/a"),
+        (r"\\server\scans", "//server/scans/a"),
+        (r"\\?\UNC\server\scans\in", "//server/scans/in/a"),
+    ],
+)
+def test_a_drive_or_a_share_is_a_folder_with_or_without_a_prefix(location, expected):
+    assert locate(location).joined("a").path == expected
 
 
 @windows_only

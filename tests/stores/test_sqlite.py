@@ -99,7 +99,10 @@ def test_a_file_store_needs_threads(path):
         SQLiteStore(path, threads=False)
 
 
-@pytest.mark.parametrize("name", ["what?mode=ro#1 %41.db", "請求書.db", os.fsdecode(b"caf\xe9.db")])
+POSIX_NAMES = [] if os.name == "nt" else ["what?mode=ro.db", os.fsdecode(b"caf\xe9.db")]
+
+
+@pytest.mark.parametrize("name", ["no#1 %41.db", "請求書.db", *POSIX_NAMES])
 async def test_a_file_name_is_literal(tmp_path, name):
     store = SQLiteStore(tmp_path / name)
     place = (await store.open()).place

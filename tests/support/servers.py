@@ -37,6 +37,8 @@ HERE = Path(__file__).parent
 
 
 def require(found, what):
+    if os.name == "nt":  # `Daemon` works by signals and /proc
+        pytest.skip("needs a Linux server or program")
     if not found:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{what} is not installed")
 
