@@ -14,6 +14,7 @@ from support.flows import drop, eventually, filed_in, files_in, nothing, problem
 from jobflow import Engine, Fail, Hold, Job
 from jobflow.events import ProblemRaised
 from jobflow.files.systems import LocalFileSystem
+from jobflow.files.systems.windows_names import to_windows
 from jobflow.pollers import Companions, Folder, Immediately, Marker, Subfolders
 
 
@@ -288,7 +289,7 @@ async def test_keep_spares_a_file_that_took_the_name_just_after_a_copy_was_filed
 ):
     def replace_the_copy(_):
         if (other_device / "a").exists() and not replaced:
-            replaced.append(drop(other_device, "new", "theirs").rename(other_device / "a"))
+            replaced.append(drop(other_device, "new", "theirs").replace(other_device / "a"))
 
     replaced = []
     drop(inbox, "a", "ours")
@@ -350,7 +351,12 @@ async def test_a_listed_name_that_leads_outside_the_folder_is_left_and_reported(
 
 
 async def test_a_name_that_would_lead_outside_on_windows_is_filed_under_a_plain_one(inbox, engine_for):
+    on_disk = to_windows if os.name == "nt" else str  # or the test itself would write outside
     for name in (r"a\..\..\app.cfg", r"C:\app.cfg", r"12\2026.txt"):
-        drop(inbox, name)
+        drop(inbox, on_disk(name))
     await engine_for().drain()
-    assert set(files_in(inbox / "done")) == {"a%5C..%5C..%5Capp.cfg", "C%3A%5Capp.cfg", r"12\2026.txt"}
+    assert set(files_in(inbox / "done")) == {
+        "a%5C..%5C..%5Capp.cfg",
+        "C%3A%5Capp.cfg",
+        on_disk(r"12\2026.txt"),
+    }

@@ -1,9 +1,7 @@
 """Folder(done=None)."""
 
-import os
-
 import pytest
-from support.flows import drop, files_in, nothing, problems, states
+from support.flows import ODD_BYTE, drop, files_in, nothing, problems, states
 
 from jobflow import ConfigError, Engine, Fail, Job
 from jobflow.pollers import Companions, Folder, Marker
@@ -35,7 +33,7 @@ async def test_each_version_is_handled_once_over_restarts_and_pruning(store, inb
             assert await engine.items() == []
 
     drop(inbox, "a", "a1")
-    drop(inbox, os.fsdecode(b"sub/scan[1]\xff"), "b1")
+    drop(inbox, f"sub/scan[1]{ODD_BYTE}", "b1")
     await run()
     await run()
     drop(inbox, "a", "a2", mtime=YEAR_OLD)
@@ -69,7 +67,7 @@ async def test_a_failed_or_empty_listing_causes_no_repeat(inbox, tmp_path, clock
         await engine.drain()
         inbox.rename(tmp_path / "unmounted")
         await engine.drain()
-        assert f"{str(inbox)!r} does not exist" in await problems(engine)
+        assert f"{inbox.as_posix()!r} does not exist" in await problems(engine)
         inbox.mkdir()
         await clock.advance("40d")
         (tmp_path / "unmounted").rename(inbox)

@@ -2,14 +2,13 @@
 
 import itertools
 import logging
-import os
 import shutil
 import sys
 import threading
 
 import anyio
 import pytest
-from support.flows import drop, eventually, files_in, nothing, problems
+from support.flows import ODD_BYTE, drop, eventually, files_in, nothing, problems
 
 from jobflow import ConfigError, Engine, Job
 from jobflow.pollers import Folder, Immediately
@@ -55,7 +54,7 @@ async def test_events_resume_after_an_odd_name_and_after_the_folder_is_replaced(
     async with engine_for(inbox) as engine:
         await engine.drain()
         await until_noticed(inbox, inbox / "done")
-        drop(inbox, os.fsdecode(b"odd\xff"))
+        drop(inbox, f"odd{ODD_BYTE}")
         await engine.drain()
         shutil.copytree(inbox, tmp_path / "copy")
         inbox.rename(tmp_path / "old")

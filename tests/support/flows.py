@@ -8,6 +8,9 @@ import pytest
 
 from jobflow.testing import VirtualClock
 
+#: For a name that is not text. On Windows every name is.
+ODD_BYTE = "\xff" if os.name == "nt" else os.fsdecode(b"\xff")
+
 
 @pytest.fixture
 def clock():
