@@ -1,6 +1,7 @@
 """Wall clocks and calendars: reading times, days and zones as people type them, and changes of clock."""
 
 import re
+import sys
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -139,9 +140,11 @@ def _zone_named(value: str, name: str) -> tzinfo:
     if offset := re.fullmatch(r"(?:UTC|GMT)?([+-])([01]?\d)(?::?([0-5]\d))?", text.upper()):
         size = timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0))
         return timezone(-size if offset[1] == "-" else size)
+    if sys.platform != "linux":  # a disk that ignores case would let the zone keep the name as typed
+        text = _zone_names().get(text.lower(), text)
     with suppress(ZoneInfoNotFoundError, ValueError, OSError):
         return ZoneInfo(text)
-    known = {key.lower(): key for key in sorted(available_timezones())}
+    known = _zone_names()
     if text.lower() in known:
         return ZoneInfo(known[text.lower()])
     city = next((key for lower, key in known.items() if lower.endswith(f"/{text.lower()}")), text)
@@ -149,6 +152,10 @@ def _zone_named(value: str, name: str) -> tzinfo:
         f"{name}={value!r} is not a known time zone. Use an IANA name, such as 'America/New_York'."
         + (did_you_mean(city, known.values()) if known else " This system has none: install tzdata.")
     )
+
+
+def _zone_names() -> dict[str, str]:
+    return {key.lower(): key for key in sorted(available_timezones())}
 
 
 def plain_zone(value: Zone | None) -> Zone:
