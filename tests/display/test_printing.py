@@ -91,6 +91,7 @@ async def test_a_long_list_of_jobs_is_cut_after_those_that_need_attention(clock)
     assert "idle39" in status.to_text(rows=None)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="no file there can have such a name")
 async def test_names_and_errors_stay_text_everywhere(clock, inbox):
     def fail():
         raise Fail(HOSTILE)

@@ -87,6 +87,7 @@ async def test_a_dropped_mount_is_not_taken_for_a_new_folder_because_its_note_ca
     problem, *_ = (await Engine(jobs, store=store, clock=clock).drain()).problems
     assert ("dropped mount" in problem.message, list(inbox.iterdir())) == (True, [])
 
+    inbox.rmdir()
     mount.rename(inbox)
     drop(inbox, "x")
     assert (await Engine(jobs, store=store, clock=clock).drain()).done == 1

@@ -70,6 +70,7 @@ async def test_a_failed_or_empty_listing_causes_no_repeat(inbox, tmp_path, clock
         assert f"{inbox.as_posix()!r} does not exist" in await problems(engine)
         inbox.mkdir()
         await clock.advance("40d")
+        inbox.rmdir()
         (tmp_path / "unmounted").rename(inbox)
         await engine.drain()
         assert await problems(engine) == ""
