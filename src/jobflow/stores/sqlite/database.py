@@ -274,6 +274,7 @@ class FileDatabase:
             writer.rows(LEAVE_TO_JOBFLOW)
             writer.execute("PRAGMA temp_store = MEMORY")
             writer.rows("PRAGMA journal_size_limit = 67108864")
+            writer.rows("PRAGMA secure_delete = ON")  # or most builds leave erased data in free pages
             if outdated:
                 self._write(
                     writer,
