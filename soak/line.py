@@ -3,11 +3,10 @@
 import json
 import random
 import time
-from contextlib import suppress
 
 import anyio
 
-from jobflow import Client, Engine, Fail, Hold, Job, RetryPolicy, Snooze, StateError
+from jobflow import Deliver, Engine, Fail, Goto, Hold, Job, Part, RetryPolicy, Snooze, Split
 from jobflow.files.systems.local import LocalFileSystem
 from jobflow.pollers import Folder, Quiet
 
@@ -15,16 +14,23 @@ LEASE = 0.5
 QUIET = 0.05
 #: The engines that get killed poll the first, and the one that lives on polls the second.
 INBOXES = ("stormy", "calm")
+OUTBOX = "outbox"
+SUPPLIERS = 4
+PAGES = 3
 #: Each fate, with its weight and the state in which it must end.
 FATES = {
-    "plain": (50, "done"),
-    "flaky": (20, "done"),  # retried by its policy
-    "checked": (10, "done"),  # held, and released
-    "mended": (10, "done"),  # failed, and retried by the operator
+    "plain": (45, "done"),
+    "flaky": (14, "done"),  # retried by its policy
+    "checked": (10, "done"),  # held, claimed, and released into the ordered step
+    "mended": (10, "done"),  # failed, retried by the operator, and delivered
+    "split": (6, "done"),  # its parts go through the ordered step, and it is joined and delivered
     "doomed": (6, "failed"),
-    "parked": (2, "held"),
+    "withdrawn": (3, "failed"),  # held, and cancelled in bulk
+    "parked": (2, "held"),  # held, claimed, and moved to a manual step
     "postponed": (2, "waiting"),
+    "private": (2, None),  # split, and erased wherever the operator finds it
 }
+DELIVERED = ("mended", "split")
 
 
 class SlowDisk(LocalFileSystem):
@@ -39,29 +45,72 @@ class SlowDisk(LocalFileSystem):
         time.sleep(random.uniform(0, 0.02))
 
 
+def text_of(content):
+    return b"text of " + content
+
+
+def pages_of(content):
+    number = json.loads(content)["number"]
+    return [b"page %d of %d: %s" % (page, number, content[page::PAGES]) for page in range(PAGES)]
+
+
+def booking_of(content):
+    return b"booking of " + content
+
+
 def read(item):
     try:
-        fate = json.loads(item.file.read_bytes())["fate"]
+        told = json.loads(content := item.file.read_bytes())
     except ValueError:
         raise Fail("doomed: a handler was given a file that is cut short") from None
-    if fate == "flaky" and item.attempt < 3:
+    if told["fate"] != "plain":  # also in attempts that fail, whose outputs must go
+        item.output(item.file.name.replace(".json", ".txt")).write_bytes(text_of(content))
+    if told["fate"] == "flaky" and item.attempt < 3:
         raise ConnectionError("flaky")
-    return fate
+    item.tags.update(fate=told["fate"], number=told["number"], supplier=told["number"] % SUPPLIERS)
 
 
 async def judge(item):
     await anyio.sleep(random.uniform(0, 0.03))
-    if item.data == "postponed":
+    fate = item.tags["fate"]
+    if fate == "postponed":
         raise Snooze("1d")
-    return Hold(item.data, item.data) if item.data in ("checked", "parked") else None
+    if fate in ("split", "private"):
+        item.output("scrap.tmp", keep=False).write_bytes(b"scrap")
+        pages = enumerate(pages_of(item.file.read_bytes()))
+        return Split([Part(files={"page.txt": page}, tags={"page": n}) for n, page in pages], to="book")
+    return Hold(fate) if fate in ("checked", "withdrawn", "parked") else None
+
+
+def book(item):
+    """The ordered step. Those behind a part that stumbles would overtake it, if they could."""
+    began, page = time.monotonic(), item.tags.get("page")
+    if page == 0 and item.attempt == 1:
+        raise ConnectionError("flaky")
+    if page == 1 and item.tags["number"] % 5 == 0 and not _was(item, "retried"):
+        raise Fail("an operator must retry it")
+    item.output("booking.txt").write_bytes(booking_of(item.file.read_bytes()))
+    time.sleep(random.uniform(0, 0.02))
+    return {"began": began, "ended": time.monotonic()}
 
 
 def export(item):
     item.file.read_bytes()
-    if item.data == "doomed":
+    fate = item.tags["fate"]
+    if fate == "doomed":
         raise ValueError("doomed")
-    if item.data == "mended" and not any(entry.what == "retried" for entry in item.history):
+    if fate == "mended" and not _was(item, "retried"):
         raise Fail("an operator must retry it")
+    if any(part.state != "done" and _was(part, "failed") for part in item.parts):
+        raise Snooze(0.25)  # the operator will retry it
+    if item.parts:
+        bookings = [output.read_bytes() for part in item.parts for output in part.outputs.values()]
+        item.output("joined.txt").write_bytes(b"".join(bookings))
+    return Goto("deliver") if fate in DELIVERED else None
+
+
+def _was(item, what):
+    return any(entry.what == what for entry in item.history)
 
 
 def engine(home, store, **settings):
@@ -73,7 +122,10 @@ def engine(home, store, **settings):
             for name in INBOXES
         ),
         Job("judge", judge, then="export", retry=retry, concurrency=8),
+        Job("book", book, ordered_by="supplier", retry=retry, concurrency=4),
         Job("export", export, retry=retry, concurrency=4),
+        Job("deliver", Deliver(str(home / OUTBOX), "*.txt", filesystem=disk), retry=retry, concurrency=4),
+        Job.manual("shelf"),
     ]
     return Engine(jobs, store=store, lease=LEASE, poll_interval=0.05, sync_interval=0.05, **settings)
 
@@ -81,18 +133,3 @@ def engine(home, store, **settings):
 async def work(home, store, inbox):
     async with engine(home, store, poll=[inbox]):
         await anyio.sleep_forever()
-
-
-async def operate(store):
-    """Release what is held, and retry what has failed, unless that is its fate."""
-    async with Client(store) as client:
-        while True:
-            for item in await client.items(state="held"):
-                if item.reason != "parked":
-                    with suppress(StateError):
-                        await client.release(item, by="operator")
-            for item in await client.items(state="failed"):
-                if "doomed" not in item.error:
-                    with suppress(StateError):
-                        await client.retry(item, by="operator")
-            await anyio.sleep(0.25)

@@ -7,14 +7,14 @@ import signal
 import statistics
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import anyio
 
 from jobflow import Client
-from soak import line
+from soak import checks, desk, line
 from soak.machine import STORES, Disk, Processes, usage
 from soak.writers import Writers
 
@@ -41,6 +41,7 @@ class Soak:
         stack.callback(self._processes.close)
         for inbox in line.INBOXES:
             (self._home / inbox).mkdir()
+        self._receiver = checks.Receiver(self._home)
         self._ongoing = {}  # each fault that is yet to end: when, and how
         self.faults, self.samples = Counter(), []
 
@@ -49,7 +50,7 @@ class Soak:
 
     def storm(self, faults):
         survivor, victims = self._engine("calm"), [self._engine() for _ in range(VICTIMS)]
-        self._processes.start(line.operate, self._store.url)
+        self._processes.start(desk.operate, self._store.url)
         self._deliver_to_each_inbox()
         every = max(5, min(OUTAGE_EVERY, faults // 3))
         for number in range(1, faults + 1):
@@ -102,25 +103,41 @@ class Soak:
     def _pass(self, seconds):
         time.sleep(seconds)
         self._writers.go_on()
+        self._receiver.take()
         for key, (until, fault) in list(self._ongoing.items()):
             if until <= time.monotonic():
                 del self._ongoing[key]
                 fault.__exit__(None, None, None)
 
     async def settle(self, patience):
-        """The audit once all has come to rest, and what the items went through."""
+        """The audit once all has come to rest, what the items went through, and what the checks find."""
         auditor = line.engine(self._home, self._store.url)
         counts, since = None, time.monotonic()
-        while True:
-            audit = await auditor.audit(self._writers.arrived)
-            if audit.counts != counts:
-                counts, since = audit.counts, time.monotonic()
-            if not list(self._account_faults(audit)) or time.monotonic() - since > patience:
-                break
-            await anyio.sleep(0.2)
-        await auditor.aclose()
         async with Client(self._store.url) as client:
-            return audit, Counter(entry.what for item in await client.items() for entry in item.history)
+            while True:
+                audit = await auditor.audit(self._writers.arrived)
+                if audit.counts != counts:
+                    counts, since = audit.counts, time.monotonic()
+                surplus = await client.count() - self._writers.expected.total()  # each item has one input
+                if not (surplus or any(self._account_faults(audit))) or time.monotonic() - since > patience:
+                    break
+                await anyio.sleep(0.2)
+            await auditor.aclose()
+            items = list(await client.items())
+            history = Counter(entry.what for item in items for entry in item.history)
+            return audit, history, self._check(items)
+
+    def _check(self, items):
+        self._receiver.take()
+        findings = defaultdict(list)
+        for kind, where in (
+            *checks.check_items(items),
+            *checks.check_archives(self._home),
+            *checks.check_order(items),
+            *self._receiver.check(self._writers.deliveries),
+        ):
+            findings[kind].append(where)
+        return findings
 
     def keep_folder(self):
         """Copy the log and the disk, which goes when it is unmounted."""
@@ -136,12 +153,14 @@ class Soak:
         if +Counter(audit.counts) != self._writers.expected:
             yield f"the files should have ended as {dict(self._writers.expected)}"
 
-    def report(self, audit, history):
+    def report(self, audit, history, findings):
         """Print the figures, and give what is wrong."""
         wrong, quarter = list(self._account_faults(audit)), max(1, len(self.samples) // 4)
         log = self._log.read_text(errors="replace")
         print("Faults:", _listed(self.faults))
-        print(f"Files: {len(self._writers.arrived):,}, of which {self._writers.slow:,} were written slowly")
+        print(f"Files: {self._writers.written:,}, of which {self._writers.slow:,} were written slowly")
+        erased = self._writers.written - len(self._writers.arrived)
+        print(f"Files to erase: {erased:,}. Files delivered: {len(self._receiver):,}")
         print("In the items' histories:", _listed(history))
         signs = ("Adopted", "The store is unavailable", "No space left", "disk is full", "File too large")
         print("In the engines' log:", _listed({repr(sign): log.count(sign) for sign in signs if sign in log}))
@@ -152,6 +171,9 @@ class Soak:
             if medians[3] - medians[1] > allowed:
                 wrong.append(f"the survivor grew in {name}")
         print(audit)
+        for kind, places in findings.items():
+            print(f"{kind.capitalize()}:", *places[:10], sep="\n  ")
+            wrong.append(f"{kind}: {len(places)}")
         return wrong
 
 
@@ -174,9 +196,9 @@ def soak(store, faults, seed, patience=STUCK_AFTER):
         wrong = ["it did not finish"]
         try:
             run.storm(faults)
-            audit, history = anyio.run(run.settle, patience)
+            audit, history, findings = anyio.run(run.settle, patience)
             print(f"Soak on {store} with seed {seed}: {time.monotonic() - began:.0f} s")
-            return (wrong := run.report(audit, history))
+            return (wrong := run.report(audit, history, findings))
         finally:
             if wrong:
                 run.keep_folder()

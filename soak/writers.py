@@ -1,14 +1,14 @@
 """Those who deliver files: under few names, and some of them slowly."""
 
 import errno
-import hashlib
 import json
 import os
 import random
 import time
 from collections import Counter
 
-from soak.line import FATES, INBOXES, QUIET
+from soak.checks import deliveries_of, digest
+from soak.line import FATES, INBOXES, PAGES, QUIET
 
 NAMES = 40
 SLOW_SHARE = 0.2
@@ -18,7 +18,9 @@ class Writers:
     def __init__(self, home, seed):
         self._home, self._random = home, random.Random(f"writers {seed}")
         self._writing = []  # each a descriptor, the bytes that are left, and when it goes on
-        self.arrived, self.expected, self.slow = [], Counter(), 0
+        self.written = self.slow = 0
+        # Without the files that are to be erased, so that an audit reports any that stay.
+        self.arrived, self.expected, self.deliveries = [], Counter(), Counter()
 
     @property
     def busy(self):
@@ -36,9 +38,12 @@ class Writers:
             if error.errno not in (errno.EEXIST, errno.ENOSPC):
                 raise
             return False
-        content = json.dumps({"number": len(self.arrived), "fate": fate, "filler": filler}).encode()
-        self.arrived.append(hashlib.sha256(content).hexdigest())
-        self.expected[FATES[fate][1]] += 1
+        content = json.dumps({"number": self.written, "fate": fate, "filler": filler}).encode()
+        if state := FATES[fate][1]:
+            self.arrived.append(digest(content))
+            self.expected[state] += 1 + PAGES * (fate == "split")
+            self.deliveries.update(map(digest, deliveries_of(content)))
+        self.written += 1
         self.slow += slow
         self._write(descriptor, content, len(content) // 3 if slow else len(content))
         return True
