@@ -5,6 +5,7 @@ from contextlib import suppress
 import anyio
 
 from jobflow import Client, FolderUnavailableError, NotFoundError, StateError, StoreUnavailableError
+from soak.line import INBOXES
 
 BY = "operator"
 
@@ -13,7 +14,7 @@ async def operate(store):
     to_erase = set()  # an erasure that is cut short leaves no tags to find the item by
     async with Client(store) as client:
         while True:
-            with suppress(StoreUnavailableError):
+            with suppress(StoreUnavailableError, NotFoundError):  # at first the store knows no job
                 await _clear_held(client)
                 await _retry_failed(client)
                 await _erase_private(client, to_erase)
@@ -37,10 +38,11 @@ async def _clear_held(client):
 
 async def _retry_failed(client):
     await client.retry_all("book", "failed", by=BY)
-    for item in await client.items(state="failed"):
-        if "doomed" not in (item.error or ""):
-            with suppress(StateError, NotFoundError):
-                await client.retry(item, by=BY)
+    for job in (*INBOXES, "judge", "export", "deliver"):  # not "reject", whose list only grows
+        for item in await client.items(job, "failed"):
+            if "cut short" not in item.error:
+                with suppress(StateError):
+                    await client.retry(item, by=BY)
 
 
 async def _erase_private(client, to_erase):

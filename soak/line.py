@@ -62,7 +62,7 @@ def read(item):
     try:
         told = json.loads(content := item.file.read_bytes())
     except ValueError:
-        raise Fail("doomed: a handler was given a file that is cut short") from None
+        raise Fail("a handler was given a file that is cut short") from None
     if told["fate"] != "plain":  # also in attempts that fail, whose outputs must go
         item.output(item.file.name.replace(".json", ".txt")).write_bytes(text_of(content))
     if told["fate"] == "flaky" and item.attempt < 3:
@@ -75,6 +75,8 @@ async def judge(item):
     fate = item.tags["fate"]
     if fate == "postponed":
         raise Snooze("1d")
+    if fate == "doomed":
+        return Goto("reject")
     if fate in ("split", "private"):
         item.output("scrap.tmp", keep=False).write_bytes(b"scrap")
         pages = enumerate(pages_of(item.file.read_bytes()))
@@ -97,8 +99,6 @@ def book(item):
 def export(item):
     item.file.read_bytes()
     fate = item.tags["fate"]
-    if fate == "doomed":
-        raise ValueError("doomed")
     if fate == "mended" and not _was(item, "retried"):
         raise Fail("an operator must retry it")
     if any(part.state != "done" and _was(part, "failed") for part in item.parts):
@@ -107,6 +107,10 @@ def export(item):
         bookings = [output.read_bytes() for part in item.parts for output in part.outputs.values()]
         item.output("joined.txt").write_bytes(b"".join(bookings))
     return Goto("deliver") if fate in DELIVERED else None
+
+
+def reject(item):
+    raise ValueError("doomed")
 
 
 def _was(item, what):
@@ -125,6 +129,7 @@ def engine(home, store, **settings):
         Job("book", book, ordered_by="supplier", retry=retry, concurrency=4),
         Job("export", export, retry=retry, concurrency=4),
         Job("deliver", Deliver(str(home / OUTBOX), "*.txt", filesystem=disk), retry=retry, concurrency=4),
+        Job("reject", reject, retry=retry, concurrency=4),
         Job.manual("shelf"),
     ]
     return Engine(jobs, store=store, lease=LEASE, poll_interval=0.05, sync_interval=0.05, **settings)

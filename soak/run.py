@@ -118,14 +118,21 @@ class Soak:
                 audit = await auditor.audit(self._writers.arrived)
                 if audit.counts != counts:
                     counts, since = audit.counts, time.monotonic()
-                surplus = await client.count() - self._writers.expected.total()  # each item has one input
-                if not (surplus or any(self._account_faults(audit))) or time.monotonic() - since > patience:
+                if await self._is_at_rest(client, audit) or time.monotonic() - since > patience:
                     break
                 await anyio.sleep(0.2)
             await auditor.aclose()
             items = list(await client.items())
             history = Counter(entry.what for item in items for entry in item.history)
             return audit, history, self._check(items)
+
+    async def _is_at_rest(self, client, audit):
+        expected = self._writers.expected
+        return (
+            not any(self._account_faults(audit))
+            and await client.count() == expected.total()  # an erased record goes after its files
+            and await client.count("judge", "waiting") == expected["waiting"]  # and not in an earlier step
+        )
 
     def _check(self, items):
         self._receiver.take()

@@ -1,4 +1,4 @@
-"""`python sabotage.py BREACH ...` is `python -m soak ...` with one rule broken in every engine."""
+"""`python sabotage.py BREACH ...` is `python -m soak ...` with a rule broken in every engine."""
 
 import os
 import shutil
@@ -6,6 +6,8 @@ import sys
 
 import anyio
 
+from jobflow import Deliver
+from jobflow.engine.dispatch.gates import Gates
 from jobflow.files import recovery, targets
 from jobflow.files.systems.local import LocalFileSystem
 from soak import line, machine, writers
@@ -59,6 +61,21 @@ def descriptors_leak():
                 await anyio.sleep(0.02)
 
     line.work = leaky
+
+
+def order_is_ignored_and_deliveries_repeat():
+    """Two in one run, to save time. The audit sees neither."""
+    deliver = Deliver.__call__
+
+    async def declare_none(self):
+        pass
+
+    async def deliver_twice(self, item):
+        await deliver(self, item)
+        await deliver(self, item)
+
+    writers.FATES = {"split": line.FATES["split"]}  # so that even a short run has some
+    Gates._declare_orders, Deliver.__call__ = declare_none, deliver_twice
 
 
 def no_mounting():

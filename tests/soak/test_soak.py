@@ -55,9 +55,18 @@ def test_without_the_right_to_mount_the_disk_is_filled_by_a_limit():
     ],
 )
 def test_the_soak_fails_when_a_rule_is_broken(breach, faults, finding):
-    result = soak(SABOTAGE, breach, faults=faults, patience=0.5)
+    assert_fails_with(soak(SABOTAGE, breach, faults=faults, patience=0.5), finding)
+
+
+def test_the_soak_fails_when_order_is_ignored_and_deliveries_repeat():
+    result = soak(SABOTAGE, "order_is_ignored_and_deliveries_repeat", faults=4)
+    assert_fails_with(result, "out of order: ", "delivered twice: ")
+
+
+def assert_fails_with(result, *findings):
     assert result.returncode == 1, result.stdout + result.stderr
-    assert finding in result.stdout.partition("FAILED")[2], result.stdout + result.stderr
+    for finding in findings:
+        assert finding in result.stdout.partition("FAILED")[2], result.stdout + result.stderr
     kept = Path(re.search("are kept in (.*)", result.stdout)[1])
     assert any(kept.glob("disk/**/*.json"))
     shutil.rmtree(kept)
