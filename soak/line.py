@@ -79,8 +79,8 @@ async def judge(item):
         return Goto("reject")
     if fate in ("split", "private"):
         item.output("scrap.tmp", keep=False).write_bytes(b"scrap")
-        pages = enumerate(pages_of(item.file.read_bytes()))
-        return Split([Part(files={"page.txt": page}, tags={"page": n}) for n, page in pages], to="book")
+        pages, name = enumerate(pages_of(item.file.read_bytes())), f"page-{item.tags['number']}.txt"
+        return Split([Part(files={name: page}, tags={"page": n}) for n, page in pages], to="book")
     return Hold(fate) if fate in ("checked", "withdrawn", "parked") else None
 
 
