@@ -120,6 +120,9 @@ class Soak:
                     counts, since = audit.counts, time.monotonic()
                 if await self._is_at_rest(client, audit) or time.monotonic() - since > patience:
                     break
+                # The parts of a split that was never committed wait for a sweep, up to ten minutes.
+                for inbox in {each.job for each in audit.stranded if "/page-" in each.paths[0]}:
+                    await client.run_now(inbox)
                 await anyio.sleep(0.2)
             await auditor.aclose()
             items = list(await client.items())
