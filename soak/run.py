@@ -112,13 +112,15 @@ class Soak:
     async def settle(self, patience):
         """The audit once all has come to rest, what the items went through, and what the checks find."""
         auditor = line.engine(self._home, self._store.url)
-        counts, since = None, time.monotonic()
+        counts, since, rests = None, time.monotonic(), 0
         async with Client(self._store.url) as client:
             while True:
                 audit = await auditor.audit(self._writers.arrived)
                 if audit.counts != counts:
                     counts, since = audit.counts, time.monotonic()
-                if await self._is_at_rest(client, audit) or time.monotonic() - since > patience:
+                # Twice, since an audit does not call an item unfiled if that ended while it was looking.
+                rests = rests + 1 if await self._is_at_rest(client, audit) else 0
+                if rests == 2 or (not rests and time.monotonic() - since > patience):
                     break
                 # The parts of a split that was never committed wait for a sweep, up to ten minutes.
                 for inbox in {each.job for each in audit.stranded if "/page-" in each.paths[0]}:
