@@ -3,8 +3,11 @@
 import itertools
 import os
 import threading
+import time
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
+import anyio
 import fsspec
 import pytest
 from support.flows import drop, eventually, files_in, nothing, queued, states
@@ -401,3 +404,62 @@ async def test_a_late_engine_leaves_the_copy_that_its_successor_has_adopted(inbo
         stop.resume()
         await first.drain()
         assert (await states(first), list((await first.audit()).missing)) == (["waiting"], [])
+
+
+def fails_once(item):
+    if item.file.name == "a" and not item.history:
+        raise Fail("once")
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_two_engines_that_fetch_a_file_back_together_do_not_undo_each_other(
+    tmp_path, inbox, anyio_backend
+):
+    both = threading.Barrier(2)
+
+    class InStep(LocalFileSystem):
+        def move(self, source, target, expected=None):
+            is_withdrawal = "-withdrawn-" in target
+            if is_withdrawal:
+                with suppress(threading.BrokenBarrierError):
+                    both.wait(2)
+            super().move(source, target, expected)
+            time.sleep(0.1 * is_withdrawal)  # so that the loser is first to commit
+
+    def engine():
+        folder = Folder(str(inbox), ready=Immediately(), filesystem=InStep())
+        return Engine([Job("read", fails_once, poller=folder)], store=tmp_path / "db")
+
+    drop(inbox, "a")
+    await engine().drain()
+    async with Client(tmp_path / "db") as client:
+        item = await client.retry(*await client.items())
+        async with engine(), engine():
+            assert (await client.wait(item, timeout=20)).state == "done"
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_retry_is_not_starved_by_a_folder_that_stays_busy(tmp_path, inbox, anyio_backend):
+    is_busy, numbers = threading.Event(), itertools.count()
+
+    class NeverDone(LocalFileSystem):
+        """While one file is being filed, the next is handled."""
+
+        def publish(self, source, target):
+            if "/done/" in target and not (inbox / "done/a").exists():
+                drop(inbox, str(next(numbers)))
+                is_busy.set()
+                time.sleep(0.2)
+            super().publish(source, target)
+
+    folder = Folder(str(inbox), ready=Immediately(), filesystem=NeverDone())
+    drop(inbox, "a")
+    async with Engine(
+        [Job("read", fails_once, poller=folder, poll_interval=0.02)], store=tmp_path / "db"
+    ) as engine:
+        await engine.drain()
+        [item] = await engine.items()
+        drop(inbox, "first")
+        await anyio.to_thread.run_sync(is_busy.wait, 20)
+        await engine.retry(item)
+        assert (await engine.wait(item, timeout=20)).state == "done"

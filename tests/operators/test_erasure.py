@@ -71,6 +71,18 @@ async def test_it_does_not_claim_to_have_erased_an_item_that_was_pruned_meanwhil
     assert list(filed_in(inbox)) == ["done/secret"]
 
 
+async def test_a_plain_client_does_not_make_engines_file_by_copying(tmp_path, inbox):
+    job = Job("read", nothing, poller=Folder(inbox, **NOW))
+    drop(inbox, "a")
+    await Engine([job], store=tmp_path / "db").drain()
+    async with Client(tmp_path / "db") as client:
+        await client.erase(*await client.items())
+    drop(inbox, "b")
+    os.link(inbox / "b", tmp_path / "same")
+    await Engine([job], store=tmp_path / "db").drain()
+    assert (inbox / "done/b").samefile(tmp_path / "same")
+
+
 async def test_nothing_of_it_stays_in_the_file_of_a_sqlite_store(tmp_path, inbox):
     drop(inbox, "secret")
     job = Job("read", lambda: "secret", poller=Folder(inbox, tags={"who": "secret"}, **NOW))

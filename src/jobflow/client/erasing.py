@@ -23,6 +23,7 @@ from jobflow.values.errors import ConfigError, FolderUnavailableError, NotFoundE
 _BEYOND_REACH = (
     "copies that were delivered, or that handlers and people made",
     "other items: its duplicates with their files, and alerts that quote its error",
+    "parts that an interrupted attempt was writing, until the next sweep",
     "backups, logs, and the database's own log files until it reuses them",
     "after a restore, files that were filed since the backup",
     "the source, such as a message in a mailbox, and the key or digest that keeps it from being taken again",

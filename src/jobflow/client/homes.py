@@ -5,6 +5,8 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain
 
+import attrs
+
 from jobflow.client.catalog import Catalog
 from jobflow.files.homes import Home, files_at, shared_places
 from jobflow.files.staging import Pending, Staging
@@ -76,9 +78,7 @@ class Homes:
             if job is not None and isinstance(job.poller, FilePoller):
                 home = Home(name, self._store, self._clock, job.poller.item_files, stored_as)
             elif folders:
-                home = Home(
-                    name, self._store, self._clock, partial(files_at, list(map(locate, folders))), stored_as
-                )
+                home = Home(name, self._store, self._clock, partial(files_at, _places(folders)), stored_as)
             else:
                 raise ConfigError(f"The folders of {name!r} are not known.")
             self._homes[name, folders, stored_as] = home
@@ -113,6 +113,16 @@ class Homes:
     def retire(self) -> None:
         for home in self._homes.values():
             home.retire()
+
+
+def _places(addresses: Iterable[str]) -> list[Place]:
+    """Those of one disk or server share a filesystem, or their archives would be marked as needing copies."""
+    root, *others = map(locate, addresses)
+    here = root.origin, root.server
+    shared = (
+        attrs.evolve(p, filesystem=root.filesystem) if (p.origin, p.server) == here else p for p in others
+    )
+    return [root, *shared]
 
 
 def _first_usable(default: Place | None, addresses: Iterable[str]) -> Place | None:

@@ -69,7 +69,7 @@ class Withdrawal:
             if not await self._has_look_alike(record):
                 self._own_spares.add(record.id)
 
-        def withdraw(record: Record) -> Transition:
+        def withdraw(record: Record) -> Transition | None:
             if record.id not in lost:
                 return self._withdraw(record, hidden, claims)
             names = [
@@ -134,7 +134,7 @@ class Withdrawal:
 
     # Withdrawing.
 
-    def _withdraw(self, record: Record, hidden: _HiddenByName, claims: Claims) -> Transition:
+    def _withdraw(self, record: Record, hidden: _HiddenByName, claims: Claims) -> Transition | None:
         archive, files = self._archive, FileSet.of(record)
         recalls = record.file_state == FileState.RECALLING
         again = Transition(record._replace(finalize_at=self._now + _RECHECK))
@@ -148,7 +148,7 @@ class Withdrawal:
             ):
                 # The new version also ends this record's own tries, so no two can wait for each other.
                 logger.info("Waiting for %r, which another try has in hand", name)
-                return again
+                return None if self._is_with_own_try(record, ref) else again
             if recalls and ref.role == "input":
                 logger.info("%r is no longer in its archive", ref.name)
                 error = f"The file {ref.name!r} is no longer in {archive.name}, or was changed there."
@@ -165,7 +165,7 @@ class Withdrawal:
                 hidden_entry = self._hide(ref, entry, folder) if archive.filesystem.renames else entry
                 if hidden_entry is None:
                     logger.info("%r changed hands just as it was withdrawn", ref.filed_as)
-                    return again
+                    return None if self._is_with_own_try(record, ref) else again
                 entry = hidden_entry
             refs.append(
                 ref._replace(
@@ -181,6 +181,12 @@ class Withdrawal:
         files = files._replace(unique=successor, refs=tuple(refs), restarts=0)
         withdrawn = rules.advanced(record, "withdrawn", self._now, files)
         return Transition(withdrawn, deleted_notes=claims.held_by(record, _names(record)))
+
+    def _is_with_own_try(self, record: Record, ref: FileRef) -> bool:
+        """If so, the next look goes on from it. A new version would undo that try, time after time."""
+        archive = self._archive
+        paths = map(archive.path_of, archive.withdrawn_paths(record, ref))
+        return any((entry := archive.stat(path)) and archive.holds(path, entry, ref) for path in paths)
 
     def _find(
         self, record: Record, ref: FileRef, hidden: _HiddenByName, claims: Claims

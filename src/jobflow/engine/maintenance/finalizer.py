@@ -112,16 +112,19 @@ class Finalizer(Service):
         now, monotonic = runtime.clock.time() + ROUNDING, runtime.clock.monotonic()
         homes = {context.job.name for context in self._loader.files_contexts()}
         homes = {o for o in homes if o in self._mounts.served or o not in runtime.jobs}
-        busy, pending = set(self._queues), set()
-        if not (ours := homes - busy):
+        if not homes:
             return False
+        # What is queued now may be finished by the time that its page comes.
+        busy, pending = set(self._queues), set()
+        queued = {item_id for queue in self._queues.values() for item_id in queue}
         self._resting = {item_id: until for item_id, until in self._resting.items() if until > monotonic}
         async for page in pages(runtime.store, Where(finalize_by=now)):
             for record in page:
                 pending.add(record.id)
-                if home_of(record) not in ours or self._mounts.is_unreachable(home_of(record)):
+                home = home_of(record)
+                if record.id in queued or home not in homes or self._mounts.is_unreachable(home):
                     continue
-                failure = self._failing.get(home_of(record), {}).get(record.id)
+                failure = self._failing.get(home, {}).get(record.id)
                 backs_off = failure and failure.version == record.version and failure.retry_at > monotonic
                 is_recent = (record.finalize_at or 0) > now - runtime.settings.lease
                 if is_recent and record.station in self._heartbeat.live:
