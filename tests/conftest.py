@@ -17,7 +17,7 @@ POSIX_FILES = [
 POSIX_FIXTURES = {"alias", "bind", "mail_server", "make_mail_server", "nest"}
 POSIX_CALLS = re.compile(
     r"os\.(fork|mkfifo|geteuid|seteuid|umask|symlink)|symlink_to|signal\.SIG|setrlimit|st_mode"
-    r'|/proc/|/dev/|"rm"'
+    r'|pass_fds|/proc/|/dev/|"rm"'
 )
 
 if os.name == "nt":

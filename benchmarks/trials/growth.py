@@ -84,8 +84,7 @@ async def large_store(n: int, size: int, state: str, url: str | None = None) -> 
         await until(lambda: ran >= n)
         figures["per_second"] = ran / (time.perf_counter() - began)
         began = time.perf_counter()
-        async with ticking(figures, "status_stall"):
-            await engine.status()
+        await engine.status()
         figures["status_ms"] = (time.perf_counter() - began) * 1000
     async with Client(store) as client:
         expect("items done", await count(client, "done") - before, ran)

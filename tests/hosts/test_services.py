@@ -10,6 +10,7 @@ from importlib.metadata import version
 
 import anyio
 import pytest
+from support.flows import eventually
 
 import jobflow
 from jobflow import Condition, ConfigError, Engine, Found, Job, Poller, StateError, blocking
@@ -151,6 +152,41 @@ async def test_plain_methods_and_handlers_run_in_threads_inside_the_thread_conte
         1,
         {(what, True) for what in ("poll", "holds", "handler", "query", "subscriber")},
     )
+
+
+async def test_pollers_that_hang_take_only_their_share_of_the_threads_and_stop_no_other():
+    released, hanging = threading.Event(), []
+
+    class Hangs(Poller):
+        def __init__(self, calls):
+            self.calls = calls
+
+        async def poll(self, context):
+            async with anyio.create_task_group() as tasks:
+                for _ in range(self.calls):
+                    tasks.start_soon(context.run_sync, self.hang, context.job.name)
+            return []
+
+        def hang(self, job):
+            hanging.append(job)
+            released.wait(120)
+
+    jobs = [Job(str(number), lambda: None, poller=Hangs(1 if number else 40)) for number in range(60)]
+    jobs.append(
+        Job(
+            "query",
+            lambda: None,
+            poller=Query(lambda: [1] * (len(hanging) >= 75), key=str),
+            poll_interval=0.05,
+        )
+    )
+    try:
+        async with Engine(jobs, store=":memory:") as engine:
+            await eventually(lambda: engine.count("query", "done"))
+            assert (len(hanging), hanging.count("0")) == (75, 16)
+            released.set()
+    finally:
+        released.set()
 
 
 def test_the_version_is_that_of_the_distribution():

@@ -29,8 +29,6 @@ _BATCH = 250
 _MAX_QUEUED = 5000
 #: The seconds between sweeps of the store.
 SWEEP_INTERVAL = 2
-#: A sweep reads all that is still to be done, so a backlog spaces them out by this many seconds a record.
-_SWEEP_REST = 0.004
 _LONGEST_BACKOFF = 30
 
 
@@ -103,8 +101,7 @@ class Finalizer(Service):
 
     async def step(self) -> None:
         await self.catch_up()
-        rest = max(SWEEP_INTERVAL, _SWEEP_REST * sum(map(len, self._queues.values())))
-        await self._runtime.clock.wait(rest, self._bell, pace="routine")
+        await self._runtime.clock.wait(SWEEP_INTERVAL, self._bell, pace="routine")
 
     async def catch_up(self) -> bool:
         """Queue the work that nobody is doing. Returns whether another engine is busy with some."""
