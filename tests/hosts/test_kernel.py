@@ -49,7 +49,8 @@ def test_an_engine_lives_through_cells_that_block_and_are_interrupted(kernel):
     assert kernel(SETUP) is None
     assert kernel("engine.submit('quick'); assert ran.wait(30)") is None
 
-    blocked = "print('asleep', flush=True); time.sleep(60)"
+    # In short sleeps, since a kernel on Windows interrupts none.
+    blocked = "print('asleep', flush=True); [time.sleep(0.1) for _ in range(600)]"
     assert kernel(blocked, interrupt_at="asleep") == "KeyboardInterrupt: "
 
     draining = "threading.Timer(0.5, print, ['waiting'], {'flush': True}).start()\n"
