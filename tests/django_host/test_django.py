@@ -105,6 +105,7 @@ def test_no_attempt_fails_after_the_database_has_restarted(settings, postgres, p
         assert project.book(*jobs) == ["booked"] * 5
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there, a worker can be signalled only through a console")
 def test_the_worker_reloads_in_order_and_outlives_a_syntax_error(sqlite, tmp_path):
     project = Project(tmp_path, sqlite)
     with project.worker("--reload") as worker:

@@ -40,6 +40,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         selector = _Selector()
         selector.idle = self._idle
         super().__init__(selector)
+        # asyncio fires timers early by the resolution of the real clock, which is 16 ms on Windows.
+        self._clock_resolution = 1e-9
 
     def time(self) -> float:
         return self.microseconds / _SECOND
