@@ -1,5 +1,6 @@
 """Names in `done` and `failed`, and taking files out of them again."""
 
+import io
 import itertools
 import os
 import threading
@@ -15,6 +16,7 @@ from support.flows import drop, eventually, files_in, nothing, queued, states
 from jobflow import Client, Engine, Fail, Hold, Job, StateError
 from jobflow.files.systems import LocalFileSystem
 from jobflow.pollers import Companions, Destination, Folder, Immediately, Marker
+from jobflow.stores import SQLiteStore
 from jobflow.testing import VirtualClock
 
 NOW = {"ready": Immediately()}
@@ -463,3 +465,32 @@ async def test_a_retry_is_not_starved_by_a_folder_that_stays_busy(tmp_path, inbo
         await anyio.to_thread.run_sync(is_busy.wait, 20)
         await engine.retry(item)
         assert (await engine.wait(item, timeout=20)).state == "done"
+
+
+async def test_a_file_that_is_put_back_twice_where_a_rename_may_replace_can_still_be_retried(inbox, clock):
+    class Replaces(LocalFileSystem):
+        def publish(self, source, target):
+            raise io.UnsupportedOperation
+
+    class Overtaken(SQLiteStore):
+        """An operator changes the item just before two withdrawals are committed."""
+
+        refusals = 2
+
+        async def commit(self, transitions, now):
+            for record in (each.record for each in transitions if each.record):
+                if record.file_state == "restoring" and self.refusals:
+                    self.refusals -= 1
+                    await self.update(list((await self.get([record.id])).values()), now)
+            return await super().commit(transitions, now)
+
+    drop(inbox, "a")
+    job, store = (
+        Job("read", fails_once, poller=Folder(str(inbox), filesystem=Replaces(), **NOW)),
+        Overtaken(":memory:"),
+    )
+    async with Engine([job], store=store, clock=clock) as engine:
+        await engine.drain()
+        await engine.retry(*await engine.items())
+        await clock.advance("30s")
+        assert (store.refusals, await states(engine)) == (0, ["done"])

@@ -128,14 +128,20 @@ def _is_second_name(filesystem: FileSystem, source: str, target: str, is_own_nam
 
 def spare_name(name: str, fingerprint: str, number: int = 0) -> str:
     """Where a file is put back if its own name was taken meanwhile. Its record can work this out too."""
-    return fitted(name, f".recovered-{digest(fingerprint)}{f'-{number}' if number else ''}")
+    return fitted(name, _mark(fingerprint) + (f"-{number}" if number else ""))
+
+
+def _mark(fingerprint: str) -> str:
+    return f".recovered-{digest(fingerprint)}"
 
 
 def put_back(filesystem: FileSystem, source: str, entry: Entry, folder: str, name: str) -> None:
     """Give a file that was moved in error a shared name again, its own if that is free."""
     spares = (spare_name(name, entry.fingerprint, number) for number in count())
     for candidate in (name, next(spares), next(spares), leaf(next(spares))):
-        if publish(filesystem, source, folder, candidate, is_own_name=candidate != name):
+        # It may have been put back before. Its record could not work out a spare of that spare name.
+        is_spare = _mark(entry.fingerprint) in leaf(candidate)
+        if publish(filesystem, source, folder, candidate, is_own_name=is_spare):
             return filesystem.sync([*folders_of(folder, candidate), parent(source)])
         if filesystem.stat(source) is None:
             return None
