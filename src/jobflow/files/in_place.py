@@ -30,6 +30,7 @@ class InPlaceFiles:
     def __init__(self, root: Place, context: FileContext, *, patience: float, independent: bool) -> None:
         """With `independent`, the files of one item have their versions one by one, and not together."""
         self._root = root
+        self.filesystem = root.filesystem
         self._context = context
         self._patience = patience
         self._independent = independent
@@ -40,12 +41,12 @@ class InPlaceFiles:
 
     def require(self) -> None:
         """Raise unless the folder is within reach. It blocks."""
-        if self._root.filesystem.stat(self._root.path) is None:
+        if self.filesystem.stat(self._root.path) is None:
             self._listing()  # where folders are only prefixes, an empty one is not missing
 
     def _listing(self) -> Sequence[Entry]:
         try:
-            return self._root.filesystem.list(self._root.path)
+            return self.filesystem.list(self._root.path)
         except (FileNotFoundError, NotADirectoryError):
             raise missing_folder(self._root) from None
 
@@ -53,7 +54,7 @@ class InPlaceFiles:
         return join(self._root.path, ref.name)
 
     def handles(self, record: Record, copies: ExitStack | None, *, is_held: bool = False) -> Handles:
-        files, filesystem = FileSet.of(record), self._root.filesystem
+        files, filesystem = FileSet.of(record), self.filesystem
         return Handles(
             [StoredFile(filesystem, self._path_of(files, r), r.name, r.size, copies) for r in files.inputs]
         )
@@ -91,7 +92,7 @@ class InPlaceFiles:
         """The inputs that are gone, and those that were replaced."""
         gone, replaced = [], []
         for ref in files.inputs:
-            entry = self._root.filesystem.stat(self._path_of(files, ref))
+            entry = self.filesystem.stat(self._path_of(files, ref))
             if entry is None or entry.kind != "file":
                 gone.append(ref)
             elif entry.fingerprint != ref.fingerprint:

@@ -1,7 +1,7 @@
 """What the steps in the life of a file share: each works on a batch, and ends in a commit."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar, TypeVarTuple
 
 import anyio
 
@@ -12,11 +12,16 @@ from jobflow.values.errors import FolderUnavailableError, StoreUnavailableError
 
 T = TypeVar("T")
 R = TypeVar("R")
+Args = TypeVarTuple("Args")
 
 _IN_FLIGHT = 8
 
 #: What a step made of one record: the change to commit, the error that stopped it, or None if it must wait.
 Step: TypeAlias = Transition | Exception | None
+
+
+class HasThreads(Protocol):
+    async def run_sync(self, function: Callable[[*Args], T], *args: *Args) -> T: ...
 
 
 def for_each(values: Sequence[T], work: Callable[[T], R]) -> list[R | Exception]:
@@ -33,10 +38,11 @@ def for_each(values: Sequence[T], work: Callable[[T], R]) -> list[R | Exception]
 
 
 async def spread(
-    context: FileContext, filesystem: FileSystem, values: Sequence[T], work: Callable[[T], R]
+    context: HasThreads, filesystem: FileSystem, values: Sequence[T], work: Callable[[T], R]
 ) -> list[R | Exception]:
     """`for_each`, off the event loop. A server gets several at a time, since most of a call is waiting."""
-    shares = min(_IN_FLIGHT if filesystem.remote else 1, len(values))
+    if (shares := min(_IN_FLIGHT if filesystem.remote else 1, len(values))) == 1:
+        return await context.run_sync(for_each, values, work)
     results: list[Any] = [None] * len(values)
 
     async def do(share: int) -> None:

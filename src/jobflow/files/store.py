@@ -39,6 +39,7 @@ class FileStore:
     def __init__(self, file_settings: FileSettings, context: FileContext) -> None:
         self._file_settings = file_settings
         self._context = context
+        self.filesystem = file_settings.root.filesystem
         self.sentinel = RootSentinel(file_settings.root, context, makes_root=file_settings.is_made)
         spool = self.spool = Spool(self.sentinel, context.stored_as)
         self._archives: dict[ArchiveName, Archive] = {

@@ -11,6 +11,7 @@ from jobflow.model.fileset import FileSet
 from jobflow.model.found import Found
 from jobflow.model.poller import Poller
 from jobflow.model.reports import PollReport
+from jobflow.protocols.filesystem import FileSystem
 from jobflow.protocols.store import Record
 
 
@@ -42,6 +43,10 @@ LifetimesOf: TypeAlias = Callable[[Record], Lifetimes]
 
 class ItemFiles(Protocol):
     """The files of the items that have one home. `before_step` and `before_commit` block."""
+
+    @property
+    def filesystem(self) -> FileSystem:
+        """The one that they are on while their items run."""
 
     @property
     def keep(self) -> float | None:

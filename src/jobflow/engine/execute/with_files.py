@@ -10,6 +10,7 @@ import anyio
 
 from jobflow.client.family import families_of, parts_of
 from jobflow.engine.execute.attempt import Attempt
+from jobflow.engine.execute.file_checks import FileChecks, Look
 from jobflow.engine.execute.outcomes import after_stop
 from jobflow.engine.shared.loader import JobLoader
 from jobflow.engine.shared.mounts import Mounts
@@ -41,6 +42,7 @@ class WithFiles:
         self._loader = loader
         self._mounts = mounts
         self._handle = handle
+        self._checks = FileChecks(runtime.tasks)
 
     async def run(self, attempt: Attempt) -> Record:
         """The outcome to record."""
@@ -82,15 +84,15 @@ class WithFiles:
                 attempt, partial(self._check, record, files.before_commit), record, outcome
             )
 
-    async def _check(self, record: Record, look: Callable[[Record, float], FileCheck]) -> FileCheck:
+    async def _check(self, record: Record, look: Look) -> FileCheck:
         context = self._loader.files_context(home_of(record))
         if context is None or context.files is None:
             raise FolderUnavailableError(f"The job {home_of(record)!r} has been removed.")
         try:
-            return await context.run_sync(look, record, context.clock.time())
+            return await self._checks.check(context, look, record)
         except FolderUnavailableError:  # its marker may only have been replaced
             await context.files.connect(create=False)
-            return await context.run_sync(look, record, context.clock.time())
+            return await self._checks.check(context, look, record)
 
     async def _verified(
         self, attempt: Attempt, look: Callable[[], Awaitable[FileCheck]], record: Record, outcome: Record
