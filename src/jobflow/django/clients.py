@@ -13,7 +13,7 @@ from jobflow.blocking.facade import Method
 from jobflow.client.client import Client as AsyncClient
 from jobflow.django.attempts import SharedThread, for_any_thread, fresh_connections, own_thread_for_queries
 from jobflow.django.database import make_store
-from jobflow.django.settings import Settings
+from jobflow.django.settings import Settings, tests
 from jobflow.model.item import Item
 from jobflow.model.job import Job
 from jobflow.values.errors import StateError
@@ -124,11 +124,12 @@ def close_client() -> None:
 def get_engine(**options: Any) -> Engine:
     """A new `jobflow.blocking.Engine` with the project's jobs and store, as the worker command runs it.
 
-    `options` are those of `Engine`, and override the ones in `JOBFLOW["ENGINE"]`.
+    `options` are those of `Engine`, and override the ones in `JOBFLOW["ENGINE"]`. During tests it polls only
+    if they have `poll`, since it would take real files and mail into the test database.
     """
     settings = _settings()
     entries = [for_any_thread(entry) for entry in settings.jobs()]
-    options = {"files": settings.FILES} | settings.ENGINE | options
+    options = {"files": settings.FILES} | settings.ENGINE | ({"poll": []} if tests.files else {}) | options
     options["thread_context"] = partial(fresh_connections, options.get("thread_context") or nullcontext)
     options["middleware"] = [own_thread_for_queries, *options.get("middleware", ())]
     options["subscribers"] = [SharedThread(), *options.get("subscribers", ())]

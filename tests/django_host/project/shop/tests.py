@@ -2,6 +2,8 @@
 
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import skipIf
 
 import django
@@ -10,8 +12,9 @@ from django.db import IntegrityError, connection, transaction
 from django.test import SimpleTestCase, TestCase, TransactionTestCase
 from django.utils import timezone
 
-from jobflow import ConfigError, StateError
+from jobflow import ConfigError, Job, StateError
 from jobflow.django import get_client, get_engine, submit
+from jobflow.pollers import Folder, Immediately
 from shop.models import Order
 
 
@@ -51,6 +54,13 @@ class Jobs(TransactionTestCase):
         get_client().release(item, by="test")
         get_engine().drain()
         assert get_client().item(item).file.read_bytes() == b"x y"
+
+    def test_a_folder_is_polled_only_when_a_test_asks_for_it(self):
+        inbox = Path(self.enterContext(TemporaryDirectory()))
+        (inbox / "real").write_text("an invoice")
+        with self.settings(JOBFLOW={"JOBS": [Job("scans", repr, poller=Folder(inbox, ready=Immediately()))]}):
+            assert (get_engine().drain().done, (inbox / "real").exists()) == (0, True)
+            assert get_engine(poll=["scans"]).drain().done == 1
 
     @skipIf(connection.vendor != "sqlite", "only SQLite has one write lock")
     def test_a_call_that_would_wait_for_its_own_transaction_says_so(self):
