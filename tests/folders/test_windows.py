@@ -84,6 +84,14 @@ async def test_a_read_only_file_is_filed_and_deleted_in_its_time(inbox, clock):
         assert (list(files_in(inbox)), await problems(engine)) == ([".jobflow/folder-id"], "")
 
 
+def test_a_read_only_file_is_synced_and_stays_read_only(inbox, monkeypatch):
+    (file := drop(inbox, "a.txt", "scan")).chmod(stat.S_IREAD)
+    sizes, fsync, place = [], os.fsync, locate(file)
+    monkeypatch.setattr(os, "fsync", lambda opened: (fsync(opened), sizes.append(os.fstat(opened).st_size)))
+    place.filesystem.sync([place.path])
+    assert (sizes, file.stat().st_mode & stat.S_IWRITE) == ([4], 0)
+
+
 async def test_a_path_past_260_characters_is_read_and_filed(inbox):
     name = "/".join(["d" * 100] * 3) + "/a.txt"
     drop(unlimited(inbox), name, "deep")

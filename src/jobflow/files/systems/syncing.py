@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 
+from jobflow.files.systems import windows
 from jobflow.files.systems.syscalls import (
     AS_FOLDER,
     CAUTIOUS,
@@ -29,8 +30,7 @@ MANY = 16
 _SYNCED_WHOLE = {0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x794C7630, 0x01021994}
 # Gone, replaced by a link, forbidden, or under another program's lease.
 _PASSED_OVER = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.EPERM, errno.EAGAIN}
-# Windows flushes only a file that is open for writing.
-_AS_FILE = os.O_RDWR if WINDOWS else os.O_RDONLY | CAUTIOUS
+_AS_FILE = os.O_RDONLY | CAUTIOUS
 
 
 def sync(paths: Collection[str]) -> None:
@@ -66,7 +66,7 @@ def _sync_on_one_device(flags_by_path: dict[str, int], at_the_end: ExitStack) ->
     try_whole, kept = len(flags_by_path) >= MANY, None
     for path, flags in flags_by_path.items():
         try:
-            descriptor = reach(os.open, path, flags)
+            descriptor = reach(windows.open_to_flush, path) if WINDOWS else reach(os.open, path, flags)
         except OSError as error:
             if error.errno not in _PASSED_OVER:
                 raise

@@ -9,7 +9,7 @@ import re
 import sys
 import time
 from collections.abc import Callable
-from stat import FILE_ATTRIBUTE_READONLY, S_IWRITE
+from stat import FILE_ATTRIBUTE_READONLY, S_IREAD, S_IWRITE
 from typing import Any, TypeVar
 
 from jobflow.files.names import OURS
@@ -106,6 +106,17 @@ def even_if_read_only(call: Callable[..., None]) -> Callable[..., None]:
             call(*paths)
 
     return forced if sys.platform == "win32" else call
+
+
+def open_to_flush(path: str) -> int:
+    """Only a file that is open for writing can be flushed, so a read-only one loses that flag briefly."""
+    if os.access(path, os.W_OK):
+        return os.open(path, os.O_RDWR)
+    os.chmod(path, S_IWRITE)
+    try:
+        return os.open(path, os.O_RDWR)
+    finally:
+        os.chmod(path, S_IREAD)
 
 
 if sys.platform == "win32":
