@@ -141,9 +141,7 @@ def meddle(world):
         carry(archive, path, archive, f"/taken/{archive.tick()}")
         if habit == "swap":
             other = put_foreign(world, archive, path, len(file.content))
-            # A perfect look-alike, wherever jobflow keeps a digest to tell it by.
-            if "/failed/" in path or world.scenario.keep is not None:
-                other.modified = file.modified
+            other.modified = file.modified  # a perfect look-alike
     else:
         return
     world.say("user", f"{habit}:", path)

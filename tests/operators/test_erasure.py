@@ -153,16 +153,30 @@ async def test_a_later_file_of_that_name_in_another_done_does_not_save_it(tmp_pa
     assert [path.read_text() for path in tmp_path.rglob("scan")] == ["another"]
 
 
-async def test_an_output_that_was_touched_is_named_and_stops_a_move(inbox):
+async def test_an_output_that_was_changed_is_named_and_stops_a_move(inbox):
     drop(inbox, "a")
     job = Job("read", lambda item: item.output("text").write_text("x"), poller=Folder(inbox, **NOW))
     async with Engine([job], store=":memory:") as engine:
         await engine.drain()
-        os.utime(inbox / "done/text", (1e9, 1e9))
+        (inbox / "done/text").write_text("y")
         [item] = await engine.items()
         with pytest.raises(StateError, match="'text' is no longer where it was filed"):
             await engine.move(item, job)
         assert (await engine.erase(item)).left[0] == "'text', which was moved or changed in done"
+
+
+@pytest.mark.parametrize("ending", ["done", "failed"])
+async def test_a_file_that_was_only_touched_is_erased(inbox, ending):
+    def end(item):
+        if ending == "failed":
+            raise Fail("no")
+
+    drop(inbox, "a")
+    async with Engine([Job("read", end, poller=Folder(inbox, **NOW))], store=":memory:") as engine:
+        await engine.drain()
+        os.utime(inbox / ending / "a", (1e9, 1e9))
+        await engine.erase(*await engine.items())
+    assert filed_in(inbox) == {}
 
 
 @pytest.mark.parametrize("then", [None, "check"])
@@ -185,3 +199,20 @@ async def test_a_cancelled_items_file_is_erased_after_its_record_was_due_to_go(t
         assert (tmp_path / "db-files/failed/a").exists()
         await engine.erase(item)
     assert not (tmp_path / "db-files/failed/a").exists()
+
+
+@pytest.mark.parametrize("handler", [nothing, lambda item: len(item.file.read_bytes())])
+async def test_a_look_alike_in_done_is_not_erased_or_fetched_back(inbox, handler):
+    drop(inbox, "a", "ours")
+    async with Engine([Job("read", handler, poller=Folder(inbox, **NOW))], store=":memory:") as engine:
+        await engine.drain()
+        [item], filed = await engine.items(), inbox / "done/a"
+        assert item.file.read_bytes() == b"ours"
+        times = filed.stat().st_atime_ns, filed.stat().st_mtime_ns
+        filed.write_text("mine")
+        os.utime(filed, ns=times)
+
+        with pytest.raises(StateError, match="'a'"):
+            await engine.move(item, "read")
+        assert "'a', which was moved or changed in done" in (await engine.erase(item)).left
+    assert filed.read_text() == "mine"

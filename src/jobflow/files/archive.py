@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple, TypeVar
 from jobflow.files.destination import dated_folder
 from jobflow.files.listing import make_folder_and_parents, walk
 from jobflow.files.names import OURS, digest, join
-from jobflow.files.sentinel import MountSentinel, id_of
+from jobflow.files.sentinel import MountSentinel, has_mounts, id_of
 from jobflow.files.spool import Spool, is_gone, is_same_store
 from jobflow.files.systems import Place
 from jobflow.files.systems.streams import content_hash
@@ -117,8 +117,8 @@ class Archive:
         return quick(path) if quick else self.filesystem.stat(path) is None
 
     def confirm(self, look: Callable[[], T]) -> T:
-        """On a server, only the watched folder has a marker, and a bucket has no mounts."""
-        is_marked = not self.filesystem.remote or (self.filesystem.renames and self._below is not None)
+        """On a server, only the watched folder has a marker."""
+        is_marked = has_mounts(self.filesystem) and (self._below is not None or not self.filesystem.remote)
         return self.sentinel.confirm(look) if is_marked else look()
 
     def holds(self, path: str, entry: Entry, ref: FileRef) -> bool:

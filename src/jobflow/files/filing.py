@@ -40,8 +40,15 @@ class Filing:
     """The filing of one batch in one archive."""
 
     def __init__(
-        self, spool: Spool, archive: Archive, verifier: Verifier, context: FileContext, lifetimes: LifetimesOf
+        self,
+        spool: Spool,
+        archive: Archive,
+        verifier: Verifier,
+        context: FileContext,
+        lifetimes: LifetimesOf,
+        is_first_try: bool,
     ) -> None:
+        """`is_first_try` says that this engine has just planned the batch, so no move was cut off halfway."""
         self._spool = spool
         self._archive = archive
         self._verifier = verifier
@@ -51,7 +58,7 @@ class Filing:
         # The names that this batch has planned. If two threads pick one at once, only one claim is committed.
         self._chosen: set[str] = set()
         self._touched: dict[str, None] = {}  # the archive's folders that must be synced
-        self._is_first_try = False
+        self._is_first_try = is_first_try
 
     # Planning.
 
@@ -148,13 +155,14 @@ class Filing:
         )
 
     def _made_ready(self, record: Record, files: FileSet) -> FileSet:
-        """With a draft of each file that cannot be renamed, and a digest of each that may be withdrawn.
+        """With a draft of each file that cannot be renamed, and the digest that tells each from a look-alike.
 
         What this changes must be committed before any file moves.
         """
         archive, spool = self._archive, self._spool
+        lacks_digest = any(ref.filed_as and not ref.digest for ref in files.refs)
         # Where a move is a copy, it is conditional on the version, which needs no digest.
-        hashes = self._may_be_withdrawn(record) and archive.filesystem.renames
+        hashes = archive.filesystem.renames and (lacks_digest or self._may_be_withdrawn(record))
         if not (archive.copies or hashes or any(ref.draft for ref in files.refs)):
             return files
         folders, refs = list[str](), list(files.refs)
@@ -187,9 +195,7 @@ class Filing:
 
     # Publishing.
 
-    async def publish(self, records: Sequence[Record], *, is_first_try: bool) -> list[Step]:
-        """`is_first_try` says that this engine has just planned them, so that no move was cut off halfway."""
-        self._is_first_try = is_first_try
+    async def publish(self, records: Sequence[Record]) -> list[Step]:
         moved = await self._publish_all(records)
         planned = (ref.filed_as for record in records for ref in FileSet.of(record).refs)
         actual = (ref.filed_as for each in moved if isinstance(each, FileSet) for ref in each.refs)
@@ -313,7 +319,7 @@ class Filing:
             # Retention needs the exact time, which not every server's answer to a copy has.
             entry = archive.stat(archive.path_of(name)) if self._may_be_withdrawn(record) else None
             ref = _as_seen(ref, entry if entry and entry.fingerprint == copy.fingerprint else copy)
-        elif ref.digest is not None or not archive.filesystem.renames:
+        elif ref.draft or not archive.filesystem.renames or self._may_be_withdrawn(record):
             entry = archive.stat(path := archive.path_of(name))
             if entry and entry.size == ref.size and (published or archive.holds(path, entry, ref)):
                 ref = _as_seen(ref, entry)
@@ -321,8 +327,8 @@ class Filing:
 
     def _published(self, record: Record, files: FileSet, claims: Claims) -> Transition:
         kept = files._replace(refs=tuple(ref for ref in files.refs if ref.role != "scrap"))
-        filed = rules.filed(record, kept, self._lifetimes(record), self._now)
-        keeps_claims = rules.may_be_withdrawn(filed, self._lifetimes(record))
+        filed = rules.filed(record, kept, lifetimes := self._lifetimes(record), self._now)
+        keeps_claims = rules.may_be_withdrawn(filed, lifetimes)
         notes, deleted = list[Note](), list[Note]()
         for planned, ref in zip(FileSet.of(record).refs, files.refs, strict=True):
             if ref.role == "reason" or ref.filed_as is None or planned.filed_as is None:

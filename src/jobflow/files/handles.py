@@ -1,8 +1,9 @@
 """The file objects that handlers and readiness rules get."""
 
+import hashlib
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -13,7 +14,10 @@ from jobflow.files.names import escaped, fitted
 from jobflow.files.systems.local import CHUNK, LocalFileSystem, as_path
 from jobflow.files.systems.syscalls import WINDOWS
 from jobflow.files.systems.writers import has_writer
+from jobflow.model.files import File
+from jobflow.model.fileset import FileSet
 from jobflow.protocols.filesystem import FileSystem
+from jobflow.protocols.store import Record
 
 
 class LocalPath(type(Path())):  # type: ignore[misc]
@@ -105,6 +109,33 @@ class StoredFile:
 
     def __repr__(self) -> str:
         return f"<File {self.relative_path!r}>"
+
+
+class HashedFile(StoredFile):
+    """A file that notes its digest when it is read whole, so that filing need not read it again."""
+
+    digest: str | None = None
+
+    def read_bytes(self) -> bytes:
+        self.digest = hashlib.sha256(content := super().read_bytes()).hexdigest()
+        return content
+
+    def _download(self, copy: Path) -> None:
+        super()._download(copy)
+        with copy.open("rb") as content:
+            self.digest = hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def with_digests(record: Record, inputs: Iterable[File]) -> Record:
+    """For a step whose inputs have not changed under it."""
+    digests = {
+        each.relative_path: each.digest for each in inputs if isinstance(each, HashedFile) and each.digest
+    }
+    if not digests:
+        return record
+    files = FileSet.of(record)
+    refs = tuple([ref._replace(digest=digests.get(ref.name, ref.digest)) for ref in files.refs])
+    return record._replace(files=files._replace(refs=refs).encode())
 
 
 class MovedFile(StoredFile):

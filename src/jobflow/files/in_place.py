@@ -54,9 +54,12 @@ class InPlaceFiles:
         return join(self._root.path, ref.name)
 
     def handles(self, record: Record, copies: ExitStack | None, *, is_held: bool = False) -> Handles:
-        files, filesystem = FileSet.of(record), self.filesystem
+        files = FileSet.of(record)
         return Handles(
-            [StoredFile(filesystem, self._path_of(files, r), r.name, r.size, copies) for r in files.inputs]
+            [
+                StoredFile(self.filesystem, self._path_of(files, r), r.name, r.size, copies)
+                for r in files.inputs
+            ]
         )
 
     def before_step(self, record: Record, now: float) -> FileCheck:

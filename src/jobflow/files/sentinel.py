@@ -33,6 +33,11 @@ def id_of(*facts: str) -> str:
     return hashlib.sha256(to_json(facts).encode()).hexdigest()
 
 
+def has_mounts(filesystem: FileSystem) -> bool:
+    """All but a bucket have."""
+    return filesystem.renames or not filesystem.remote
+
+
 class MountSentinel:
     """One folder's marker file. Its methods block."""
 
@@ -55,8 +60,8 @@ class MountSentinel:
             raise FolderUnavailableError(f"The folder {self.place.address!r} has gone, or lost its marker.")
 
     def require_after_sync(self, synced: FileSystem) -> None:
-        """On a dropped mount there is nothing to sync, and no error. Only a bucket has no mounts."""
-        if synced.renames or not synced.remote:
+        """On a dropped mount there is nothing to sync, and no error."""
+        if has_mounts(synced):
             self.require()
 
     def confirm(self, look: Callable[[], T]) -> T:

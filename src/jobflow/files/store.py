@@ -12,7 +12,7 @@ from jobflow.files.claims import Claims
 from jobflow.files.duplicates import Duplicates
 from jobflow.files.filing import Filing
 from jobflow.files.finder import find
-from jobflow.files.handles import MovedFile, StoredFile
+from jobflow.files.handles import HashedFile, MovedFile, StoredFile
 from jobflow.files.intake import Intake
 from jobflow.files.listing import remove_tree
 from jobflow.files.sentinel import RootSentinel
@@ -101,11 +101,10 @@ class FileStore:
 
     def handles(self, record: Record, copies: ExitStack | None, *, is_held: bool = False) -> Handles:
         spool, files = self.spool, FileSet.of(record)
+        kind = HashedFile if spool.filesystem.renames else StoredFile  # a bucket's versions need no digest
 
         def handle(name: str, ref: FileRef) -> StoredFile:
-            stored = StoredFile(
-                spool.filesystem, spool.path_of(files.unique, ref.name), name, ref.size, copies
-            )
+            stored = kind(spool.filesystem, spool.path_of(files.unique, ref.name), name, ref.size, copies)
             return stored if is_held else MovedFile(stored, partial(find, spool, self._archives, record, ref))
 
         outputs = {name: handle(name, ref) for name, ref in files.outputs.items()}
@@ -138,7 +137,7 @@ class FileStore:
         for (state, name), batch in batches.items():
             archive = self._archives[name]
             try:
-                steps = await self._step(state, archive, batch, lifetimes, untried)
+                steps = await self._step(state, archive, batch, lifetimes, untried.issuperset(batch))
             except (OSError, ConfigError) as error:
                 steps = [error] * len(batch)
             stored = await commit_steps(self._context, steps)
@@ -162,20 +161,20 @@ class FileStore:
         archive: Archive,
         records: Sequence[Record],
         lifetimes: LifetimesOf,
-        untried: set[Record],
+        is_first_try: bool,
     ) -> Sequence[Step]:
         if state in RUNNABLE:
             return await self._duplicates.review(records)
         if state == FileState.DISCARDING:
             return await self._context.run_sync(for_each, records, self._discard)
         await archive.connect()
-        filing = Filing(self.spool, archive, self._verifier, self._context, lifetimes)
+        filing = Filing(self.spool, archive, self._verifier, self._context, lifetimes, is_first_try)
         withdrawal = Withdrawal(self.spool, archive, self._context, lifetimes)
         match state:
             case FileState.FILING:
                 return await filing.plan(records)
             case FileState.PUBLISHING:
-                return await filing.publish(records, is_first_try=untried.issuperset(records))
+                return await filing.publish(records)
             case FileState.FILED:
                 return await withdrawal.expire(records)
             case FileState.RECALLING | FileState.EXPIRING:

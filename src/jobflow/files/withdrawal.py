@@ -204,8 +204,10 @@ class Withdrawal:
             if recalls or record.id in self._own_spares
             else []
         )
-        # A file that is moved by a copy keeps its name after its item has given up the claim.
-        strictly = not recalls or not (archive.filesystem.renames or holder == record.id)
+        if archive.filesystem.renames:
+            strictly = not recalls and record.waits_for != "erasure"
+        else:  # a file that is moved by a copy keeps its name after its item has given up the claim
+            strictly = not recalls or holder != record.id
         for name in names:
             for folder, item, entry in hidden.get(name, ()):
                 path = archive.private_path(folder, name)
@@ -218,7 +220,7 @@ class Withdrawal:
         return None
 
     def _is_ours(self, path: str, entry: Entry, ref: FileRef, *, strictly: bool) -> bool:
-        """For a retry the same content will do. For a deletion it must also be untouched."""
+        """For a retry or an erasure the same content will do. To expire, it must also be untouched."""
         is_untouched = entry.fingerprint == ref.fingerprint and ref.modified in (None, entry.modified)
         if is_untouched and not self._archive.filesystem.renames:
             return True

@@ -113,7 +113,7 @@ class FileRef(NamedTuple):
     role: Role = "input"
     filed_as: str | None = None  # its name in the archive, from when that is planned
     modified: float | None = None  # from then on too. Format 1 did not record it
-    digest: str | None = None  # its SHA-256, if it was copied or may have to be recognised in the archive
+    digest: str | None = None  # its SHA-256, to know it by in the archive. Buckets and format 1 have none
     draft: str | None = None  # the private folder that has a whole copy, while it crosses filesystems
     withdrawn: str | None = None  # the private folder that it was withdrawn into
     keep: bool = True  # if not, it is an output that is dropped when its item ends done

@@ -50,7 +50,7 @@ class Invoker:
 
     async def _call_in_role(self, attempt: Attempt, item: Item) -> Any:
         role = _NO_ROLE if attempt.job.role is None else self._roles[attempt.job.role]()
-        if isinstance(role, AbstractContextManager):
+        if role is _NO_ROLE or isinstance(role, AbstractContextManager):
             return await self._call(attempt, item, role)
         if not isinstance(role, AbstractAsyncContextManager):
             raise TypeError(f"The role {attempt.job.role!r} gave {role!r}, which is not a context manager.")

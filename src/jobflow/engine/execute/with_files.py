@@ -15,6 +15,7 @@ from jobflow.engine.execute.outcomes import after_stop
 from jobflow.engine.shared.loader import JobLoader
 from jobflow.engine.shared.mounts import Mounts
 from jobflow.engine.shared.runtime import Runtime
+from jobflow.files.handles import with_digests
 from jobflow.files.homes import files_of
 from jobflow.model import parts, rules
 from jobflow.model.files import NO_FILES
@@ -79,6 +80,8 @@ class WithFiles:
             outcome = outcome or after_stop(runtime, attempt, record)
             if files is None:
                 return outcome
+            if attempt.has_succeeded:  # if a file turns out to have changed, this outcome is dropped
+                outcome = with_digests(outcome, handles.inputs)
             cleanup.callback(runtime.health.resolve, record.job, f"files of {record.id}")
             return await self._verified(
                 attempt, partial(self._check, record, files.before_commit), record, outcome
