@@ -2,10 +2,11 @@
 
 import asyncio
 import errno
+from functools import cache
 
 from faults.disk import os_error
 from jobflow import StoreUnavailableError
-from jobflow.stores import Identity, Record
+from jobflow.stores import Identity, Record, SQLiteStore
 
 _WRITES = {"add", "update", "exchange", "commit", "delete", "write_notes", "delete_notes", "rename"}
 
@@ -59,6 +60,23 @@ class Gate:
         if fault == "lost answer":
             raise StoreUnavailableError("The store's answer was lost.")
         return result
+
+
+_store = cache(lambda: SQLiteStore(":memory:", threads=False))
+
+
+def empty_store():
+    """The same one each time, emptied. Its schema and compiled SQL would cost an eighth of each run."""
+
+    def empty(session):
+        # The records first, since their triggers write to other tables.
+        for table in ("jobflow_records", *session.tables() - {"jobflow_meta", "jobflow_lines"}):
+            session.execute(f"DELETE FROM {table}")
+        session.execute("UPDATE jobflow_meta SET revision = 0")
+
+    _store().write_blocking(empty)
+    _store()._listeners.all = ()  # those of killed engines
+    return _store()
 
 
 def gated_store(store, store_id, gate):

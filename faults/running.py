@@ -2,7 +2,6 @@
 
 import ast
 import gc
-import hashlib
 import logging
 import multiprocessing
 import re
@@ -20,7 +19,7 @@ from faults.world import KINDS, World
 from jobflow.stores import Record
 
 #: A killed engine is never cleaned up, so a worker process is replaced after this many runs.
-_RUNS_A_WORKER = 100
+_RUNS_A_WORKER = 200
 
 
 class Result(NamedTuple):
@@ -29,7 +28,6 @@ class Result(NamedTuple):
     seed: int
     kind: str | None  # of violation
     report: str  # the scenario and the trace, if there was a violation or they were asked for
-    digest: str  # of the trace, to compare replays by
     reached: Counter  # faults, and the rare branches that jobflow logged
 
 
@@ -59,13 +57,10 @@ def run_seed(seed, *, verbose=False):
             world.run()
     except Exception:
         world.scheduler.fail("bug", traceback.format_exc())
-    violation, trace = world.scheduler.violation, _readable(world.scheduler.trace)
-    report = f"Seed {seed}: {world.scenario}\n{trace}" if violation or verbose else ""
-    digest = hashlib.sha256(trace.encode()).hexdigest()
+    violation, trace = world.scheduler.violation, world.scheduler.trace
+    report = f"Seed {seed}: {world.scenario}\n{_readable(trace)}" if violation or verbose else ""
     _KEPT.append(world)
-    return Result(
-        seed, violation and violation.kind, report, digest, branches.reached + Counter(world.struck)
-    )
+    return Result(seed, violation and violation.kind, report, branches.reached + Counter(world.struck))
 
 
 _KEPT = []

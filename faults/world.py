@@ -9,7 +9,7 @@ from random import Random
 
 from faults import checks
 from faults.disk import Disk, MountedDisk
-from faults.gates import Gate, gated_store
+from faults.gates import Gate, empty_store, gated_store
 from faults.ledger import Ledger
 from faults.operating import operate
 from faults.people import Handlers, Senders, meddle, put_foreign
@@ -17,7 +17,6 @@ from faults.scenario import LAYOUTS, Scenario
 from faults.scheduler import Process, Scheduler
 from jobflow import Engine, Job, Registry, RetryPolicy, StoreUnavailableError
 from jobflow.pollers import Companions, Destination, Folder, Immediately, Marker, Quiet, Subfolders
-from jobflow.stores import SQLiteStore
 
 LEASE = 9
 STORM = 36
@@ -62,7 +61,7 @@ class World:
         return checks.judge(self, process)
 
     def _new_store(self):
-        self._store, self._store_id = SQLiteStore(":memory:", threads=False), self.random.randbytes(4).hex()
+        self._store, self._store_id = empty_store(), self.random.randbytes(4).hex()
 
     def run(self):
         """Gives the violation, if there was one."""

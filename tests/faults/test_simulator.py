@@ -37,9 +37,10 @@ def test_breaking_a_rule_is_caught(rule):
 
 def test_a_seed_replays_exactly_in_any_process():
     program = (
-        "from faults.running import run_seeds; print([r.digest for r in run_seeds(range(%d, 25))][-15:])"
+        "from faults.running import run_seeds\n"
+        "print([r.report.splitlines()[1:] for r in run_seeds(range(%d, 25), verbose=True)][-15:])"
     )
-    digests = {
+    traces = {
         subprocess.check_output(
             [sys.executable, "-c", program % first],
             cwd=Path(__file__).parents[2],
@@ -47,4 +48,5 @@ def test_a_seed_replays_exactly_in_any_process():
         )
         for first in (0, 10)
     }
-    assert len(digests) == 1
+    assert len(traces) == 1
+    assert b"the faults have stopped" in traces.pop()

@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import TypeAlias
 
 import attrs
@@ -53,7 +54,8 @@ def split_patterns(text: PatternText, name: str = "pattern") -> tuple[str, ...]:
     return globs
 
 
-def _compile(globs: Iterable[str], flags: int) -> re.Pattern[str]:
+@lru_cache(maxsize=256)  # every folder has the long list of temporary names
+def _compile(globs: tuple[str, ...], flags: int) -> re.Pattern[str]:
     translated = (fnmatch.translate(composed(glob).replace("[", "[[]")) for glob in globs)
     return re.compile("|".join(translated) or "(?!)", flags)
 
