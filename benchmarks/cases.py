@@ -38,13 +38,20 @@ def _sqlite() -> dict[str, list[Row]]:
     slow_folder = folder.on_slow_disk(), by_hand.on_slow_disk(n=1_000)
     parts = ours("with_jobflow.split_and_join", n=10_000)
     chord = Side("huey's chord", "with_huey.split_and_join", {"n": 10_000, "workers": 1, "kind": "thread"})
+    # At the full size, each of DBOS's runs would take a minute.
+    queue = Side(
+        "DBOS's queue", "with_dbos.split_and_join", {"n": 1_000}, choices=combinations(workers=[8, 64])
+    )
     drain, files = "SQLite, drain 50,000 items", "Hot folder, 10,000 files"
     return {
         "drain": [Row(f"{drain}, `concurrency=64`", *RATE, many, huey, target=">= 3")],
         "drain-slow": [Row(f"{drain}, `concurrency=64`, slow disk", *RATE, *slow_drain, target=">= 20")],
         "drain-one": [Row(f"{drain}, `concurrency=1`", *RATE, one, huey, target=">= 0.7")],
         "drain-threads": [Row(f"{drain}, plain handler", *RATE, threads, huey, target=">= 1")],
-        "parts": [Row("Split into 10,000 parts, and join", *RATE, parts, chord, target=">= 3")],
+        "parts": [
+            Row("Split into 10,000 parts, and join", *RATE, parts, peer, target=">= 3")
+            for peer in (chord, queue)
+        ],
         "folder": [Row(files, *RATE, folder, by_hand, target=">= 1")],
         "folder-slow": [Row(f"{files}, slow disk", *RATE, *slow_folder, target=">= 5")],
     }

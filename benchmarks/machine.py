@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psycopg
 
-PACKAGES = "jobflow-engine anyio psycopg watchfiles uvloop huey pgqueuer asyncpg APScheduler SQLAlchemy"
+PACKAGES = "jobflow-engine anyio psycopg watchfiles uvloop huey pgqueuer asyncpg APScheduler SQLAlchemy dbos"
 
 SLOW_SYNC = """
 #include <sys/syscall.h>
