@@ -200,7 +200,8 @@ class Catalog:
             written = await self._store.write_notes(changes, self._clock.time()) if changes else ()
             self._learn([note for note in written if note], wanted)
             for note in filter(None, written):  # with no gap before them, these need not be read back
-                self.revision += note.revision == self.revision + 1
+                if note.revision == self.revision + 1:
+                    self.revision = note.revision
             names = [name for name, note in zip(wanted, written, strict=True) if note is None]
 
     def _changes(self, names: Iterable[str], edit: Edit) -> tuple[list[NoteChange], dict[str, JobEntry]]:
@@ -210,9 +211,8 @@ class Catalog:
             revision, earlier = self._revisions.get(name, 0), self.entries.get(name)
             entry = edit(name, earlier)
             if entry.stored_as is None and name in self.removed and self.removed[name].renamed_to:
-                entry = entry._replace(
-                    stored_as=f"{name} {revision}"
-                )  # its successor has its folder and notes
+                # Its successor has its folder and notes.
+                entry = entry._replace(stored_as=f"{name} {revision}")
             elif earlier is None and name in self.removed:
                 entry = entry._replace(stored_as=entry.stored_as or self.removed[name].stored_as)
             if entry != earlier:

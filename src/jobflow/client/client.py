@@ -14,7 +14,7 @@ from jobflow.client import operating
 from jobflow.client.erasing import Erasure, erase
 from jobflow.client.explain import Explanation, explain
 from jobflow.client.items import Items
-from jobflow.client.monitored_store import PAGE
+from jobflow.client.paging import PAGE
 from jobflow.client.repairing import Repair
 from jobflow.client.search import Filters, Search
 from jobflow.client.session import Session
@@ -253,7 +253,7 @@ class Client:
         data, and `tags` are added to its tags. `by` and `reason` say who and why, in its history.
         """
         repair, target = self._repair(by, reason, data, tags), None if to is None else job_name(to, "to")
-        return await self._session.do(partial(repair.release, item_id, target))
+        return await self._session.do(partial(repair.release, item_id, target), target)
 
     async def retry(
         self,
@@ -459,7 +459,7 @@ def _order(by: str | None, reason: str | None) -> Order:
 
 
 def _in(state: str) -> str:
-    """It is required, so that no slip reaches every item."""
+    """A bulk call must name a state, so that a None cannot reach every item."""
     return checks.instance(state, "state", str, "'failed'")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from jobflow.client.monitored_store import pages
+from jobflow.client.paging import pages
 from jobflow.client.session import Session
 from jobflow.display.blocks import Block, counted
 from jobflow.display.printable import Printable
@@ -29,7 +29,7 @@ _BEYOND_REACH = (
     "the source, such as a message in a mailbox, and the key or digest that keeps it from being taken again",
 )
 #: How often in a row the files may be found in another engine's hands.
-_PATIENCE = 50
+_MAX_IDLE_ROUNDS = 50
 
 
 @attrs.frozen
@@ -92,7 +92,7 @@ async def carry_out(session: Session, item_id: str, trace: Trace) -> list[str]:
             r for r in family if r.file_state not in (None, FileState.IN_PLACE, FileState.DELETED)
         ]:
             idle = 0 if await _delete_files(session, pending) else idle + 1
-            if idle > _PATIENCE:
+            if idle > _MAX_IDLE_ROUNDS:
                 raise FolderUnavailableError("Another engine has them in hand.")
             await session.clock.wait(0.2 if idle else 0, pace="eager")
         else:
@@ -103,7 +103,7 @@ async def carry_out(session: Session, item_id: str, trace: Trace) -> list[str]:
 
 
 async def _delete_files(session: Session, records: Sequence[Record]) -> bool:
-    """One step for each. Whether any got further."""
+    """Take one step towards deleting each record's files. Returns whether any got further."""
     await session.homes.find()
     has_moved = False
     for home in dict.fromkeys(map(home_of, records)):

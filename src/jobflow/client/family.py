@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from jobflow.client.monitored_store import pages
+from jobflow.client.paging import pages
 from jobflow.model.journal import Journal
 from jobflow.protocols.store import Record, Store, Where
 

@@ -25,7 +25,7 @@ from jobflow.values.errors import ConfigError, StoreUnavailableError
 
 
 class Homes:
-    """By the jobs and the `files=` that were given, or else by the addresses that the store knows."""
+    """Finds items' folders from the given jobs and `files=`, or else from the store's addresses."""
 
     def __init__(self, store: Store, clock: Clock, catalog: Catalog, threads: Threads) -> None:
         self._store = store

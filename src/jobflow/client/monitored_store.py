@@ -1,14 +1,14 @@
 """A store as clients and engines use it: watched for outages, and waited for when it stalls."""
 
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 import anyio
 
 from jobflow.model.reports import ReportedProblem
 from jobflow.protocols.clock import Clock
-from jobflow.protocols.store import Record, Store, Where
+from jobflow.protocols.store import Store
 from jobflow.values.data import describe_error
 from jobflow.values.errors import StoreUnavailableError
 
@@ -16,7 +16,6 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-PAGE = 1000
 #: A failure that has not recurred for this many seconds is over, once any call succeeds.
 _FAILURE_LIFE = 3
 
@@ -27,10 +26,8 @@ class MonitoredStore:
     def __init__(self, store: Store, clock: Clock) -> None:
         self.unwatched = store
         self._clock = clock
-        self._failures: dict[
-            str, tuple[ReportedProblem, float]
-        ] = {}  # by method: reads work while writes do not
-        self.store = cast(Store, self)
+        # By method, since reads may work while writes do not.
+        self._failures: dict[str, tuple[ReportedProblem, float]] = {}
 
     def __getattr__(self, name: str) -> Any:
         method = getattr(self.unwatched, name)
@@ -83,19 +80,3 @@ async def retry_while_unavailable(call: Callable[[], Awaitable[T]], seconds: flo
             if anyio.current_time() >= deadline:
                 raise
         await anyio.sleep(0.2)
-
-
-async def pages(
-    store: Store, where: Where, limit: int | None = None, *, first: int | None = None
-) -> AsyncIterator[Sequence[Record]]:
-    """Matching records a page at a time, so that a large answer blocks neither the store nor the loop.
-
-    `first` is a smaller size for the first page, for a caller who may need no more.
-    """
-    while size := min(first or PAGE, PAGE if limit is None else limit, PAGE):
-        page = await store.find(where, size)
-        yield page
-        if len(page) < size:
-            return
-        where = where._replace(after_seq=page[-1].seq, after_created=page[-1].created)
-        first, limit = None, limit and limit - size

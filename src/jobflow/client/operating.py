@@ -6,8 +6,8 @@ from typing import Any
 
 from jobflow.client.catalog import entry_for
 from jobflow.client.check import check
-from jobflow.client.monitored_store import PAGE
 from jobflow.client.overview import read_overview
+from jobflow.client.paging import PAGE
 from jobflow.client.renaming import carry_over
 from jobflow.client.session import Session
 from jobflow.config import build_job, make_definition
@@ -167,7 +167,9 @@ async def remove(session: Session, name: str, items: str, *, retired: bool) -> N
             overview = await read_overview(session)
             if stations := overview.runners.get(name) or overview.lookers.get(name):
                 raise StateError(f"{name!r} is still in the code of the engine {stations[0]}.")
-        if feeders := [job for job, entry in session.catalog.entries.items() if entry.then == name != job]:
+        if feeders := [
+            job for job, entry in session.catalog.entries.items() if entry.then == name and job != name
+        ]:
             raise StateError(f"{feeders[0]!r} sends its items to {name!r}. Change its then= first.")
         while records := await unfinished():
             if items == "refuse":

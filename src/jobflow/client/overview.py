@@ -71,11 +71,8 @@ class Overview:
 
     def situation(self, job: str, station: str) -> Situation:
         """What an engine would ask `allowance` with, as far as the store shows it."""
-        entry, profile, report = (
-            self.entries.get(job),
-            self.profiles[station],
-            self.reports.get(station, Report()),
-        )
+        entry, profile = self.entries.get(job), self.profiles[station]
+        report = self.reports.get(station, Report())
         return Situation(
             job=job,
             state=entry.state if entry else "active",

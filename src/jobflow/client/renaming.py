@@ -7,7 +7,7 @@ moves.
 from collections.abc import Collection
 from typing import Literal, TypeAlias, get_args
 
-from jobflow.client.monitored_store import pages
+from jobflow.client.paging import pages
 from jobflow.client.session import Session
 from jobflow.model.fileset import SPOOLED, FileSet
 from jobflow.model.item import UNFINISHED
@@ -19,14 +19,14 @@ from jobflow.state.scopes import ALERTS, GATES, POSITIONS, PROFILES
 from jobflow.values.data import to_json
 from jobflow.values.errors import ConfigError
 
-Source: TypeAlias = Literal["code", "stored"]
+DefinedIn: TypeAlias = Literal["code", "stored"]
 
 #: The seconds within which every engine has heard of a hold.
 _HEARD = 1
 
 
-async def carry_over(session: Session, jobs: Collection[Job], source: Source) -> None:
-    """Before these jobs are registered."""
+async def carry_over(session: Session, jobs: Collection[Job], source: DefinedIn) -> None:
+    """Move all that is stored under the jobs' `formerly` names. Call it before registering them."""
     catalog = session.catalog
     formerly = {name: entry.formerly for name, entry in catalog.entries.items()}
     formerly |= {job.name: job.formerly for job in jobs}
@@ -39,7 +39,7 @@ async def carry_over(session: Session, jobs: Collection[Job], source: Source) ->
                 await _rename(session, old, job.name, source)
 
 
-async def _rename(session: Session, old: str, new: str, source: Source) -> None:
+async def _rename(session: Session, old: str, new: str, source: DefinedIn) -> None:
     catalog, store = session.catalog, session.store
     if old in catalog.entries:
         await _inherit(session, old, new, source)
@@ -72,7 +72,7 @@ async def _let_attempts_end(session: Session, old: str) -> None:
             return
 
 
-async def _inherit(session: Session, old: str, new: str, source: Source) -> None:
+async def _inherit(session: Session, old: str, new: str, source: DefinedIn) -> None:
     catalog, store, now = session.catalog, session.store, session.clock.time()
     earlier, stored_as = catalog.entries[old], catalog.stored_as(old)
     if new not in catalog.entries:
@@ -97,7 +97,7 @@ async def _inherit(session: Session, old: str, new: str, source: Source) -> None
 
 
 def _renamed(record: Record, old: str, new: str) -> Record:
-    """Where the store does not look for a job's name."""
+    """The record with the new name in its files and journal, which `Store.rename` leaves alone."""
     if record.files is not None and (files := FileSet.of(record)).home == old:
         record = record._replace(files=files._replace(home=new).encode())
     if record.journal is not None:

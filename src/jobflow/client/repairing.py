@@ -76,7 +76,7 @@ class Repair:
 
         # The parts first, or their parent would find them as they were, and fail again.
         if is_stuck_at_split(record := await self._session.record(item)):
-            self._retried(record, self._session.clock.time())
+            self._retried(record, self._session.clock.time())  # raises now if it is refused
             plain = Repair(self._session, Order(self._order.by, self._order.reason))
             for parts in reversed((await families_of(self._store, [record], is_stuck_at_split)).values()):
                 stopped = [part for part in parts if part.state in ("failed", "cancelled")]
@@ -101,7 +101,7 @@ class Repair:
 
     async def move(self, item: str | Item, to: str) -> Item:
         record = await self._session.record(item)
-        self._moved(to, record, self._session.clock.time())
+        self._moved(to, record, self._session.clock.time())  # raises now if it is refused
         if _was_filed(record) and (gone := await self._session.missing_files(record)):
             raise StateError(
                 f"Item {record.id} cannot be moved: {gone[0]!r} is no longer where it was filed, or was "
@@ -146,6 +146,7 @@ class Repair:
         return await self._all(search, "cancelled", self._cancelled, self.cancel)
 
     async def move_all(self, search: Search, to: str) -> int:
+        await self._session.do(partial(self._session.prepare, to))  # it may just have been defined
         return await self._all(search, "moved", partial(self._moved, to), partial(self.move, to=to))
 
     async def _all(
@@ -181,21 +182,19 @@ class Repair:
     async def claim(self, search: Search, seconds: float) -> Item | None:
         session, limit = self._session, _CANDIDATES
         while True:
-            held, now = (
-                await self._store.find(search.where._replace(best_first=True), limit),
-                session.clock.time(),
-            )
+            held = await self._store.find(search.where._replace(best_first=True), limit)
+            now = session.clock.time()
             free = [record for record in held if claimant(record, now) is None]
             for record in free:
-                if not await self._store.update(
-                    [claimed := repairs.claimed(record, self._order, now, seconds)], now
-                ):
+                claimed = repairs.claimed(record, self._order, now, seconds)
+                if not await self._store.update([claimed], now):
                     await self._tell("claimed", [claimed])
                     return (await session.items([claimed.as_updated()]))[0]
             if len(held) < limit and not free:
                 await self._require_job(search)
                 return None
-            limit *= 1 if free else 4
+            if not free:
+                limit *= 4
 
     async def extend(self, item: str | Item, seconds: float) -> Item:
         seen = await self._as_seen(item)

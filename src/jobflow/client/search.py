@@ -1,16 +1,14 @@
 """Finding items by the filters that `items`, `count` and the `_all` methods take."""
 
-import fnmatch
-import re
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import TypedDict, Unpack
 
 import attrs
 
-from jobflow.client.monitored_store import pages
+from jobflow.client.paging import pages
 from jobflow.conditions.items import wanted_tags
-from jobflow.files.names import composed
+from jobflow.files.patterns import Patterns
 from jobflow.model.fileset import FileState, search_name
 from jobflow.model.item import Item, State
 from jobflow.model.job import Job
@@ -40,18 +38,14 @@ class Search:
     """What the store is asked, and what its answers must match besides."""
 
     where: Where
-    file: re.Pattern[str] | None = None
+    file: Patterns | None = None
 
     @classmethod
     def of(cls, job: Job | str | None, state: str | None, **filters: Unpack[Filters]) -> "Search":
         for name in filters.keys() - Filters.__annotations__.keys():
             raise ConfigError(f"There is no filter {name!r}.{did_you_mean(name, Filters.__annotations__)}")
-        key, file, error, parent = (
-            filters.get("key"),
-            filters.get("file"),
-            filters.get("error"),
-            filters.get("parent"),
-        )
+        key, file = filters.get("key"), filters.get("file")
+        error, parent = filters.get("error"), filters.get("parent")
         since, until = filters.get("since"), filters.get("until")
         for name, text in {"file": file, "error": error, "parent": getattr(parent, "id", parent)}.items():
             if text is not None and not (isinstance(text, str) and text):
@@ -69,7 +63,7 @@ class Search:
             since=None if since is None else calendar.instant(since, "since").timestamp() - _ROUNDED,
             until=None if until is None else calendar.instant(until, "until").timestamp() - _ROUNDED,
         )
-        return cls(where, None if file is None else _pattern(file))
+        return cls(where, None if file is None else Patterns((file,)))
 
     def after(self, item: Item | None, *, newest_first: bool) -> "Search":
         where = self.where._replace(newest_first=checks.flag(newest_first, "newest_first"))
@@ -92,14 +86,9 @@ class Search:
 
     def _has_file(self, record: Record) -> bool:
         names = (name for file in Item(record).files for name in (file.name, file.relative_path))
-        return self.file is None or any(self.file.fullmatch(composed(name)) for name in names)
+        return self.file is None or any(map(self.file.matches, names))
 
     async def count(self, store: Store) -> int:
         if self.file is None:
             return await store.count(self.where)
         return sum([len(page) async for page in self.pages(store)])
-
-
-def _pattern(file: str) -> re.Pattern[str]:
-    """As in a folder's pattern, only `*` and `?` are special."""
-    return re.compile(fnmatch.translate(composed(file).replace("[", "[[]")))

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from jobflow.client.catalog import Catalog
 from jobflow.client.family import Families, families_of
@@ -32,14 +32,12 @@ T = TypeVar("T")
 
 
 class ErasedError(NotFoundError):
-    """There was such an item."""
+    """The item existed, and was erased."""
 
     def __init__(self, item_id: str, trace: Trace) -> None:
         why = f": {trace.reason}" if trace.reason else ""
-        self.job, self.detail = (
-            trace.job,
-            f"was erased by {trace.by or 'someone'} at {format_instant(trace.at)}{why}",
-        )
+        self.job = trace.job
+        self.detail = f"was erased by {trace.by or 'someone'} at {format_instant(trace.at)}{why}"
         super().__init__(f"Item {item_id} {self.detail}.")
 
 
@@ -47,8 +45,8 @@ class Session:
     """A store, a clock and the known jobs. An engine extends it with what only a running engine knows."""
 
     def __init__(self, store: Store, clock: Clock, registry: Registry, patience: float) -> None:
-        self.link = MonitoredStore(store, clock)
-        self.store = self.link.store
+        self.monitor = MonitoredStore(store, clock)
+        self.store = cast(Store, self.monitor)
         self.clock = clock
         self.registry = registry
         self.threads = Threads(1, clock)

@@ -1,12 +1,11 @@
 """Working out a `Status` from what the store holds."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
 from jobflow.client.catalog import SYSTEM_JOBS
-from jobflow.client.explain import job_wait, line_of
+from jobflow.client.obstacles import job_wait, line_of
 from jobflow.client.overview import MAX_NAMED, Overview, read_overview
 from jobflow.client.session import Session
 from jobflow.client.status_values import JobStatus, Lock, Problem, StationStatus, Status
@@ -89,7 +88,6 @@ def _job(overview: Overview, name: str, samples: dict[str, Any]) -> JobStatus:
 
 
 def _stations(overview: Overview) -> Iterator[StationStatus]:
-    load = Counter(record.station for records in overview.running.values() for record in records)
     for name, profile in sorted(overview.profiles.items()):
         lease, report = overview.leases[name], overview.reports.get(name)
         yield StationStatus(
@@ -100,7 +98,7 @@ def _stations(overview: Overview) -> Iterator[StationStatus]:
             last_contact=from_timestamp(overview.now - lease.silent_for),
             run=list(profile.run),
             poll=list(profile.poll),
-            running=load[name],
+            running=overview.load[name],
             slots=profile.slots,
             seated=report is not None and report.seated,
         )

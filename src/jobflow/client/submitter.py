@@ -98,7 +98,9 @@ class Submitter:
 
     async def write(self, prepared: Sequence[Record], connection: object) -> Sequence[Record]:
         """Write on the host's connection. It is not retried: only the host can repeat its transaction."""
-        store = self._session.link.unwatched  # its errors are the host's, and there may be no event loop here
+        store = (
+            self._session.monitor.unwatched
+        )  # its errors are the host's, and there may be no event loop here
         return await store.add(prepared, self._session.clock.time(), connection=connection)
 
 

@@ -27,7 +27,10 @@ class JobflowConfig(AppConfig):
 def _migrated(using: str, **details: Any) -> None:
     """`flush` sends this signal too, but with no plan."""
     if using == (settings := Settings.read()).DATABASE:
-        start_afresh() if tests.files and "plan" not in details else create_store(settings)
+        if tests.files and "plan" not in details:
+            start_afresh()
+        else:
+            create_store(settings)
 
 
 def _setting_changed(setting: str, **_: object) -> None:

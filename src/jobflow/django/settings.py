@@ -24,7 +24,7 @@ tests = Tests()
 
 
 class Settings(NamedTuple):
-    """Its keys."""
+    """The keys of `JOBFLOW`, with their defaults."""
 
     JOBS: Any = ()  # jobs and lanes, or the dotted paths of those, of lists or of functions that give them
     DATABASE: str = DEFAULT_DB_ALIAS

@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 import attrs
 
-from jobflow.client.monitored_store import pages
+from jobflow.client.paging import pages
 from jobflow.client.session import Session
 from jobflow.config import build_job
 from jobflow.display.blocks import Block, Marked, Table, counted

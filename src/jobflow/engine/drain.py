@@ -7,8 +7,8 @@ import anyio
 import attrs
 
 from jobflow.client.explain import Explanation, explain_job, explain_left_files
-from jobflow.client.monitored_store import pages
 from jobflow.client.overview import Overview, read_overview
+from jobflow.client.paging import pages
 from jobflow.client.status import problems_in
 from jobflow.client.status_values import Problem, problems_table
 from jobflow.display.blocks import Block, Marked, Table
@@ -198,7 +198,7 @@ class Drain:
             record
             async for page in pages(runtime.store, where)
             for record in page
-            if now < record.due != NOT_DUE and runtime.eligibility.may_run(record.job)
+            if now < record.due and record.due != NOT_DUE and runtime.eligibility.may_run(record.job)
         ]
 
     def _is_waited_for(self, record: Record) -> bool:

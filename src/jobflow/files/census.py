@@ -242,10 +242,8 @@ class Census:
                 spot.digest = None
             if spot.state != "inbox":  # one job's `done` may be the next one's inbox
                 counts = ref.role == "input" and spot is ours[0]
-                spot.job, spot.state = (
-                    site.job,
-                    ("failed" if state == "cancelled" else state) if counts else None,
-                )
+                spot.job = site.job
+                spot.state = ("failed" if state == "cancelled" else state) if counts else None
 
         if ref.role != "input" or record.file_state in (
             FileState.EXPIRING,

@@ -50,7 +50,7 @@ class Plan(NamedTuple):
 
 
 class Delivery:
-    """One attempt at it. Apart from the async ones, its methods block."""
+    """One attempt at a delivery. Apart from the async ones, its methods block."""
 
     def __init__(self, place: Place, marker: str | None, item: Item, step: Step) -> None:
         self._place = place
@@ -94,17 +94,15 @@ class Delivery:
 
     async def _named(self, plan: Plan) -> Plan:
         """With names that are free. They are claimed first, since on FTP a rename may replace a file."""
-        store, own, names = (
-            self._step.store,
-            self._item.id,
-            [*plan.names, *self._markers(plan.names, plan.marker)],
-        )
+        store, own = self._step.store, self._item.id
+        names = [*plan.names, *self._markers(plan.names, plan.marker)]
         place = self._place.address if "://" in self._place.origin else self._item.job  # hosts' paths differ
         notes = await DELIVERIES.read_each(store, {digest(f"{place} {name}".casefold()) for name in names})
         rivals = await store.get({note.value.item for note in notes.values()} - {"", own})
         if not any(rival.state == "running" or _plans(rival) for rival in rivals.values()):
             claim = Transition(notes=[note.replaced_by(ItemId(own)) for note in notes.values()])
-            if await store.commit([claim], self._item.now.timestamp()) != [None]:
+            [written] = await store.commit([claim], self._item.now.timestamp())
+            if written is not None:
                 plan = plan._replace(claims=list(notes))
                 if not await self._step.run_sync(lambda: any(map(self._is_taken, names))):
                     return plan

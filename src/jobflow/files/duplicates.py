@@ -8,7 +8,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Iterable, Sequence
 
-from jobflow.files.steps import Step
+from jobflow.files.steps import StepResult
 from jobflow.files.systems.streams import content_hash
 from jobflow.model import rules
 from jobflow.model.fileset import FileRef, FileSet
@@ -55,11 +55,11 @@ class Duplicates:
             marked.append(record)
         return marked, changes
 
-    async def review(self, records: Sequence[Record]) -> list[Step]:
+    async def review(self, records: Sequence[Record]) -> list[StepResult]:
         """For duplicates that wait: end those whose original is done, and start those that have none."""
         contents, now = [FileSet.of(record).content or "" for record in records], self._context.clock.time()
         notes, holders = await self._read(contents)
-        steps: list[Step] = []
+        steps: list[StepResult] = []
         for record, content in zip(records, contents, strict=True):
             if content not in holders or holders[content].id == record.id:
                 logger.info(

@@ -17,7 +17,7 @@ from jobflow.files.claims import Claims
 from jobflow.files.names import OURS, digest, fitted, folders_of, leaf, parent, spellings
 from jobflow.files.reasons import reason_names, reason_text
 from jobflow.files.spool import Spool, Unique, ref_of
-from jobflow.files.steps import Step, spread
+from jobflow.files.steps import StepResult, spread
 from jobflow.files.systems.streams import content_hash
 from jobflow.files.targets import targets
 from jobflow.files.transfer import Published
@@ -62,13 +62,13 @@ class Filing:
 
     # Planning.
 
-    async def plan(self, records: Sequence[Record]) -> list[Step]:
+    async def plan(self, records: Sequence[Record]) -> list[StepResult]:
         run_sync = self._context.run_sync
         listed = await spread(self._context, self._spool.filesystem, records, self._list)
         names = (name for each in listed if isinstance(each, FileSet) for name in targets(each).values())
         claims = await Claims.read(self._context, self._archive, names, records)
 
-        def plan(pair: tuple[Record, FileSet | Record | Exception]) -> Step:
+        def plan(pair: tuple[Record, FileSet | Record | Exception]) -> StepResult:
             record, files = pair
             if isinstance(files, FileSet):
                 return self._plan(record, files, claims)
@@ -195,12 +195,12 @@ class Filing:
 
     # Publishing.
 
-    async def publish(self, records: Sequence[Record]) -> list[Step]:
+    async def publish(self, records: Sequence[Record]) -> list[StepResult]:
         moved = await self._publish_all(records)
         planned = (ref.filed_as for record in records for ref in FileSet.of(record).refs)
         actual = (ref.filed_as for each in moved if isinstance(each, FileSet) for ref in each.refs)
         claims = await Claims.read(self._context, self._archive, filter(None, {*planned, *actual}), records)
-        steps: list[Step] = []
+        steps: list[StepResult] = []
         for record, files in zip(records, moved, strict=True):
             steps.append(self._published(record, files, claims) if isinstance(files, FileSet) else files)
         return steps

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterator, Mapping
 
 from jobflow.files.archive import Archive
-from jobflow.files.locations import Location, locations
+from jobflow.files.locations import Whereabouts, locations
 from jobflow.files.names import join
 from jobflow.files.spool import Spool, Unique
 from jobflow.files.targets import targets
@@ -29,14 +29,14 @@ def find(
 
 def _way(
     archives: Mapping[ArchiveName, Archive], record: Record, ref: FileRef
-) -> Iterator[tuple[Archive, Location]]:
+) -> Iterator[tuple[Archive, Whereabouts]]:
     """The places that the record names, and then those that the file will reach without anyone's help."""
     files = FileSet.of(record)
     if files.archive is not None or files.previous:
         archive = archives[files.archive or "failed"]
         yield from ((archive, each) for each in locations(record.file_state, files, ref))
         if record.file_state == FileState.RECALLING:
-            yield from ((archive, Location(True, path)) for path in archive.withdrawn_paths(record, ref))
+            yield from ((archive, Whereabouts(True, path)) for path in archive.withdrawn_paths(record, ref))
             files = files._replace(unique=str(Unique.parse(files.unique).successor))
         elif record.file_state != FileState.RESTORING:
             return

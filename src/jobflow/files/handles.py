@@ -39,7 +39,7 @@ def _discard(copy: Path) -> None:
 
 
 class StoredFile:
-    """A file at a known path. A temporary copy of it lasts until `attempt` ends, if there is one."""
+    """A file at a known path. A temporary copy of it lasts until `copies` is closed, if that is given."""
 
     def __init__(
         self,
@@ -47,10 +47,10 @@ class StoredFile:
         path: str,
         relative_path: str,
         size: int,
-        attempt: ExitStack | None = None,
+        copies: ExitStack | None = None,
     ) -> None:
         self._where = filesystem, path
-        self._attempt = attempt
+        self._copies = copies
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self.relative_path = relative_path
         self.size = size
@@ -79,11 +79,11 @@ class StoredFile:
         if self._scratch is None or not Path(self._scratch.name).exists():
             # Windows cannot delete a copy that a handler has left open.
             self._scratch = tempfile.TemporaryDirectory(prefix="jobflow-", ignore_cleanup_errors=WINDOWS)
-            if self._attempt is not None:
-                self._attempt.enter_context(self._scratch)
+            if self._copies is not None:
+                self._copies.enter_context(self._scratch)
         copy = LocalPath(as_path(f"{self._scratch.name}/{self._name_of_copy}"))
         # In an attempt, what was written beside the copy is still to be collected.
-        copy.remove = self._scratch.cleanup if self._attempt is None else lambda: _discard(copy)
+        copy.remove = self._scratch.cleanup if self._copies is None else lambda: _discard(copy)
         if not copy.exists():
             self._download(copy)
         return copy
@@ -142,7 +142,7 @@ class MovedFile(StoredFile):
     """A file that no attempt holds in place. It is looked for each time that it is opened."""
 
     def __init__(self, stored: StoredFile, locate: Callable[[], tuple[FileSystem, str]]) -> None:
-        super().__init__(*stored._where, stored.relative_path, stored.size, stored._attempt)
+        super().__init__(*stored._where, stored.relative_path, stored.size, stored._copies)
         self._find = locate
 
     def _locate(self) -> tuple[FileSystem, str]:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from jobflow.files.duplicates import Duplicates
 from jobflow.files.handles import StoredFile
 from jobflow.files.names import join
-from jobflow.files.steps import Step, commit_steps
+from jobflow.files.steps import StepResult, commit_steps
 from jobflow.files.systems import Place
 from jobflow.model.files import Handles
 from jobflow.model.fileset import FileRef, FileSet, FileState
@@ -114,7 +114,7 @@ class InPlaceFiles:
     ) -> Sequence[Record | Exception | None]:
         duplicates = [record for record in records if record.file_state == FileState.IN_PLACE]
         reviewed = iter(await self.duplicates.review(duplicates))
-        steps: list[Step] = []
+        steps: list[StepResult] = []
         for record in records:
             if record.file_state == FileState.IN_PLACE:
                 steps.append(next(reviewed))

@@ -259,9 +259,8 @@ class Intake:
                 continue
             seen.add(mark)
             records.append(record := self._record_of(_Arrival(files, data, failure), key))
-            receipts += (
-                [receipt.scope.absent(receipt.name).replaced_by(MailReceipt(record.id))] if receipt else []
-            )
+            if receipt:
+                receipts.append(receipt.scope.absent(receipt.name).replaced_by(MailReceipt(record.id)))
         return records, receipts
 
     def _record_of(self, arrival: _Arrival, key: str | None) -> Record:

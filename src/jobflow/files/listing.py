@@ -59,9 +59,8 @@ def make_folder_and_parents(filesystem: FileSystem, folder: str) -> None:
 def remove_tree(filesystem: FileSystem, folder: str) -> None:
     """Delete a folder of ours, if it is there, with all that is in it."""
     with suppress(FileNotFoundError):
-        for entry in reversed(
-            list(walk(filesystem, folder, lambda _: True))
-        ):  # a folder comes before its files
+        # Backwards, since the walk gives a folder before its files.
+        for entry in reversed(list(walk(filesystem, folder, lambda _: True))):
             remove = filesystem.remove_folder if entry.kind == "folder" else filesystem.remove
             remove(join(folder, entry.name))
         filesystem.remove_folder(folder)

@@ -101,6 +101,11 @@ class Quiet(Readiness):
         return None
 
 
+def check_suffix(suffix: str, name: str) -> None:
+    if not isinstance(suffix, str) or not suffix or set(suffix) & set("/*?"):
+        raise ConfigError(f"{name}={suffix!r} is not allowed. Use a name's ending, such as '.done'.")
+
+
 @attrs.frozen
 class Marker(Readiness):
     """`a.pdf` is ready once `a.pdf.done` is written after it. The marker is taken and filed with it.
@@ -112,8 +117,7 @@ class Marker(Readiness):
     suffix: str = ".done"
 
     def __attrs_post_init__(self) -> None:
-        if not isinstance(self.suffix, str) or not self.suffix or set(self.suffix) & set("/*?"):
-            raise ConfigError(f"suffix={self.suffix!r} is not allowed. Use a name's ending, such as '.done'.")
+        check_suffix(self.suffix, "suffix")
 
     @property
     def marker_suffix(self) -> str:

@@ -147,10 +147,8 @@ def plan(spool: Spool, tries: Sequence[tuple[Orphan, Manifest | None]]) -> Adopt
         spool.keep_drafts(tries[-1][0].name)
     _drop_spare_outputs(spool, tries[-1][0])
     (orphan, written), folders = tries[-1], [each.name for each, _ in tries]
-    label, expected = (
-        Unique.parse(orphan.name).label,
-        [m.entry.name for m in written.moves] if written else [],
-    )
+    label = Unique.parse(orphan.name).label
+    expected = [move.entry.name for move in written.moves] if written else []
     present = {name: entry for each in folders for name, entry in spool.contents(each, expected).items()}
     manifest = written or Manifest([Move("", entry) for entry in _inputs(label, present)])
     if orphan.is_closed:  # a file of the same name in the inbox is none of its business

@@ -17,7 +17,7 @@ Args = TypeVarTuple("Args")
 _IN_FLIGHT = 8
 
 #: What a step made of one record: the change to commit, the error that stopped it, or None if it must wait.
-Step: TypeAlias = Transition | Exception | None
+StepResult: TypeAlias = Transition | Exception | None
 
 
 class HasThreads(Protocol):
@@ -64,7 +64,7 @@ async def commit(context: FileContext, transitions: Sequence[Transition]) -> Seq
     return []
 
 
-async def commit_steps(context: FileContext, steps: Sequence[Step]) -> list[Record | Exception | None]:
+async def commit_steps(context: FileContext, steps: Sequence[StepResult]) -> list[Record | Exception | None]:
     """Give for each step its stored record, or its error, or None if it waits or was refused."""
     answers = iter(await commit(context, [step for step in steps if isinstance(step, Transition)]))
     results: list[Record | Exception | None] = []

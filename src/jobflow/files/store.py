@@ -19,7 +19,7 @@ from jobflow.files.sentinel import RootSentinel
 from jobflow.files.settings import FileSettings
 from jobflow.files.spool import Spool, owner_of
 from jobflow.files.staging import Pending, Staging
-from jobflow.files.steps import Step, commit_steps, for_each
+from jobflow.files.steps import StepResult, commit_steps, for_each
 from jobflow.files.verify import Verifier
 from jobflow.files.withdrawal import Withdrawal
 from jobflow.model import rules
@@ -101,9 +101,10 @@ class FileStore:
 
     def handles(self, record: Record, copies: ExitStack | None, *, is_held: bool = False) -> Handles:
         spool, files = self.spool, FileSet.of(record)
-        kind = HashedFile if spool.filesystem.renames else StoredFile  # a bucket's versions need no digest
 
         def handle(name: str, ref: FileRef) -> StoredFile:
+            # A step records only its inputs' digests, and a bucket's versions need none.
+            kind = HashedFile if ref.role == "input" and spool.filesystem.renames else StoredFile
             stored = kind(spool.filesystem, spool.path_of(files.unique, ref.name), name, ref.size, copies)
             return stored if is_held else MovedFile(stored, partial(find, spool, self._archives, record, ref))
 
@@ -162,7 +163,7 @@ class FileStore:
         records: Sequence[Record],
         lifetimes: LifetimesOf,
         is_first_try: bool,
-    ) -> Sequence[Step]:
+    ) -> Sequence[StepResult]:
         if state in RUNNABLE:
             return await self._duplicates.review(records)
         if state == FileState.DISCARDING:
@@ -196,7 +197,7 @@ class FileStore:
 
     async def _upgrade(
         self, record: Record, archive: Archive, filing: Filing, lifetimes: LifetimesOf
-    ) -> Step:
+    ) -> StepResult:
         locate = partial(upgrade.locate, spool=self.spool, archive=archive)
         [files] = await self._context.run_sync(for_each, [record], locate)
         if isinstance(files, Exception):

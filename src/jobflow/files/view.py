@@ -63,10 +63,10 @@ class FolderView:
         outputs = {_identity(place, "") for place in self.outputs} - {None} if self.recursive else None
 
         def enter(folder: str) -> bool:
-            entered = self._enters(folder, excluded)
-            if entered := entered and not (outputs and _identity(self.root, folder) in outputs):
-                on_enter(folder)
-            return entered
+            if not self._enters(folder, excluded) or (outputs and _identity(self.root, folder) in outputs):
+                return False
+            on_enter(folder)
+            return True
 
         found = walk(self.root.filesystem, self.root.path, enter, on_error)
         return (entry for entry in found if entry.kind != "folder")

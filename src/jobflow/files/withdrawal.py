@@ -19,7 +19,7 @@ from jobflow.files.claims import Claims
 from jobflow.files.listing import make_folders
 from jobflow.files.names import folders_of, parent
 from jobflow.files.spool import DRAFT, ONE_FILE, Manifest, Move, Spool, Unique, ref_of
-from jobflow.files.steps import Step, for_each
+from jobflow.files.steps import StepResult, for_each
 from jobflow.model import rules
 from jobflow.model.fileset import TAKEN, FileRef, FileSet, FileState, home_of, search_name
 from jobflow.model.filestore import FileContext, LifetimesOf
@@ -47,9 +47,9 @@ class Withdrawal:
         self._now = context.clock.time()
         self._own_spares: set[str] = set()  # the records that may delete what was put back under a spare name
 
-    async def expire(self, records: Sequence[Record]) -> list[Step]:
+    async def expire(self, records: Sequence[Record]) -> list[StepResult]:
         """For filed records whose time may be up. Settings may have changed since they were filed."""
-        claims, steps = await self._claims(records), list[Step]()
+        claims, steps = await self._claims(records), list[StepResult]()
         for record in records:
             lifetimes = self._lifetimes(record)
             after = rules.at_rest(record, lifetimes, self._now)
@@ -59,7 +59,7 @@ class Withdrawal:
             )
         return steps
 
-    async def withdraw(self, records: Sequence[Record]) -> list[Step]:
+    async def withdraw(self, records: Sequence[Record]) -> list[StepResult]:
         hidden: _HiddenByName = {}
         for each in await self._archive.sweep():
             hidden.setdefault(each.entry.name, []).append(each)
@@ -122,10 +122,10 @@ class Withdrawal:
                 lost.update(r.filed_as or "" for r in files.refs if is_here or r.fingerprint in marks)
         return lost
 
-    async def restore(self, records: Sequence[Record]) -> list[Step]:
+    async def restore(self, records: Sequence[Record]) -> list[StepResult]:
         return list(await self._context.run_sync(for_each, records, self._restore))
 
-    async def delete(self, records: Sequence[Record]) -> list[Step]:
+    async def delete(self, records: Sequence[Record]) -> list[StepResult]:
         return list(await self._context.run_sync(for_each, records, self._delete))
 
     async def _claims(self, records: Sequence[Record]) -> Claims:
@@ -199,11 +199,8 @@ class Withdrawal:
         needs_claim = not recalls and ref.role != "reason"
         holder = claims.holder(ref.filed_as)
         names = [ref.filed_as] if holder == record.id or not (holder or needs_claim) else []
-        names += (
-            [transfer.spare_name(ref.filed_as, ref.fingerprint)]
-            if recalls or record.id in self._own_spares
-            else []
-        )
+        if recalls or record.id in self._own_spares:
+            names.append(transfer.spare_name(ref.filed_as, ref.fingerprint))
         if archive.filesystem.renames:
             strictly = not recalls and record.waits_for != "erasure"
         else:  # a file that is moved by a copy keeps its name after its item has given up the claim

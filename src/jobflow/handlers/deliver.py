@@ -8,7 +8,7 @@ import attrs
 from jobflow.files.delivery import Delivery
 from jobflow.files.destination import Location
 from jobflow.files.patterns import Patterns, split_patterns
-from jobflow.files.readiness import Marker
+from jobflow.files.readiness import check_suffix
 from jobflow.files.safe_names import Namer
 from jobflow.files.systems import Place, locate
 from jobflow.handlers import naming
@@ -54,7 +54,7 @@ class Deliver:
         else:
             checks.function(self.name, "name")
         if self.marker is not None:
-            Marker(self.marker)
+            check_suffix(self.marker, "marker")
 
     async def __call__(self, item: Item) -> None:
         if item.run is None or (step := item.run.new_step()) is None:

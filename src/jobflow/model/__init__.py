@@ -1,1 +1,1 @@
-"""What users declare, and the pure rules by which an item changes. It starts no threads and does no I/O."""
+"""What users declare, and the pure rules by which an item changes. It starts no threads."""

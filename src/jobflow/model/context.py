@@ -84,7 +84,7 @@ class Context(Protocol):
         """Scratch space that lasts as long as this job does in this engine."""
 
     async def run_sync(self, function: Callable[[*Args], T], *args: *Args) -> T:
-        """Make a blocking call in a thread. Each job's poller has eight of its own."""
+        """Make a blocking call in a thread. Each job's poller may make 16 such calls at once."""
 
     async def count_ready(self, job: str | None, tags: Mapping[str, Collection[Tag]], limit: int) -> int:
         """Count, up to `limit`, the waiting and due items of an active job, or of all of them."""

@@ -26,9 +26,8 @@ from jobflow.values.typed import read_data
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
 
-    Data_co = TypeVar(
-        "Data_co", covariant=True, bound=Any, default=Any
-    )  # the bound is for lambdas in pyright
+    # The bound is for lambdas in pyright.
+    Data_co = TypeVar("Data_co", covariant=True, bound=Any, default=Any)
 else:
     from typing import TypeVar
 

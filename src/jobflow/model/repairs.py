@@ -88,10 +88,8 @@ def retried(record: Record, order: Order, routes: Routes, now: float) -> Record:
     if record.state == "waiting":
         record = record._replace(reason=None)
     else:
-        error, entered = (
-            record.error if record.failed_in else None,
-            record.entered if record.ended is None else now,
-        )
+        error = record.error if record.failed_in else None
+        entered = record.entered if record.ended is None else now
         record = record._replace(
             due=now, entered=entered, error=error, **NEW_STEP, **routes.arrival(record.job)
         )

@@ -46,9 +46,7 @@ class Record(NamedTuple):
     reason: str | None = None  # why it is delayed or held
     waits_for: str | None = None  # a code for that while it is delayed, such as "retry_delay" or "parts"
     failed_in: str | None = None  # the step that failed, while an `on_error` job has the item
-    station: str | None = (
-        None  # the engine that claimed it last, or the person who has claimed it while it is held
-    )
+    station: str | None = None  # the engine that claimed it last or, while it is held, the person who has
     started: float | None = None
     deadline: float | None = None  # when the running attempt times out, or that claim lapses
     ended: float | None = None  # set exactly while the state is done, failed or cancelled

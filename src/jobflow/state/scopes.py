@@ -166,6 +166,7 @@ LISTED = Scope("listed", Listing())  # the key
 CONTENTS = Scope("content", ItemId())  # a hash of the content
 VERSIONS = Scope("seen", Version())  # a digest of the file's name
 NEW_VERSIONS = Scope("seen", NewVersions())  # "head"
+
 CONTENTS_TIDIED = Scope("content_tidied", Moment())  # job
 
 MAIL_RECEIPTS = Scope("mail_receipt", MailReceipt())  # a hash of the message, and the job

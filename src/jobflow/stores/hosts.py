@@ -95,13 +95,10 @@ async def _sqlalchemy(connection: Any, sql: str, parameters: Sequence[object]) -
             numbered(sql, ":p"), {f"p{n}": v for n, v in enumerate(parameters, 1)}
         )
     else:
-        sql = (
-            numbered(sql)
-            if style == "numeric_dollar"
-            else sql
-            if style == "qmark"
-            else sql.replace("?", "%s")
-        )
+        if style == "numeric_dollar":
+            sql = numbered(sql)
+        elif style != "qmark":
+            sql = sql.replace("?", "%s")
         result = connection.exec_driver_sql(sql, tuple(parameters))
     return list(map(tuple, result)) if result.returns_rows else []
 

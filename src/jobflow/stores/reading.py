@@ -100,8 +100,12 @@ class SqlReader(ABC):
             for sql, parameters, prefix in self._queries(where, NO_LIMIT if limit is None else limit):
                 sql = f"{prefix} SELECT {COLUMNS} FROM jobflow_records WHERE {self.among('seq', sql)}"
                 found += self.records(sql, *parameters)
-        is_by_time = _index_for(where) == "created"
-        found.sort(key=lambda r: (r.created * is_by_time - r.priority * where.best_first, r.seq))
+        if where.best_first:
+            found.sort(key=lambda r: (-r.priority, r.seq))
+        elif _index_for(where) == "created":
+            found.sort(key=lambda r: (r.created, r.seq))
+        else:
+            found.sort(key=lambda r: r.seq)
         return (found[::-1] if where.newest_first else found)[:limit]
 
     def count(self, where: Where) -> int:

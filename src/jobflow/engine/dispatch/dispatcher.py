@@ -164,7 +164,8 @@ class Dispatcher(Service):
         runtime, runner, gates = self._runtime, self._runner, self._gates
         finished = runner.outcomes[:]
         if gates.concern(finished, claims):
-            finished = runner.outcomes[: len(finished)] = await gates.review(finished)
+            finished = await gates.review(finished)
+            runner.outcomes[: len(finished)] = finished
             claims = await gates.admit(claims)
             if not (finished or claims):
                 return

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
-from jobflow.client.monitored_store import pages
+from jobflow.client.paging import pages
 from jobflow.engine.dispatch.lanes import Lanes
 from jobflow.engine.execute.attempt import Attempt
 from jobflow.engine.shared.runtime import Runtime
@@ -39,7 +39,7 @@ _REST = 0.1
 
 
 class Gates:
-    """This engine's part in that. It tells `runtime.eligibility` which gates are closed."""
+    """Reads and updates the jobs' gates, and tells `runtime.eligibility` which gates are closed."""
 
     def __init__(self, runtime: Runtime, lanes: Lanes) -> None:
         self._runtime = runtime

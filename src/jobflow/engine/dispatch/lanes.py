@@ -286,7 +286,10 @@ class Lanes(Service):
         for lane in sorted(stale, key=lambda lane: next(iter(lane.turns))):  # so that simulations repeat
             self.conditions.forget(lane)
             lane.decide()
-            (self._unsettled.add if lane.unsettled else self._unsettled.discard)(lane)
+            if lane.unsettled:
+                self._unsettled.add(lane)
+            else:
+                self._unsettled.discard(lane)
             if lane.permits and lane not in self._stale:
                 self._permitting[lane] = None
 

@@ -37,28 +37,24 @@ class Attempt:
     """A claimed item from its claim to its outcome. It is the `Run` that its handler sees."""
 
     __slots__ = (
-        *(
-            "_runtime",
-            "_steps",
-            "_stopped",
-            "_workspace",
-            "beside",
-            "cause",
-            "claimed",
-            "concluded",
-            "deadline",
-        ),
-        *(
-            "has_succeeded",
-            "in_thread",
-            "job",
-            "parts",
-            "reached_handler",
-            "record",
-            "scope",
-            "setback",
-            "turn",
-        ),
+        "_runtime",
+        "_steps",
+        "_stopped",
+        "_workspace",
+        "beside",
+        "cause",
+        "claimed",
+        "concluded",
+        "deadline",
+        "has_succeeded",
+        "in_thread",
+        "job",
+        "parts",
+        "reached_handler",
+        "record",
+        "scope",
+        "setback",
+        "turn",
     )
 
     def __init__(self, record: Record, job: Job, turn: Turn | None, runtime: Runtime) -> None:
@@ -72,9 +68,8 @@ class Attempt:
         self.reached_handler = False
         self.in_thread = False
         self.concluded = False
-        # For its job's gate:
         self.has_succeeded = False
-        self.setback: Setback | Pause | None = None
+        self.setback: Setback | Pause | None = None  # for its job's gate
         self.beside: Mapping[str, str] | None = None  # what lay beside its inputs when it began
         self.parts: Sequence[Record] = ()  # to add with its outcome
         self._workspace: Workspace | None = None

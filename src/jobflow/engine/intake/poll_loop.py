@@ -26,7 +26,7 @@ from jobflow.values.times import from_timestamp
 _LONGEST_BACKOFF = 30
 #: The seconds after which a look that has not returned shows as a problem.
 SLOW_LOOK = 60
-#: The seconds after which a poller looks by itself, though the idle_scanner has seen no change.
+#: The seconds after which a poller looks by itself, though the idle scanner has seen no change.
 _LONGEST_REST = 60
 
 

@@ -20,7 +20,7 @@ ACTION_LIFE = 60
 
 
 class Actions(Service):
-    """Makes events of them, and finishes the erasures that were cut off."""
+    """Makes events of operators' actions, and finishes the erasures that were cut off."""
 
     name = "following of operators"
 

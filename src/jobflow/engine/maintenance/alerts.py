@@ -126,7 +126,8 @@ class Alerts(Service):
                 alert = alert._replace(is_sent=True)
         if alert == earlier:
             return
-        if await runtime.store.write_notes([note.changed_to(alert, items)], now) == [None]:
+        [written] = await runtime.store.write_notes([note.changed_to(alert, items)], now)
+        if written is None:
             self._look_now(job)
         elif alert.message and not earlier.message:
             logger.warning("Alert: %r", alert.message)

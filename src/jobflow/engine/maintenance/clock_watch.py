@@ -2,7 +2,7 @@
 
 import logging
 
-from jobflow.client.monitored_store import pages
+from jobflow.client.paging import pages
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import Service
 from jobflow.model.item import NOT_DUE

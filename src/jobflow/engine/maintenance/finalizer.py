@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import anyio
 
-from jobflow.client.monitored_store import pages
+from jobflow.client.paging import pages
 from jobflow.engine.maintenance.heartbeat import Heartbeat
 from jobflow.engine.maintenance.retention import Retention
 from jobflow.engine.shared.loader import FilesContext, JobLoader
@@ -79,14 +79,15 @@ class Finalizer(Service):
         for record in records:
             if record.finalize_at is None or record.finalize_at > now or record.state == "running":
                 continue
-            if home_of(record) not in self._queues:
-                if (context := self._loader.files_context(home_of(record))) is None:
+            if (home := home_of(record)) not in self._queues:
+                if (context := self._loader.files_context(home)) is None:
                     continue
-                self._queues[home_of(record)] = OrderedDict()
+                self._queues[home] = OrderedDict()
                 self._runtime.tasks.start_soon(self._work, context)
-            queue = self._queues[home_of(record)]
+            queue = self._queues[home]
             queued = queue.get(record.id)
-            if len(queue) < _MAX_QUEUED if queued is None else queued.version < record.version:
+            is_wanted = len(queue) < _MAX_QUEUED if queued is None else queued.version < record.version
+            if is_wanted:
                 queue[record.id] = record
 
     def _outcomes_recorded(self, records: Sequence[Record]) -> None:
@@ -108,7 +109,7 @@ class Finalizer(Service):
         runtime, elsewhere = self._runtime, False
         now, monotonic = runtime.clock.time() + ROUNDING, runtime.clock.monotonic()
         homes = {context.job.name for context in self._loader.files_contexts()}
-        homes = {o for o in homes if o in self._mounts.served or o not in runtime.jobs}
+        homes = {home for home in homes if home in self._mounts.served or home not in runtime.jobs}
         if not homes:
             return False
         # What is queued now may be finished by the time that its page comes.

@@ -99,9 +99,10 @@ class Heartbeat(Service):
                 continue
             profile = await PROFILES.get(runtime.store, station)
             runs = is_running(profile.value.process) if profile.revision else False
-            # Each of these speaks for a stall. On both, it is waited for however long it takes.
-            signs = bool(runs) + (runs is not False and any(record.crashes for record in items))
-            if signs > (silent_for > MAX_STALL * (remaining + silent_for)):
+            crashed_before = runs is not False and any(record.crashes for record in items)
+            is_long = silent_for > MAX_STALL * (remaining + silent_for)
+            # Either sign speaks for a stall. With both, it is waited for however long it takes.
+            if (runs and crashed_before) or ((runs or crashed_before) and not is_long):
                 spared.add(station)
                 message = (
                     f"The engine {station} has been silent past its lease while running {items[0].job!r}, "

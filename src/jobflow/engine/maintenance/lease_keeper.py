@@ -57,7 +57,7 @@ class LeaseKeeper:
                     logger.warning("The event loop is blocked. A thread keeps the lease, but all work waits")
                 kept = self._last_beat
                 try:
-                    anyio.run(runtime.session.link.renew_elsewhere, runtime.station, length)
+                    anyio.run(runtime.session.monitor.renew_elsewhere, runtime.station, length)
                 except StoreUnavailableError as error:
                     logger.debug("The lease could not be kept: %s", error)
             slept = monotonic()

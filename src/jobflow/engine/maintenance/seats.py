@@ -20,9 +20,9 @@ class SeatHolder:
         if self._limit is None:
             return False
         was_seated = runtime.eligibility.seated
-        runtime.eligibility.set_seated(was_seated and not lease_lapsed)
+        runtime.eligibility.seated = was_seated and not lease_lapsed
         hosts = await self._update(wants_seat=True)
-        runtime.eligibility.set_seated(host in hosts)
+        runtime.eligibility.seated = host in hosts
         if host in hosts:
             runtime.health.resolve(None, "seat")
         else:

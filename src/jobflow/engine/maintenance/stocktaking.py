@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import anyio
 
-from jobflow.client.monitored_store import pages
+from jobflow.client.paging import pages
 from jobflow.engine.shared.loader import FilesContext, JobLoader
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import Service
@@ -21,7 +21,7 @@ _IN_SPOOL = (FileState.QUEUED, FileState.SETTLING, FileState.FILING)
 
 
 class Stocktaking(Service):
-    """Looks at all items once, since a restore needs a restart, and then follows those that it suspects."""
+    """Looks at all items once, since a restore needs a restart, and then follows those in doubt."""
 
     name = "stocktaking"
 
@@ -30,26 +30,26 @@ class Stocktaking(Service):
         self._loader = loader
         self._looking = anyio.Lock(fast_acquire=True)
         self._has_begun = False
-        self._suspects: dict[str, dict[str, str]] = defaultdict(dict)  # by home and id: the item's folder
+        self._in_doubt: dict[str, dict[str, str]] = defaultdict(dict)  # by home and id: the item's folder
 
     async def step(self) -> None:
         await self.flush()
-        await self._runtime.clock.wait(_INTERVAL if self._suspects else None, pace="routine")
+        await self._runtime.clock.wait(_INTERVAL if self._in_doubt else None, pace="routine")
 
     async def flush(self) -> None:
         async with self._looking:
             if not self._has_begun:
-                await self._suspect_all()
+                await self._doubt_all()
                 self._has_begun = True
-            for home in list(self._suspects):
+            for home in list(self._in_doubt):
                 context = self._loader.files_context(home)
                 if context and isinstance(context.files, FileStore):
                     with suppress(OSError, ConfigError):  # `Mounts` reports a folder that is out of reach
                         await self._follow(context, context.files)
                 else:
-                    del self._suspects[home]
+                    del self._in_doubt[home]
 
-    async def _suspect_all(self) -> None:
+    async def _doubt_all(self) -> None:
         store = self._runtime.store
         if not any(note.value.id for note in await FOLDERS.read(store)):
             return
@@ -60,7 +60,7 @@ class Stocktaking(Service):
             for record in page:
                 if record.file_state in _IN_SPOOL or _was_filed_empty(record):
                     # Filing makes an item's folder anew, for its reason.
-                    self._suspects[home_of(record)][record.id] = (
+                    self._in_doubt[home_of(record)][record.id] = (
                         "" if record.ended else FileSet.of(record).unique
                     )
 
@@ -75,13 +75,13 @@ class Stocktaking(Service):
                 return record.state == "failed" and _was_filed_empty(record)
             return bool(own.inputs) and not any(files.spool.stat(own.unique, ref.name) for ref in own.inputs)
 
-        absent = [item for item, unique in self._suspects[home].items() if unique not in present]
+        absent = [item for item, unique in self._in_doubt[home].items() if unique not in present]
         records = (await store.get(absent)).values()
         found = await context.run_sync(lambda: list(filter(has_no_files, records)))
         again = await store.get([record.id for record in found])  # one may have been filed meanwhile
-        self._suspects[home] = {record.id: "" for record in found}
+        self._in_doubt[home] = {record.id: "" for record in found}
         if not found:
-            del self._suspects[home]
+            del self._in_doubt[home]
             health.resolve(home, self.name)
         elif ids := [record.id for record in found if again.get(record.id) == record]:
             message = (

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar, TypeVarTuple
 
 from jobflow.engine.shared.listed import ListedKeys, digest_of
@@ -16,11 +16,10 @@ from jobflow.model.filestore import FilePoller
 from jobflow.model.found import Found
 from jobflow.model.job import Job
 from jobflow.model.reports import PollReport
-from jobflow.protocols.store import STORE_RETRY, Record, Where
+from jobflow.protocols.store import Record, Where
 from jobflow.runtime.ids import new_ids
 from jobflow.runtime.threads import Share
 from jobflow.values.data import Tag, storable
-from jobflow.values.errors import StoreUnavailableError
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -148,12 +147,8 @@ class JobContext:
         received = await self._runtime.session.homes.receive(files) if files else None
         records = {record.id: record for record, _ in new}
         records |= {record.id: record for record in received.records} if received else {}
-        ids: dict[str, str] = {}
-        while len(ids) < len(records):
-            try:
-                ids = dict(zip(records, await self._add(list(records.values())), strict=True))
-            except StoreUnavailableError:
-                await self.clock.wait(STORE_RETRY, pace="routine")
+        stored = await self._runtime.patiently(partial(self._add, list(records.values())))
+        ids = dict(zip(records, stored, strict=True))
         if received:
             await received.keep_only(ids.values())
         return [ids.get(record.id) or known[str(record.key)] for record, _ in arrivals]

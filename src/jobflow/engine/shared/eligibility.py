@@ -17,7 +17,7 @@ class Eligibility:
         self._settings = settings
         self._catalog = catalog
         self._jobs = jobs
-        self._seated = settings.seats is None or settings.run == frozenset()
+        self.seated = settings.seats is None or settings.run == frozenset()
         self._pauses: dict[str, dict[str, Wait]] = {}  # by job and reason
         self._lane_waits: dict[str, Wait] = {}
         self.gates: dict[str, Gate] = {}  # as they were last read
@@ -36,7 +36,7 @@ class Eligibility:
             job=name,
             state=entry.state,
             host=settings.host,
-            seated=self._seated,
+            seated=self.seated,
             held_back=pause,
             concurrency=self._jobs[name].concurrency,
             running=running,
@@ -51,13 +51,6 @@ class Eligibility:
         """Whether it could start an item if nothing were running, its lane and its rate aside."""
         gate = self.closed_gates.get(name)
         return self._room(name, 0, 0, math.inf, None if gate and gate.reason == "rate" else gate) > 0
-
-    @property
-    def seated(self) -> bool:
-        return self._seated
-
-    def set_seated(self, seated: bool) -> None:
-        self._seated = seated
 
     def pause(self, job: str, wait: Wait) -> None:
         """Start no items of a job until `resume` is called with the same reason."""

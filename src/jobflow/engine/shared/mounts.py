@@ -25,10 +25,10 @@ class Mounts(Service):
         self._runtime = runtime
         self._loader = loader
         self._sources: dict[str, set[str]] = defaultdict(set)  # for each job, whose files its items have
-        self._unreachable: dict[str, str] = {}  # origins that are not known to be reachable, and why
+        self._unreachable: dict[str, str] = {}  # homes that are not known to be reachable, and why
         self._bells: dict[str, Bell] = {}
         self._checking: set[str] = set()
-        self.served: set[str] = set()  # the origins whose files this station has to do with
+        self.served: set[str] = set()  # the homes whose files this station has to do with
         runtime.topics.jobs_changed.subscribe(self._jobs_changed)
         runtime.topics.drain_began.subscribe(self._recheck)
 
@@ -43,17 +43,17 @@ class Mounts(Service):
     def start(self) -> None:
         """Follow each folder's items along `then`, and check the folders that lead to a job run here."""
         runtime = self._runtime
-        for origin in [job.name for job in runtime.jobs.values() if job.poller]:
-            if self._loader.files_context(origin) is None:
+        for home in [job.name for job in runtime.jobs.values() if job.poller]:
+            if self._loader.files_context(home) is None:
                 continue
-            step: str | None = origin
-            while step is not None and step in runtime.jobs and origin not in self._sources[step]:
-                self._sources[step].add(origin)
+            step: str | None = home
+            while step is not None and step in runtime.jobs and home not in self._sources[step]:
+                self._sources[step].add(home)
                 if runtime.jobs.runs(step):
-                    self.check_again(origin)
+                    self.check_again(home)
                 step = runtime.jobs[step].then
-            if runtime.jobs.polls(origin):
-                self.served.add(origin)
+            if runtime.jobs.polls(home):
+                self.served.add(home)
 
     def files_in(self, home: str, job: str) -> ItemFiles:
         """For an item of `job`."""
@@ -67,35 +67,35 @@ class Mounts(Service):
         self.served.add(home)
         return files
 
-    def is_unreachable(self, origin: str) -> bool:
-        return origin in self._unreachable
+    def is_unreachable(self, home: str) -> bool:
+        return home in self._unreachable
 
-    def check_again(self, origin: str, job: str | None = None) -> None:
+    def check_again(self, home: str, job: str | None = None) -> None:
         """Claim no items that need this folder until it has been seen again."""
         # A job whose items may have no files at all must not be paused for the shared home.
-        if job is not None and origin != SHARED_HOME and self._loader.files_context(origin) is not None:
-            self._sources[job].add(origin)
-        if origin not in self._unreachable and (context := self._loader.files_context(origin)):
-            self.served.add(origin)
-            self._unreachable[origin], self._bells[origin] = "its folder is being checked", Bell()
-            self._checking.add(origin)
+        if job is not None and home != SHARED_HOME and self._loader.files_context(home) is not None:
+            self._sources[job].add(home)
+        if home not in self._unreachable and (context := self._loader.files_context(home)):
+            self.served.add(home)
+            self._unreachable[home], self._bells[home] = "its folder is being checked", Bell()
+            self._checking.add(home)
             self._runtime.tasks.start_soon(self._await_folder, context)
-        self._pause_jobs(origin)
+        self._pause_jobs(home)
 
     def _recheck(self) -> None:
-        for origin in self._bells:
-            self.check_now(origin)
+        for home in self._bells:
+            self.check_now(home)
 
-    def check_now(self, origin: str) -> None:
+    def check_now(self, home: str) -> None:
         """If a folder is out of reach, do not wait for its next check."""
-        if bell := self._bells.get(origin):
-            self._checking.add(origin)
+        if bell := self._bells.get(home):
+            self._checking.add(home)
             bell.ring()
 
     async def _await_folder(self, context: FilesContext) -> None:
-        runtime, origin = self._runtime, context.job.name
+        runtime, home = self._runtime, context.job.name
         assert context.files is not None
-        while self._loader.files_context(origin) is context:
+        while self._loader.files_context(home) is context:
             try:
                 await context.files.connect(create=False)
                 break
@@ -103,28 +103,28 @@ class Mounts(Service):
                 pass
             except Exception as error:
                 cause = str(error) if isinstance(error, FolderUnavailableError) else describe_error(error)
-                self._unreachable[origin] = (
-                    f"{runtime.settings.host} cannot reach the folder of {origin!r}. {cause}"
+                self._unreachable[home] = (
+                    f"{runtime.settings.host} cannot reach the folder of {home!r}. {cause}"
                 )
-                runtime.health.report_problem(origin, "folder", self._unreachable[origin])
-                self._checking.discard(origin)
-                self._pause_jobs(origin)
+                runtime.health.report_problem(home, "folder", self._unreachable[home])
+                self._checking.discard(home)
+                self._pause_jobs(home)
                 runtime.activity.changed()
-            await runtime.clock.wait(context.interval, self._bells[origin], pace="routine")
-        del self._unreachable[origin], self._bells[origin]
-        self._checking.discard(origin)
-        runtime.health.resolve(origin, "folder")
-        self._pause_jobs(origin)
+            await runtime.clock.wait(context.interval, self._bells[home], pace="routine")
+        del self._unreachable[home], self._bells[home]
+        self._checking.discard(home)
+        runtime.health.resolve(home, "folder")
+        self._pause_jobs(home)
         runtime.topics.folder_returned.publish()
         runtime.activity.changed()
 
-    def _pause_jobs(self, origin: str) -> None:
+    def _pause_jobs(self, home: str) -> None:
         """A job with several sources goes on while any can be reached; the others' items are put back."""
         eligibility = self._runtime.eligibility
-        for job, origins in self._sources.items():
-            if origin not in origins:
+        for job, homes in self._sources.items():
+            if home not in homes:
                 continue
-            if origins <= self._unreachable.keys():
-                eligibility.pause(job, Wait(_REASON, self._unreachable[min(origins)], blocker=min(origins)))
+            if homes <= self._unreachable.keys():
+                eligibility.pause(job, Wait(_REASON, self._unreachable[min(homes)], blocker=min(homes)))
             else:
                 eligibility.resume(job, _REASON)

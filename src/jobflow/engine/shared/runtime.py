@@ -122,7 +122,7 @@ class Runtime:
 
     def report(self) -> Report:
         return Report(
-            problems=(*filter(None, [self.session.link.problem]), *self.health.problems),
+            problems=(*filter(None, [self.session.monitor.problem]), *self.health.problems),
             waits=self.eligibility.waits,
             polls=self.health.polls,
             recent=self.activity.recent_rates(),

@@ -1,4 +1,4 @@
-"""A worker process's life: load an call, perform it, reply."""
+"""A worker process's life: load a call, perform it, reply."""
 
 import io
 import os
