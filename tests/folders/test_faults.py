@@ -360,3 +360,28 @@ async def test_a_name_that_would_lead_outside_on_windows_is_filed_under_a_plain_
         "C%3A%5Capp.cfg",
         on_disk(r"12\2026.txt"),
     }
+
+
+@pytest.mark.parametrize("fault", ["hangs", "times out"])
+async def test_a_check_that_goes_wrong_holds_up_no_other_file(inbox, fault):
+    disk, release = Faulty(), threading.Event()
+
+    def stat(path):
+        if "/.jobflow/" in path and not release.is_set():
+            if fault == "times out":
+                raise TimeoutError(errno.ETIMEDOUT, "timed out")
+            release.wait()
+
+    async def others_are_done():
+        return await engine.count(state="done") == 5
+
+    for name in "abcdef":
+        drop(inbox, name)
+    disk.before["stat", "b"] = stat
+    folder = Folder(inbox, filesystem=disk, order="name", ready=Immediately())
+    async with Engine([Job("read", nothing, poller=folder, concurrency=8)], store=":memory:") as engine:
+        try:
+            await eventually(others_are_done)
+            assert [item.file.name for item in await engine.items(state="done")] == list("acdef")
+        finally:
+            release.set()

@@ -153,28 +153,27 @@ async def test_a_later_file_of_that_name_in_another_done_does_not_save_it(tmp_pa
     assert [path.read_text() for path in tmp_path.rglob("scan")] == ["another"]
 
 
-async def test_an_output_that_was_changed_is_named_and_stops_a_move(inbox):
+async def test_an_output_that_was_touched_is_named_and_stops_a_move(inbox):
     drop(inbox, "a")
     job = Job("read", lambda item: item.output("text").write_text("x"), poller=Folder(inbox, **NOW))
     async with Engine([job], store=":memory:") as engine:
         await engine.drain()
-        (inbox / "done/text").write_text("y")
+        os.utime(inbox / "done/text", (1e9, 1e9))
         [item] = await engine.items()
         with pytest.raises(StateError, match="'text' is no longer where it was filed"):
             await engine.move(item, job)
         assert (await engine.erase(item)).left[0] == "'text', which was moved or changed in done"
+    assert (inbox / "done/text").exists()  # it may be a later item's, with the same content
 
 
-@pytest.mark.parametrize("ending", ["done", "failed"])
-async def test_a_file_that_was_only_touched_is_erased(inbox, ending):
+async def test_a_failed_file_that_was_only_touched_is_erased(inbox):
     def end(item):
-        if ending == "failed":
-            raise Fail("no")
+        raise Fail("no")
 
     drop(inbox, "a")
     async with Engine([Job("read", end, poller=Folder(inbox, **NOW))], store=":memory:") as engine:
         await engine.drain()
-        os.utime(inbox / ending / "a", (1e9, 1e9))
+        os.utime(inbox / "failed/a", (1e9, 1e9))
         await engine.erase(*await engine.items())
     assert filed_in(inbox) == {}
 
@@ -216,3 +215,22 @@ async def test_a_look_alike_in_done_is_not_erased_or_fetched_back(inbox, handler
             await engine.move(item, "read")
         assert "'a', which was moved or changed in done" in (await engine.erase(item)).left
     assert filed.read_text() == "mine"
+
+
+@pytest.mark.parametrize("then", [None, "edit"])
+async def test_a_file_that_a_tool_edited_unseen_is_still_known_after_filing(inbox, then):
+    def edit(item):
+        item.file.read_bytes()
+        before = (path := item.file.local_path()).stat()
+        path.write_text("tidy")
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    drop(inbox, "a", "scan")
+    first = (lambda item: len(item.file.read_bytes())) if then else edit
+    jobs = [Job("read", first, poller=Folder(inbox, **NOW), then=then), Job("edit", edit)]
+    async with Engine(jobs, store=":memory:") as engine:
+        await engine.drain()
+        [item] = await engine.items()
+        assert item.file.read_bytes() == b"tidy"
+        await engine.erase(item)
+    assert filed_in(inbox) == {}

@@ -9,7 +9,7 @@ from jobflow.files.names import join
 from jobflow.files.spool import Spool, Unique
 from jobflow.files.targets import targets
 from jobflow.model.fileset import ArchiveName, FileRef, FileSet, FileState
-from jobflow.protocols.filesystem import FileSystem
+from jobflow.protocols.filesystem import Entry, FileSystem
 from jobflow.protocols.store import Record
 
 
@@ -20,11 +20,17 @@ def find(
     for archive, (in_archive, relative, is_shared) in _way(archives, record, ref):
         filesystem = archive.filesystem if in_archive else spool.filesystem
         entry = filesystem.stat(path := join(archive.place.path if in_archive else spool.path, relative))
-        if entry and (not is_shared or archive.holds(path, entry, ref)):
+        if entry and not (is_shared and _is_anothers(record, archive, path, entry, ref)):
             return filesystem, path
     raise FileNotFoundError(
         errno.ENOENT, "It is no longer where it was filed, or was changed there", ref.name
     )
+
+
+def _is_anothers(record: Record, archive: Archive, path: str, entry: Entry, ref: FileRef) -> bool:
+    """Names in `done` are not kept claimed, so there a later item may have filed the same content."""
+    is_in_done = record.file_state == FileState.FILED and archive.name == "done"
+    return (is_in_done and entry.fingerprint != ref.fingerprint) or not archive.holds(path, entry, ref)
 
 
 def _way(

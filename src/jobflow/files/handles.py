@@ -114,27 +114,32 @@ class StoredFile:
 class HashedFile(StoredFile):
     """A file that notes its digest when it is read whole, so that filing need not read it again."""
 
-    digest: str | None = None
+    _digest: str | None = None
+
+    @property
+    def digest(self) -> str | None:
+        """None once its real path has been lent, since a tool may edit it and keep its size and mtime."""
+        return None if self.is_lent and self._scratch is None else self._digest
 
     def read_bytes(self) -> bytes:
-        self.digest = hashlib.sha256(content := super().read_bytes()).hexdigest()
+        if len(content := super().read_bytes()) == self.size:
+            self._digest = hashlib.sha256(content).hexdigest()
         return content
 
     def _download(self, copy: Path) -> None:
         super()._download(copy)
-        with copy.open("rb") as content:
-            self.digest = hashlib.file_digest(content, "sha256").hexdigest()
+        if copy.stat().st_size == self.size:
+            with copy.open("rb") as content:
+                self._digest = hashlib.file_digest(content, "sha256").hexdigest()
 
 
 def with_digests(record: Record, inputs: Iterable[File]) -> Record:
-    """For a step whose inputs have not changed under it."""
-    digests = {
-        each.relative_path: each.digest for each in inputs if isinstance(each, HashedFile) and each.digest
-    }
+    """For an item whose last step has just had these inputs."""
+    digests = {f.relative_path: f.digest for f in inputs if isinstance(f, HashedFile) and f.digest}
     if not digests:
         return record
     files = FileSet.of(record)
-    refs = tuple([ref._replace(digest=digests.get(ref.name, ref.digest)) for ref in files.refs])
+    refs = tuple([ref._replace(digest=digests.get(ref.name)) for ref in files.refs])
     return record._replace(files=files._replace(refs=refs).encode())
 
 

@@ -1,7 +1,7 @@
 """What the steps in the life of a file share: each works on a batch, and ends in a commit."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias, TypeVar, TypeVarTuple
+from typing import Any, TypeAlias, TypeVar
 
 import anyio
 
@@ -12,16 +12,11 @@ from jobflow.values.errors import FolderUnavailableError, StoreUnavailableError
 
 T = TypeVar("T")
 R = TypeVar("R")
-Args = TypeVarTuple("Args")
 
 _IN_FLIGHT = 8
 
 #: What a step made of one record: the change to commit, the error that stopped it, or None if it must wait.
 StepResult: TypeAlias = Transition | Exception | None
-
-
-class HasThreads(Protocol):
-    async def run_sync(self, function: Callable[[*Args], T], *args: *Args) -> T: ...
 
 
 def for_each(values: Sequence[T], work: Callable[[T], R]) -> list[R | Exception]:
@@ -38,7 +33,7 @@ def for_each(values: Sequence[T], work: Callable[[T], R]) -> list[R | Exception]
 
 
 async def spread(
-    context: HasThreads, filesystem: FileSystem, values: Sequence[T], work: Callable[[T], R]
+    context: FileContext, filesystem: FileSystem, values: Sequence[T], work: Callable[[T], R]
 ) -> list[R | Exception]:
     """`for_each`, off the event loop. A server gets several at a time, since most of a call is waiting."""
     if (shares := min(_IN_FLIGHT if filesystem.remote else 1, len(values))) == 1:

@@ -201,8 +201,8 @@ class Withdrawal:
         names = [ref.filed_as] if holder == record.id or not (holder or needs_claim) else []
         if recalls or record.id in self._own_spares:
             names.append(transfer.spare_name(ref.filed_as, ref.fingerprint))
-        if archive.filesystem.renames:
-            strictly = not recalls and record.waits_for != "erasure"
+        if archive.filesystem.renames:  # in `done`, a later item may have filed the same content unclaimed
+            strictly = archive.name == "done" or not (recalls or record.waits_for == "erasure")
         else:  # a file that is moved by a copy keeps its name after its item has given up the claim
             strictly = not recalls or holder != record.id
         for name in names:
@@ -217,7 +217,7 @@ class Withdrawal:
         return None
 
     def _is_ours(self, path: str, entry: Entry, ref: FileRef, *, strictly: bool) -> bool:
-        """For a retry or an erasure the same content will do. To expire, it must also be untouched."""
+        """It must have the same content and, `strictly`, also be untouched."""
         is_untouched = entry.fingerprint == ref.fingerprint and ref.modified in (None, entry.modified)
         if is_untouched and not self._archive.filesystem.renames:
             return True

@@ -68,8 +68,9 @@ class Attempt:
         self.reached_handler = False
         self.in_thread = False
         self.concluded = False
+        # For its job's gate:
         self.has_succeeded = False
-        self.setback: Setback | Pause | None = None  # for its job's gate
+        self.setback: Setback | Pause | None = None
         self.beside: Mapping[str, str] | None = None  # what lay beside its inputs when it began
         self.parts: Sequence[Record] = ()  # to add with its outcome
         self._workspace: Workspace | None = None

@@ -80,7 +80,7 @@ class WithFiles:
             outcome = outcome or after_stop(runtime, attempt, record)
             if files is None:
                 return outcome
-            if attempt.has_succeeded:  # if a file turns out to have changed, this outcome is dropped
+            if outcome.state == "done":  # if a file turns out to have changed, this outcome is dropped
                 outcome = with_digests(outcome, handles.inputs)
             cleanup.callback(runtime.health.resolve, record.job, f"files of {record.id}")
             return await self._verified(
