@@ -15,7 +15,7 @@ from jobflow import Engine, Fail, Hold, Job
 from jobflow.events import ProblemRaised
 from jobflow.files.systems import LocalFileSystem
 from jobflow.files.systems.windows_names import to_windows
-from jobflow.pollers import Companions, Folder, Immediately, Marker, Subfolders
+from jobflow.pollers import Companions, Destination, Folder, Immediately, Marker, Subfolders
 
 
 class Faulty:
@@ -385,3 +385,26 @@ async def test_a_check_that_goes_wrong_holds_up_no_other_file(inbox, fault):
             assert [item.file.name for item in await engine.items(state="done")] == list("acdef")
         finally:
             release.set()
+
+
+async def test_a_removal_whose_answer_was_lost_is_synced_before_the_item_runs_again(inbox, tmp_path):
+    disk, unsynced, seen = Faulty(), set(), []
+    remove, sync = disk.remove, disk.sync
+
+    def remove_and_fail(path):
+        is_withdrawn = "-withdrawn-" in path and os.path.exists(path)
+        remove(path)
+        if is_withdrawn:
+            unsynced.add(os.path.dirname(path))
+            raise OSError(errno.EIO, "The answer was lost")
+
+    disk.remove, disk.sync = remove_and_fail, lambda paths: (sync(paths), unsynced.difference_update(paths))
+    drop(inbox, "a")
+    folder = Folder(inbox, done=Destination(tmp_path / "far", filesystem=disk), ready=Immediately())
+    job = Job("read", lambda: seen.append(set(unsynced)), poller=folder)
+    async with Engine([job], store=":memory:") as engine:
+        await engine.drain()
+        await engine.move(*await engine.items(), job)
+        await engine.drain()
+        await engine.drain()
+    assert seen == [set(), set()]  # or a power cut would bring a second copy back

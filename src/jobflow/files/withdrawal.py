@@ -337,6 +337,7 @@ class Withdrawal:
             self._remove(ref)
         else:
             archive.require_private(ref.withdrawn)
+            self._sync([path])  # an earlier try may have been cut off between its removal and its sync
         if ref.draft and (draft := spool.stat(unique, f"{ref.draft}/{ref.name}")):
             spool.move_in(
                 unique, Move(f"{spool.relative}/{unique}/{draft.name}", draft._replace(name=ref.name))
