@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 import anyio
 import fsspec
 import pytest
-from support.flows import drop, eventually, files_in, nothing, queued, states
+from support.flows import drop, eventually, filed_in, files_in, nothing, queued, states
 
 from jobflow import Client, Engine, Fail, Hold, Job, StateError
 from jobflow.files.systems import LocalFileSystem
@@ -494,3 +494,19 @@ async def test_a_file_that_is_put_back_twice_where_a_rename_may_replace_can_stil
         await engine.retry(*await engine.items())
         await clock.advance("30s")
         assert (store.refusals, await states(engine)) == (0, ["done"])
+
+
+async def test_keep_failed_spares_what_a_failed_move_left_in_done(inbox, clock):
+    drop(inbox, "a")
+    drop(inbox, "b")
+    job = Job("read", nothing, poller=Folder(inbox, batch=2, **NOW), keep_failed="1m")
+    store = SQLiteStore(":memory:")
+    await Engine([job], store=store, clock=clock).drain()
+    async with Client(store, clock=clock) as client:
+        await client.move(*await client.items(), job)
+    (inbox / "done/b").unlink()  # a consumer takes it before it can be fetched back
+    async with Engine([job], store=store, clock=clock) as engine:
+        await engine.drain()
+        assert await states(engine) == ["failed"]
+        await clock.advance("1h")
+    assert list(filed_in(inbox)) == ["done/a"]

@@ -13,7 +13,7 @@ from jobflow.engine.maintenance.heartbeat import Heartbeat
 from jobflow.engine.shared.loader import JobLoader
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import Service
-from jobflow.model.fileset import home_of
+from jobflow.model.fileset import FileSet, home_of
 from jobflow.model.filestore import Lifetimes, LifetimesOf
 from jobflow.protocols.store import Record
 from jobflow.state.codec import Stored
@@ -121,7 +121,9 @@ class Retention(Service):
         declared = cache(self._declared)
 
         def lifetimes(record: Record) -> Lifetimes:
-            keeps, of_record = declared(record.job, home_of(record) if record.state == "done" else None)
+            # An item fails with its files still in `done` if a move could not fetch them all back.
+            is_in_done = record.state == "done" or FileSet.of(record).archive == "done"
+            keeps, of_record = declared(record.job, home_of(record) if is_in_done else None)
             own = Lifetimes(self._of_files(record, keeps), of_record)
             if own.files is None or not is_needed(record):
                 return own
@@ -131,7 +133,7 @@ class Retention(Service):
         return lifetimes
 
     def _declared(self, job: str, done_in: str | None) -> tuple[set[float | None], float | None]:
-        """How long engines keep an item's files, and its record. `done_in` is its home, if it is done."""
+        """How long engines keep an item's files and record. `done_in` is its home, if they are in `done`."""
         engines = self._declared_for(job)
         if done_in is None:
             return {each.keep_failed.get(job) for each in engines}, self.of_records(job)
