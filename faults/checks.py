@@ -131,7 +131,13 @@ async def _check_records(world, process, viewer):
         return
     for content, paths in ledger.places().items():
         if content in ledger.owed and content not in reached | ledger.foreign:
-            for path in filter(lambda path: path.startswith(world.archives), paths):
+            # After a move that failed, `keep_failed` prunes the record of a file that stays in `done`.
+            kept = (
+                world.archives[1:]
+                if scenario.keep_failed and "correct" in scenario.habits
+                else world.archives
+            )
+            for path in filter(lambda path, kept=kept: path.startswith(kept), paths):
                 world.scheduler.fail("astray", f"no record leads to {path}")
     if not scenario.habits & {"drop again", "swap", "another store"}:
         for line in (await viewer.audit()).faults:
@@ -146,7 +152,11 @@ def _check_nothing_is_left_in_failed(world):
     may_outlast_record = "cancel" in world.scenario.habits or ledger.allows_doubles
     if world.store_was_lost or (world.scenario.keep_records and may_outlast_record):
         return  # the record that could be retried has gone
-    for content, paths in ledger.places().items():
+    places = ledger.places()
+    taken = {content.rstrip() for content, paths in places.items() if paths[0].startswith("/taken")}
+    for content, paths in places.items():
+        if taken & ledger.batches.get(content.rstrip(), set()):
+            continue  # a user has taken a file of its batch out of `done`, just as that was fetched back
         if len(paths) == ledger.owed[content] and content not in ledger.foreign:
             for path in filter(lambda path: "/failed/" in path, paths):
                 world.scheduler.fail("cannot be retried", f"{content!r} at {path}")

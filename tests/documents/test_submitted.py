@@ -187,10 +187,22 @@ async def test_a_client_on_a_host_with_another_path_is_given_the_jobs(tmp_path, 
         assert [read(item) for item in await client.items()] == [{"a": "scan"}]
 
 
-async def test_a_new_host_does_not_take_a_dropped_mount_for_a_new_folder(tmp_path):
+@pytest.mark.parametrize("is_finished", [False, True])
+async def test_a_new_host_does_not_take_a_dropped_mount_for_a_new_folder(tmp_path, is_finished):
     async with Client(tmp_path / "db", files=tmp_path / "here") as client:
         await client.submit("read", files={"a": b"1"})
+    if is_finished:
+        await Engine([Job("read", nothing)], store=tmp_path / "db").drain()
     async with Client(tmp_path / "db", files=tmp_path / "there") as other:
         with pytest.raises(FolderUnavailableError, match="does not exist"):
             await other.submit("read", files={"b": b"2"})
     assert not (tmp_path / "there").exists()
+
+
+async def test_the_folder_can_be_replaced_on_purpose(tmp_path):
+    for name in ("old", "new"):
+        async with Engine([Job("read", nothing)], store=tmp_path / "db", files=tmp_path / name) as engine:
+            await engine.submit("read", files={"a": b"1"})
+            await engine.drain()
+        assert filed_in(tmp_path / name) == {"done/a": b"1"}
+        drop(tmp_path / "new", ".jobflow/folder-id", "")

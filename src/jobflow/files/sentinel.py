@@ -198,7 +198,10 @@ class RootSentinel(MountSentinel):
     async def _was_there(self, note: Stored[KnownFolder]) -> bool:
         """Whether this place should have a marker already."""
         known_id, places = note.value
-        return bool(note.error or (known_id and (self.place.address in places or await self._in_use())))
+        if known_id is None:
+            return bool(note.error)
+        # Any client may be using the shared home, and clients do not show in the store.
+        return self.place.address in places or self._context.job.name == SHARED_HOME or await self._in_use()
 
     async def _in_use(self) -> bool:
         """Whether the known folder holds work or is served elsewhere, so that this one cannot replace it."""
