@@ -71,6 +71,19 @@ async def test_it_does_not_claim_to_have_erased_an_item_that_was_pruned_meanwhil
     assert list(filed_in(inbox)) == ["done/secret"]
 
 
+@pytest.mark.parametrize("files", [None, {"secret": b"1"}])
+async def test_an_item_that_is_being_erased_is_not_pruned_before_its_trace_is_left(files):
+    class PrunesAtOnce(SQLiteStore):
+        async def get(self, ids):
+            await self.prune(["check"], ["cancelled"], 1e12, 10)
+            return await super().get(ids)
+
+    async with Client(PrunesAtOnce(":memory:")) as client:
+        item = await client.submit("check", files=files)
+        await client.erase(item)
+        assert ((await client.explain(item.id)).reason, await client.count()) == ("erased", 0)
+
+
 async def test_a_plain_client_does_not_make_engines_file_by_copying(tmp_path, inbox):
     job = Job("read", nothing, poller=Folder(inbox, **NOW))
     drop(inbox, "a")

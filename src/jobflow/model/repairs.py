@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jobflow.model import rules
 from jobflow.model.fileset import TRANSITIONS
 from jobflow.model.history import CLAIM_ENTRIES, last_entry, read_history, with_entry
-from jobflow.model.item import UNFINISHED, claimant
+from jobflow.model.item import NOT_DUE, UNFINISHED, claimant
 from jobflow.model.journal import Journal
 from jobflow.model.notes import FINAL_STATES
 from jobflow.model.rules import NEW_STEP, Routes
@@ -139,7 +139,7 @@ def released(record: Record, order: Order, routes: Routes, now: float, to: str |
 def erased(record: Record, now: float) -> Record:
     """Without its content, for as long as it takes to delete its files."""
     record = record._replace(data=NO_DATA, initial=None, tags=NO_TAGS, error=None, reason=None, history="")
-    record = record._replace(waits_for="erasure", failed_in=None)
+    record = record._replace(waits_for="erasure", failed_in=None, finalize_at=record.finalize_at or NOT_DUE)
     if record.ended is None:
         return rules.ended(record, "cancelled", now, due=now)
     is_at_rest = record.file_state is not None and "erased" in TRANSITIONS[record.file_state]

@@ -220,12 +220,13 @@ def crashed(record: Record, job: Job, routes: Routes, now: float, *, alone: bool
 def advanced(record: Record, event: FileEvent, now: float, files: FileSet | None = None) -> Record:
     """The only way that `file_state` changes. It also says when the finalizer, and a step, are next due."""
     assert record.file_state is not None
-    state = TRANSITIONS[record.file_state][event]
-    if record.waits_for == "erasure":  # as soon as they have come to rest
-        state = TRANSITIONS[state].get("erased", state)
+    state, never = TRANSITIONS[record.file_state][event], None
+    if record.waits_for == "erasure":
+        state = TRANSITIONS[state].get("erased", state)  # as soon as they have come to rest
+        never = NOT_DUE  # any time keeps it from being pruned before its trace is left
     is_idle = state in RUNNABLE or state == FileState.DELETED
     encoded = record.files if files is None else files.encode()
-    record = record._replace(files=encoded, file_state=state.value, finalize_at=None if is_idle else now)
+    record = record._replace(files=encoded, file_state=state.value, finalize_at=never if is_idle else now)
     if record.state == "waiting" and state not in RUNNABLE:
         return awaiting_files(record)
     if record.state == "waiting" and record.due == NOT_DUE:
