@@ -146,3 +146,8 @@ async def test_it_is_a_kind_in_toml(deliver, tmp_path, out):
     [job] = load_jobs(drop(tmp_path, "jobs.toml", text))
     await deliver(job)
     assert files_in(out) == {"2030/a.pdf": b"scan"}
+
+
+def test_a_marker_that_is_no_ending_is_refused_by_its_own_name():
+    with pytest.raises(ConfigError, match="marker='' is not allowed"):
+        Deliver("erp", marker="")

@@ -8,6 +8,7 @@ from support.flows import drop, filed_in, nothing, problems, states
 
 from jobflow import Client, ConfigError, Engine, Fail, Hold, Job, NotFoundError, StateError, events
 from jobflow.pollers import Folder, Immediately
+from jobflow.stores import SQLiteStore
 
 
 def book(item):
@@ -217,3 +218,21 @@ async def test_a_claim_is_for_one_hold_and_outlasts_a_retry():
         for call in (engine.claim("chek", by="a"), engine.retry_all("chek", "failed")):
             with pytest.raises(NotFoundError, match="Did you mean 'check'"):
                 await call
+
+
+@pytest.mark.parametrize("call", ["release", "move_all"])
+async def test_an_engine_sends_items_to_a_job_that_was_only_just_defined(call):
+    class Silent(SQLiteStore):
+        async def watch(self, station, changed):
+            await anyio.sleep_forever()
+
+    store = Silent(":memory:")
+    async with Engine([Job.manual("check")], store=store, sync_interval=60) as engine:
+        item = await engine.submit("check")
+        await engine.drain()
+        await Client(store).define("approve", "manual", state="active")
+        if call == "release":
+            await engine.release(item, to="approve")
+        else:
+            await engine.move_all("check", "held", to="approve")
+        assert (await engine.item(item)).job == "approve"
