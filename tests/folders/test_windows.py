@@ -89,7 +89,7 @@ def test_a_read_only_file_is_synced_and_stays_read_only(inbox, monkeypatch):
     sizes, fsync, place = [], os.fsync, locate(file)
     monkeypatch.setattr(os, "fsync", lambda opened: (fsync(opened), sizes.append(os.fstat(opened).st_size)))
     place.filesystem.sync([place.path])
-    assert (sizes, file.stat().st_mode & stat.S_IWRITE) == ([4], 0)
+    assert (sizes, file.stat()[stat.ST_MODE] & stat.S_IWRITE) == ([4], 0)
 
 
 async def test_a_path_past_260_characters_is_read_and_filed(inbox):
