@@ -1,1 +1,1 @@
-"""jobflow measured beside its peers. docs/performance.md gives the method."""
+"""jobflow measured beside its peers. README.md says what each case measures."""
