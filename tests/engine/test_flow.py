@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from contextlib import asynccontextmanager
 
+import anyio
 import pytest
 from support.flows import drop, nothing, problems, states
 
@@ -184,6 +185,30 @@ async def test_retry_after_sets_the_delay_and_spends_an_attempt(clock):
         await engine.drain(retries=True)
         [item] = await engine.items()
     assert (item.state, (item.ended_at - item.created_at).total_seconds()) == ("failed", pytest.approx(90))
+
+
+async def test_a_claim_that_was_on_its_way_does_not_repeat_the_item_that_paused_the_job():
+    calls, claiming, paused = [], anyio.Event(), anyio.Event()
+
+    class Slow(SQLiteStore):
+        async def exchange(self, updates, claims, station, now):
+            if station.startswith("late"):
+                claiming.set()
+                await paused.wait()
+            return await super().exchange(updates, claims, station, now)
+
+    def call():
+        calls.append(1)
+        raise Pause("10m")
+
+    store, job = Slow(":memory:"), Job("call", call)
+    async with Engine([job], store=store, host="late") as late:
+        item = await late.submit(job)
+        await claiming.wait()
+        await Engine([job], store=store).drain()
+        paused.set()
+        await late.drain()
+        assert (calls, (await late.explain(item)).reason) == ([1], "paused")
 
 
 async def test_a_pause_stops_the_job_everywhere_and_costs_its_item_nothing(two_engines, clock):

@@ -41,7 +41,7 @@ def after_error(runtime: Runtime, attempt: Attempt, record: Record, error: BaseE
         return rules.returned(record, now + error.delay.total_seconds(), "its handler snoozed it")
     if isinstance(error, Pause):
         attempt.setback = error
-        return rules.returned(record)
+        return rules.returned(record, waits_for="pause")
     if job.breaker and (gate := runtime.eligibility.gates.get(job.name)):
         record = outages.refunded(gate, record)
     trace = None

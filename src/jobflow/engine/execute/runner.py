@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import anyio
@@ -25,6 +26,7 @@ from jobflow.model.item import Item
 from jobflow.model.outcomes import Fail
 from jobflow.protocols.clock import ROUNDING, Bell
 from jobflow.protocols.store import SUSPECT_CRASHES, Record
+from jobflow.state.scopes import GATES
 from jobflow.values.data import describe_error
 from jobflow.values.errors import ConfigError
 
@@ -80,6 +82,8 @@ class Runner(Service):
                 outcome = rules.left_to_people(attempt.record)
             elif attempt.record.waits_for == "verdict" and (verdict := self._verdict(attempt)):
                 outcome = verdict
+            elif attempt.record.waits_for == "pause" and await self._is_paused(attempt.job.name):
+                outcome = rules.returned(attempt.record, waits_for="pause")
             elif attempt.record.files is None and attempt.record.journal is None:
                 attempt.scope = scope
                 outcome = await self._handle(attempt, Item(attempt.record, NO_FILES, attempt))
@@ -98,6 +102,12 @@ class Runner(Service):
             raise
         finally:
             self._conclude(attempt, outcome)
+
+    async def _is_paused(self, job: str) -> bool:
+        """By the store, since a claim that was on its way as the pause began gets the item that caused it."""
+        runtime = self._runtime
+        gate = await runtime.patiently(partial(GATES.get, runtime.store, job))
+        return gate.value.wait(job, None, runtime.clock.time()) is not None
 
     def _verdict(self, attempt: Attempt) -> Record | None:
         runtime, job = self._runtime, attempt.job
