@@ -4,6 +4,7 @@ import errno
 import io
 import itertools
 import os
+import sys
 import threading
 import tracemalloc
 from contextlib import suppress
@@ -408,3 +409,15 @@ async def test_a_removal_whose_answer_was_lost_is_synced_before_the_item_runs_ag
         await engine.drain()
         await engine.drain()
     assert seen == [set(), set()]  # or a power cut would bring a second copy back
+
+
+async def test_a_readiness_rule_that_exits_fails_only_its_item(inbox, clock):
+    def append(item):
+        item.file.local_path().write_text("a longer text")
+
+    drop(inbox, "a", "short")
+    folder = Folder(inbox, ready=lambda file: file.size == 5 or sys.exit(2))
+    async with Engine([Job("read", append, poller=folder)], store=":memory:", clock=clock) as engine:
+        await clock.advance("1m")
+        [item] = await engine.items()
+    assert (item.state, item.error) == ("failed", "StrayError: SystemExit: 2")

@@ -71,7 +71,8 @@ class FileChecks:
         result = None if context.files.filesystem.remote else await self._batch(context, look).result(record)
         if isinstance(result, Exception):
             raise result
-        return result or await context.run_sync(look, record, context.clock.time())
+        with contained():
+            return result or await context.run_sync(look, record, context.clock.time())
 
     def _batch(self, context: FilesContext, look: Look) -> _Batch:
         async def run() -> None:
