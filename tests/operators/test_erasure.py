@@ -19,6 +19,7 @@ from jobflow import (
     Split,
     StateError,
 )
+from jobflow.files.systems import LocalFileSystem
 from jobflow.pollers import Folder, Immediately
 from jobflow.stores import SQLiteStore
 
@@ -245,5 +246,21 @@ async def test_a_file_that_a_tool_edited_unseen_is_still_known_after_filing(inbo
         await engine.drain()
         [item] = await engine.items()
         assert item.file.read_bytes() == b"tidy"
+        await engine.erase(item)
+    assert filed_in(inbox) == {}
+
+
+async def test_a_file_is_still_known_on_a_mount_that_stamps_what_it_renames(inbox):
+    class Stamping(LocalFileSystem):
+        def publish(self, source, target):
+            super().publish(source, target)
+            os.utime(target, (2e9, 2e9))
+
+    drop(inbox, "a", "scan")
+    job = Job("read", nothing, poller=Folder(inbox, filesystem=Stamping(), **NOW))
+    async with Engine([job], store=":memory:") as engine:
+        await engine.drain()
+        [item] = await engine.items()
+        assert item.file.read_bytes() == b"scan"
         await engine.erase(item)
     assert filed_in(inbox) == {}

@@ -195,7 +195,7 @@ async def test_keep_leaves_a_later_s3_upload_of_the_same_content_alone(s3_server
     assert users_files(s3_server) == {"done/a": b"same"}
 
 
-@pytest.mark.parametrize(("kind", "most"), [("s3", 11), ("ftp", 16)])
+@pytest.mark.parametrize(("kind", "most"), [("s3", 11), ("ftp", 17)])
 async def test_each_further_file_costs_few_requests(request, monkeypatch, kind, most):
     server, sent = request.getfixturevalue(f"{kind}_server"), []
     if kind == "s3":

@@ -319,7 +319,7 @@ class Filing:
             # Retention needs the exact time, which not every server's answer to a copy has.
             entry = archive.stat(archive.path_of(name)) if self._may_be_withdrawn(record) else None
             ref = _as_seen(ref, entry if entry and entry.fingerprint == copy.fingerprint else copy)
-        elif ref.draft or not archive.filesystem.renames or self._may_be_withdrawn(record):
+        else:
             entry = archive.stat(path := archive.path_of(name))
             if entry and entry.size == ref.size and (published or archive.holds(path, entry, ref)):
                 ref = _as_seen(ref, entry)
