@@ -96,11 +96,10 @@ class Staging:
     def _write(self, unique: str, name: str, source: Source, role: Role) -> FileRef:
         with opened(source) as stream:
             self._spool.write(unique, name, cast(BinaryIO, content := _Counting(stream, name)))
-        entry = self._spool.stat(unique, name)
-        if entry is None or entry.size != content.count:
-            raise OSError(
-                errno.EIO, f"The copy has {entry.size if entry else 0} of {content.count} bytes", name
-            )
+        if (entry := self._spool.stat(unique, name)) is None:
+            raise FileNotFoundError(errno.ENOENT, "The copy was deleted as soon as it was made", name)
+        if entry.size != content.count:
+            raise OSError(errno.EIO, f"The copy has {entry.size} of {content.count} bytes", name)
         self._written.setdefault(unique, []).append(name)
         return ref_of(entry, role)
 
