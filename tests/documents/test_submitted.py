@@ -194,7 +194,7 @@ async def test_a_new_host_does_not_take_a_dropped_mount_for_a_new_folder(tmp_pat
     if is_finished:
         await Engine([Job("read", nothing)], store=tmp_path / "db").drain()
     async with Client(tmp_path / "db", files=tmp_path / "there") as other:
-        with pytest.raises(FolderUnavailableError, match="does not exist"):
+        with pytest.raises(FolderUnavailableError, match="To begin a new one"):
             await other.submit("read", files={"b": b"2"})
     assert not (tmp_path / "there").exists()
 
@@ -206,3 +206,23 @@ async def test_the_folder_can_be_replaced_on_purpose(tmp_path):
             await engine.drain()
         assert filed_in(tmp_path / name) == {"done/a": b"1"}
         drop(tmp_path / "new", ".jobflow/folder-id", "")
+
+
+@pytest.mark.parametrize("old", [None, "a", "memory://a"])
+async def test_nothing_is_submitted_into_a_folder_that_was_replaced(tmp_path, old):
+    store, old = tmp_path / "db", tmp_path / old if old == "a" else old and f"{old}{tmp_path}"
+    async with Engine([Job("read", read)], store=store, files=old) as engine:
+        await engine.submit("read", files={"a": b"1"})
+        await engine.drain()
+    drop(tmp_path / "new", ".jobflow/folder-id", "")
+    async with Engine([Job("read", read)], store=store, files=tmp_path / "new") as engine:
+        await engine.submit("read", files={"b": b"2"})
+        await engine.drain()
+        if old:
+            async with Client(store, files=old) as client:
+                with pytest.raises(FolderUnavailableError, match="differs"):
+                    await client.submit("read", files={"c": b"3"})
+        async with Client(store) as client:
+            await client.submit("read", files={"c": b"3"})
+        await engine.drain()
+    assert filed_in(tmp_path / "new") == {"done/b": b"2", "done/c": b"3"}

@@ -9,6 +9,7 @@ import attrs
 
 from jobflow.client.catalog import Catalog
 from jobflow.files.homes import Home, files_at, shared_places
+from jobflow.files.sentinel import MountSentinel
 from jobflow.files.staging import Pending, Staging
 from jobflow.files.store import FileStore
 from jobflow.files.systems import Place, locate
@@ -20,7 +21,7 @@ from jobflow.model.sources import Source
 from jobflow.protocols.clock import Clock
 from jobflow.protocols.store import Record, Store
 from jobflow.runtime.threads import Threads
-from jobflow.state.scopes import FOLDERS
+from jobflow.state.scopes import FOLDERS, KnownFolder
 from jobflow.values.errors import ConfigError, StoreUnavailableError
 
 
@@ -50,10 +51,8 @@ class Homes:
 
     async def find(self) -> Place | None:
         """The shared home's place. If none was given and the default is unused, one that the store knows."""
-        if not self._is_settled and (
-            addresses := (await FOLDERS.get(self._store, SHARED_HOME)).value.addresses
-        ):
-            found = await self._threads.run(_first_usable, self.place, addresses)
+        if not self._is_settled and (known := (await FOLDERS.get(self._store, SHARED_HOME)).value).addresses:
+            found = await self._threads.run(_first_usable, self.place, known)
             if found is not None and not self._is_settled:
                 if found is not self.place and (unused := self._homes.pop(SHARED_HOME, None)):
                     unused.retire()
@@ -125,14 +124,20 @@ def _places(addresses: Iterable[str]) -> list[Place]:
     return [root, *shared]
 
 
-def _first_usable(default: Place | None, addresses: Iterable[str]) -> Place | None:
-    """A path that exists here, or else a URL."""
+def _first_usable(default: Place | None, known: KnownFolder) -> Place | None:
+    """A path that exists here and was not replaced by another folder, or else a URL."""
+
+    def is_usable(place: Place) -> bool:
+        if place.filesystem.stat(place.path) is None:
+            return False
+        return known.id is None or MountSentinel(place).read() in (None, "", known.id)
+
     places = [default] if default else []
-    for address in addresses:
+    for address in known.addresses:
         with suppress(ConfigError):  # as for want of an extra
             places.append(locate(address))
     urls = [place for place in places if "://" in place.address]
-    present = (place for place in places if place not in urls and place.filesystem.stat(place.path))
+    present = (place for place in places if place not in urls and is_usable(place))
     return next(chain(present, urls), None)
 
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 from jobflow.files.listing import make_folder_and_parents, read_text, write_text
 from jobflow.files.names import OURS, join, leaf, parent
 from jobflow.files.systems import Place
-from jobflow.model.fileset import IN_SHARED_HOME, SHARED_HOME, TAKEN
+from jobflow.model.fileset import SHARED_HOME, TAKEN
 from jobflow.model.filestore import FileContext
 from jobflow.model.item import UNFINISHED
 from jobflow.protocols.filesystem import FileSystem
@@ -180,6 +180,8 @@ class RootSentinel(MountSentinel):
             write = partial(self.write, id_of(context.station, address), replace=folder_id is not None)
             folder_id = await context.run_sync(write)
 
+        if context.job.name == SHARED_HOME and known_id not in (None, folder_id):
+            addresses = (address,)  # or clients without `files=` would go to the folder that it replaced
         if (known := KnownFolder(folder_id, addresses)) != note.value:
             await context.run_sync(self.make_final)
             self._new_id = None if known_id else folder_id
@@ -200,17 +202,14 @@ class RootSentinel(MountSentinel):
         known_id, places = note.value
         if known_id is None:
             return bool(note.error)
-        # Any client may be using the shared home, and clients do not show in the store.
-        return self.place.address in places or self._context.job.name == SHARED_HOME or await self._in_use()
+        return self.place.address in places or await self._in_use()
 
     async def _in_use(self) -> bool:
         """Whether the known folder holds work or is served elsewhere, so that this one cannot replace it."""
         context, job = self._context, self._context.job.name
-        work = Where(states=UNFINISHED, file_states=TAKEN)
-        work = (
-            work._replace(files_contain=IN_SHARED_HOME) if job == SHARED_HOME else work._replace(origin=job)
-        )
-        if await context.store.find(work, 1):
+        if job == SHARED_HOME:
+            return True  # any client may be using it, and clients do not show in the store
+        if await context.store.find(Where(origin=job, states=UNFINISHED, file_states=TAKEN), 1):
             return True
         leases = await context.store.leases(context.clock.time())
         others = [
@@ -226,5 +225,8 @@ class RootSentinel(MountSentinel):
             if folder_id is None and ((root := filesystem.stat(path)) is None or root.kind != "folder"):
                 filesystem.list(path)  # a link, or a prefix with no keys, may yet be a folder
         except (FileNotFoundError, NotADirectoryError):
-            raise FolderUnavailableError(f"The folder {self.place.address!r} does not exist.") from None
+            remedy = f" To begin a new one, create it with an empty {MARKER}." if self._makes_root else ""
+            raise FolderUnavailableError(
+                f"The folder {self.place.address!r} does not exist.{remedy}"
+            ) from None
         return folder_id

@@ -22,8 +22,6 @@ Role: TypeAlias = Literal["input", "output", "marker", "reason", "scrap"]
 
 #: The home of the files that belong to no job's own folder: the `files=` of an engine or a client.
 SHARED_HOME = "jobflow.files"
-#: What the encoded form of such files contains. No name can, since a name's quotes are escaped.
-IN_SHARED_HOME = f'"home":"{SHARED_HOME}"'
 #: Each attempt commits its outputs in a subfolder of its own, where no other attempt can change them.
 OUTPUT = re.compile(r"\.output-[0-9a-f]{8}/")
 
