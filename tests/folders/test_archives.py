@@ -509,4 +509,5 @@ async def test_keep_failed_spares_what_a_failed_move_left_in_done(inbox, clock):
         await engine.drain()
         assert await states(engine) == ["failed"]
         await clock.advance("1h")
+        assert await store.notes("claim") == []
     assert list(filed_in(inbox)) == ["done/a"]

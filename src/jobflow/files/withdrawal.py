@@ -49,15 +49,13 @@ class Withdrawal:
 
     async def expire(self, records: Sequence[Record]) -> list[StepResult]:
         """For filed records whose time may be up. Settings may have changed since they were filed."""
-        claims, steps = await self._claims(records), list[StepResult]()
-        for record in records:
-            lifetimes = self._lifetimes(record)
-            after = rules.at_rest(record, lifetimes, self._now)
-            is_kept = rules.may_be_withdrawn(after, lifetimes)
-            steps.append(
-                Transition(after, deleted_notes=[] if is_kept else claims.held_by(record, _names(record)))
-            )
-        return steps
+        claims = await self._claims(records)
+        return [self._left_filed(rules.at_rest(r, self._lifetimes(r), self._now), claims) for r in records]
+
+    def _left_filed(self, record: Record, claims: Claims) -> Transition:
+        """It gives up its names, unless its files may yet be withdrawn."""
+        is_kept = rules.may_be_withdrawn(record, self._lifetimes(record))
+        return Transition(record, deleted_notes=[] if is_kept else claims.held_by(record, _names(record)))
 
     async def withdraw(self, records: Sequence[Record]) -> list[StepResult]:
         hidden: _HiddenByName = {}
@@ -152,7 +150,7 @@ class Withdrawal:
             if recalls and ref.role == "input":
                 logger.info("%r is no longer in its archive", ref.name)
                 error = f"The file {ref.name!r} is no longer in {archive.name}, or was changed there."
-                return Transition(rules.not_recalled(record, error, self._lifetimes, self._now))
+                return self._left_filed(rules.not_recalled(record, error, self._lifetimes, self._now), claims)
 
         folder, refs = None, []
         for ref, there in zip(files.refs, found, strict=True):

@@ -328,7 +328,8 @@ def at_rest(record: Record, lifetimes: Lifetimes, now: float) -> Record:
 def may_be_withdrawn(record: Record, lifetimes: Lifetimes) -> bool:
     """Whether a record that is filed and at rest may yet be retried, or have its files deleted."""
     is_kept_for_ever = record.state == "failed" or (record.state == "cancelled" and lifetimes.record is None)
-    return record.finalize_at is not None or is_kept_for_ever
+    # Only a failed move leaves such an item's files in `done`, where names are claimed again when needed.
+    return record.finalize_at is not None or (is_kept_for_ever and FileSet.of(record).archive != "done")
 
 
 def not_recalled(record: Record, error: str, lifetimes: LifetimesOf, now: float) -> Record:
