@@ -178,6 +178,7 @@ class World:
             async with self.engine_for(process, host) as engine:
                 self.engines[host] = process, engine
                 await leave.wait()
+                del self.engines[host]  # leaving may outlast the storm
         self._kill(process)
 
     def _kill(self, process):
