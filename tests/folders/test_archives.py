@@ -467,11 +467,12 @@ async def test_a_retry_is_not_starved_by_a_folder_that_stays_busy(tmp_path, inbo
         assert (await engine.wait(item, timeout=20)).state == "done"
 
 
-async def test_a_file_that_is_put_back_twice_where_a_rename_may_replace_can_still_be_retried(inbox, clock):
-    class Replaces(LocalFileSystem):
-        def publish(self, source, target):
-            raise io.UnsupportedOperation
+class Replaces(LocalFileSystem):
+    def publish(self, source, target):
+        raise io.UnsupportedOperation
 
+
+async def test_a_file_that_is_put_back_twice_where_a_rename_may_replace_can_still_be_retried(inbox, clock):
     class Overtaken(SQLiteStore):
         """An operator changes the item just before two withdrawals are committed."""
 
@@ -510,4 +511,46 @@ async def test_keep_failed_spares_what_a_failed_move_left_in_done(inbox, clock):
         assert await states(engine) == ["failed"]
         await clock.advance("1h")
         assert await store.notes("claim") == []
+    assert list(filed_in(inbox)) == ["done/a"]
+
+
+class CutOff(LocalFileSystem):
+    """While it is down, a withdrawal hides its files and gets no further."""
+
+    is_down = True
+
+    def sync(self, paths):
+        if self.is_down and any("-withdrawn-" in path for path in paths):
+            raise OSError("down")
+        super().sync(paths)
+
+
+async def test_a_deletion_goes_on_from_a_try_that_hid_a_recovered_file(inbox, clock, monkeypatch):
+    class Disk(CutOff, Replaces):
+        pass
+
+    drop(inbox, "a")
+    disk, store = Disk(), SQLiteStore(":memory:")
+    job = Job("read", nothing, poller=Folder(str(inbox), filesystem=disk, keep="1m", **NOW))
+    async with Engine([job], store=store, clock=clock) as engine:
+        await clock.advance("2m")
+        [item] = await engine.items()
+        await store.update([item.record], clock.time())  # which ends the try, so the file is put back
+        await clock.advance("1m")
+        assert list(inbox.glob("done/.jobflow-work/*/a*.recovered-*"))
+        monkeypatch.setattr(CutOff, "is_down", False)
+        await clock.advance("1m")
+    assert filed_in(inbox) == {}
+
+
+async def test_a_deletion_that_lost_its_claim_puts_the_file_back_and_ends(inbox, clock, monkeypatch):
+    drop(inbox, "a")
+    disk, store = CutOff(), SQLiteStore(":memory:")
+    job = Job("read", nothing, poller=Folder(str(inbox), filesystem=disk, keep="1m", **NOW))
+    async with Engine([job], store=store, clock=clock) as engine:
+        await clock.advance("2m")
+        await store.delete_notes(await store.notes("claim"))  # as a later filing of that name does
+        monkeypatch.setattr(CutOff, "is_down", False)
+        await clock.advance("1m")
+        assert [item.record.finalize_at for item in await engine.items()] == [None]
     assert list(filed_in(inbox)) == ["done/a"]

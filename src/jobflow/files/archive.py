@@ -228,12 +228,12 @@ class Archive:
             if (each := Try.parse(folder)) and (each.item, each.kind) == (record.id, "withdrawn"):
                 yield f"{PRIVATE}/{folder}/{ref.filed_as}"
 
-    def is_withdrawn(self, name: str) -> bool:
-        """Whether a try of this store's has a file of that name in hand at this moment."""
+    def is_withdrawn(self, names: Collection[str]) -> bool:
+        """Whether a try of this store's has a file of one of these names in hand at this moment."""
         return any(
             (each := Try.parse(folder)) and each.kind == "withdrawn" and self._is_ours(each, take_all=False)
             for folder, entries in (self._list_private() or {}).items()
-            if any(entry.name == name for entry in entries)
+            if any(entry.name in names for entry in entries)
         )
 
     def require_private(self, folder: str) -> None:

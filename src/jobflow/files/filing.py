@@ -66,7 +66,8 @@ class Filing:
         run_sync = self._context.run_sync
         listed = await spread(self._context, self._spool.filesystem, records, self._list)
         names = (name for each in listed if isinstance(each, FileSet) for name in targets(each).values())
-        claims = await Claims.read(self._context, self._archive, names, records)
+        # The holders are read afresh, since another engine may have filed one of this batch meanwhile.
+        claims = await Claims.read(self._context, self._archive, names, ())
 
         def plan(pair: tuple[Record, FileSet | Record | Exception]) -> StepResult:
             record, files = pair

@@ -63,7 +63,7 @@ class Withdrawal:
             hidden.setdefault(each.entry.name, []).append(each)
         claims = await self._claims(records)
         lost = {record.id: await self._lost_names(record) for record in records if _lacks_claims(record)}
-        for record in await self._context.run_sync(self._with_spares, records):
+        for record in await self._context.run_sync(self._with_spares, records, hidden):
             if not await self._has_look_alike(record):
                 self._own_spares.add(record.id)
 
@@ -83,12 +83,12 @@ class Withdrawal:
 
         return list(await self._context.run_sync(for_each, records, withdraw))
 
-    def _with_spares(self, records: Sequence[Record]) -> list[Record]:
+    def _with_spares(self, records: Sequence[Record], hidden: _HiddenByName) -> list[Record]:
         """Those that are to be deleted, and have a file that a sweep has put back under a spare name."""
 
         def has_spare(ref: FileRef) -> bool:
             name = ref.filed_as and transfer.spare_name(ref.filed_as, ref.fingerprint)
-            return bool(name and self._archive.stat(self._archive.path_of(name)))
+            return bool(name and (name in hidden or self._archive.stat(self._archive.path_of(name))))
 
         expiring = (
             r for r in records if r.file_state == FileState.EXPIRING and self._archive.filesystem.renames
@@ -138,15 +138,10 @@ class Withdrawal:
         again = Transition(record._replace(finalize_at=self._now + _RECHECK))
         found = [self._find(record, ref, hidden, claims) for ref in files.refs]
         for ref in (ref for ref, there in zip(files.refs, found, strict=True) if there is None):
-            name = ref.filed_as
-            is_in_hand = name and (name in hidden or claims.may_return_to(name, record))
-            # Another try may have taken it since the sweep, and may even have put it back.
-            if is_in_hand or (
-                name and (archive.is_withdrawn(name) or self._find(record, ref, hidden, claims))
-            ):
+            if self._is_in_hand(record, ref, hidden, claims):
                 # The new version also ends this record's own tries, so no two can wait for each other.
-                logger.info("Waiting for %r, which another try has in hand", name)
-                return None if self._is_with_own_try(record, ref) else again
+                logger.info("Waiting for %r, which another try has in hand", ref.filed_as)
+                return None if self._is_with_own_try(record, ref, claims) else again
             if recalls and ref.role == "input":
                 logger.info("%r is no longer in its archive", ref.name)
                 error = f"The file {ref.name!r} is no longer in {archive.name}, or was changed there."
@@ -163,7 +158,7 @@ class Withdrawal:
                 hidden_entry = self._hide(ref, entry, folder) if archive.filesystem.renames else entry
                 if hidden_entry is None:
                     logger.info("%r changed hands just as it was withdrawn", ref.filed_as)
-                    return None if self._is_with_own_try(record, ref) else again
+                    return None if self._is_with_own_try(record, ref, claims) else again
                 entry = hidden_entry
             refs.append(
                 ref._replace(
@@ -180,11 +175,34 @@ class Withdrawal:
         withdrawn = rules.advanced(record, "withdrawn", self._now, files)
         return Transition(withdrawn, deleted_notes=claims.held_by(record, _names(record)))
 
-    def _is_with_own_try(self, record: Record, ref: FileRef) -> bool:
+    def _is_in_hand(self, record: Record, ref: FileRef, hidden: _HiddenByName, claims: Claims) -> bool:
+        """Whether a file that was not found may only be on its way."""
+        if ref.filed_as is None:
+            return False
+        names = {ref.filed_as, transfer.spare_name(ref.filed_as, ref.fingerprint)}
+        if not names.isdisjoint(hidden) or claims.may_return_to(ref.filed_as, record):
+            return True
+        # Another try may have taken it since the sweep, and may even have put it back.
+        return self._archive.is_withdrawn(names) or self._find(record, ref, hidden, claims) is not None
+
+    def _is_with_own_try(self, record: Record, ref: FileRef, claims: Claims) -> bool:
         """If so, the next look goes on from it. A new version would undo that try, time after time."""
         archive = self._archive
-        paths = map(archive.path_of, archive.withdrawn_paths(record, ref))
+        named = (ref._replace(filed_as=name) for name in self._own_names(record, ref, claims))
+        paths = (archive.path_of(path) for each in named for path in archive.withdrawn_paths(record, each))
         return any((entry := archive.stat(path)) and archive.holds(path, entry, ref) for path in paths)
+
+    def _own_names(self, record: Record, ref: FileRef, claims: Claims) -> list[str]:
+        """The names under which a record may take one of its files."""
+        if ref.filed_as is None:
+            return []
+        # Only a deletion must prove that the name is still ours. A reason does so by holding its item's id.
+        recalls = record.file_state == FileState.RECALLING
+        needs_claim, holder = not recalls and ref.role != "reason", claims.holder(ref.filed_as)
+        names = [ref.filed_as] if holder == record.id or not (holder or needs_claim) else []
+        if recalls or record.id in self._own_spares:
+            names.append(transfer.spare_name(ref.filed_as, ref.fingerprint))
+        return names
 
     def _find(
         self, record: Record, ref: FileRef, hidden: _HiddenByName, claims: Claims
@@ -193,17 +211,11 @@ class Withdrawal:
         archive, recalls = self._archive, record.file_state == FileState.RECALLING
         if ref.filed_as is None:
             return None
-        # Only a deletion must prove that the name is still ours. A reason does so by holding its item's id.
-        needs_claim = not recalls and ref.role != "reason"
-        holder = claims.holder(ref.filed_as)
-        names = [ref.filed_as] if holder == record.id or not (holder or needs_claim) else []
-        if recalls or record.id in self._own_spares:
-            names.append(transfer.spare_name(ref.filed_as, ref.fingerprint))
         if archive.filesystem.renames:  # in `done`, a later item may have filed the same content unclaimed
             strictly = archive.name == "done" or not (recalls or record.waits_for == "erasure")
         else:  # a file that is moved by a copy keeps its name after its item has given up the claim
-            strictly = not recalls or holder != record.id
-        for name in names:
+            strictly = not recalls or claims.holder(ref.filed_as) != record.id
+        for name in self._own_names(record, ref, claims):
             for folder, item, entry in hidden.get(name, ()):
                 path = archive.private_path(folder, name)
                 if item == record.id and archive.holds(path, entry, ref):
