@@ -338,8 +338,10 @@ class World:
         if scenario.elsewhere:
             files |= self.shelves.files()
         calls = {tuple(line.split()) for line in (self.home / "calls").read_text().splitlines()}
-        expected = scenario.batches[:1] if scenario.same_content else scenario.batches
-        assert sorted(call[1:] for call in calls) == [(",".join(batch), "True") for batch in expected]
+        handled = sorted(call[1:] for call in calls)
+        expected = [(",".join(batch), "True") for batch in scenario.batches]
+        # Of equal files, the original is whichever is stored first, and a fault may delay any of them.
+        assert handled in ([[each] for each in expected] if scenario.same_content else [expected])
         shelf = "failed" if scenario.fails and not scenario.retried else "done"
         assert (self.home / "states").read_text().split() == [shelf] * len(scenario.batches)
 
