@@ -1,8 +1,12 @@
+from datetime import timedelta
+
 import anyio
 from support.flows import drop, eventually, files_in, forever, nothing, problems, states
 
 from jobflow import Client, Engine, Job, Lane
 from jobflow.pollers import Folder, Immediately
+from jobflow.stores import SQLiteStore
+from jobflow.testing import VirtualClock
 
 
 def line(folder, ocr=lambda item: item.file.read_bytes().decode()):
@@ -144,3 +148,30 @@ async def test_engines_on_one_host_share_a_seat_and_a_waiting_host_gets_the_next
             leave.set()
             await eventually(lambda: working_hosts(["b"]), seconds=5)
             assert await problems(waiting) == ""
+
+
+async def test_an_engine_that_slept_until_it_was_forgotten_is_known_again(tmp_path, clock):
+    store, later = str(tmp_path / "jobflow.db"), VirtualClock(clock.now() + timedelta(hours=2))
+    async with Engine([Job("ocr", nothing)], store=store, clock=clock, host="laptop") as sleeper:
+        await sleeper.drain()
+        await Engine([], store=store, clock=later).drain()
+        async with Client(store, clock=later) as client:
+            assert (await client.status()).stations == []
+            await clock.jump(later.now())
+            await clock.advance("20s")
+            stations = (await client.status()).stations
+    assert [(each.host, each.run, each.alive, each.seated) for each in stations] == [
+        ("laptop", ["ocr"], True, True)
+    ]
+
+
+async def test_of_engines_that_die_in_a_loop_only_the_last_hundred_are_remembered(clock):
+    store = SQLiteStore(":memory:")
+    async with Engine([Job("ocr", nothing)], store=store, clock=clock) as engine:
+        for number in range(150):
+            await store.renew_lease(f"dead {number}", 1, clock.time())
+            await clock.advance("1s")
+        await clock.advance("2m")
+        [survivor] = (await engine.status()).stations
+        remembered = {lease.station for lease in await store.leases(clock.time())}
+    assert remembered == {survivor.name, *(f"dead {number}" for number in range(50, 150))}

@@ -65,6 +65,8 @@ class Heartbeat(Service):
         lapsed = own is None or own.remaining <= 0
         changed = lapsed or live != self.live
         self.live, self.dead = live, dead
+        if lapsed:
+            runtime.topics.lease_lapsed.publish()
 
         changed |= await rescue(runtime, [r for r in running if r.station not in {runtime.station, *live}])
         changed |= await self._seat.renew(lease_lapsed=lapsed)

@@ -15,6 +15,8 @@ PRUNE_INTERVAL = 60
 _PRUNE_BATCH = 1000
 #: The seconds for which `status()` goes on listing a dead station.
 DEAD_LISTED = 3600
+#: Every heartbeat reads every lease, so an engine that crashes in a loop must not leave thousands.
+MAX_DEAD_LISTED = 100
 #: The seconds for which an event waits for a job that listens to it.
 EVENT_LIFE = 30 * 86_400
 
@@ -86,8 +88,9 @@ class Pruner(Service):
 
     async def _forget_stations(self) -> None:
         store = self._runtime.store
-        for station, lease in list(self._heartbeat.dead.items()):
-            if lease.silent_for > DEAD_LISTED:
+        latest_first = sorted(self._heartbeat.dead.values(), key=lambda lease: lease.silent_for)
+        for rank, (station, _, silent_for) in enumerate(latest_first):
+            if silent_for > DEAD_LISTED or rank >= MAX_DEAD_LISTED:
                 await PROFILES.delete(store, station)
                 await REPORTS.delete(store, station)
-                await store.end_lease(station)
+                await store.end_lease(station)  # last: a station that misses its lease reports anew

@@ -20,15 +20,19 @@ class Reporter(Service):
         self._runtime = runtime
         self._threads = runtime.threads.new(1)
         self._report: Report | None = None  # as it was last written
-        self._job_changes, self._profiled = 1, 0
+        self._edition, self._written = 1, 0  # for a new edition, both notes are written again
         self._bell = Bell()
         runtime.topics.tick.subscribe(self._bell.ring)
         runtime.topics.jobs_changed.subscribe(self._jobs_changed)
+        runtime.topics.lease_lapsed.subscribe(self._write_again)
 
     def _jobs_changed(self, names: Collection[str], redefined: Collection[str]) -> None:
         if redefined:
-            self._job_changes += 1
-            self._bell.ring()
+            self._write_again()
+
+    def _write_again(self) -> None:
+        self._edition += 1
+        self._bell.ring()
 
     async def step(self) -> None:
         await self._runtime.clock.wait(None, self._bell)
@@ -38,13 +42,13 @@ class Reporter(Service):
         await self.flush()
 
     async def flush(self) -> None:
-        runtime, job_changes = self._runtime, self._job_changes
-        if (report := runtime.report()) != self._report:
+        runtime, edition = self._runtime, self._edition
+        if (report := runtime.report()) != self._report or edition != self._written:
             await REPORTS.put(runtime.store, runtime.station, report, runtime.clock.time())
             self._report = report
-        if job_changes != self._profiled:
+        if edition != self._written:
             await PROFILES.put(runtime.store, runtime.station, await self._profile(), runtime.clock.time())
-            self._profiled = job_changes
+            self._written = edition
 
     async def _profile(self) -> Profile:
         runtime, jobs = self._runtime, self._runtime.jobs
