@@ -1,5 +1,7 @@
 import hashlib
+import os
 import shutil
+from datetime import UTC, datetime, timedelta
 
 import anyio
 import pytest
@@ -19,6 +21,7 @@ from jobflow import (
 )
 from jobflow.files.systems.local import LocalFileSystem
 from jobflow.pollers import Folder, Immediately, Mailbox, Marker
+from jobflow.testing import VirtualClock
 
 FATES = ["done", "failed", "held", "waiting"]
 
@@ -168,6 +171,29 @@ async def test_markers_reasons_and_a_handlers_output_are_not_inputs(inbox, db):
     engine = await worked(inbox, db, handler=write_beside, ready=Marker())
     audit = await engine.audit(sha(*FATES))
     assert (counts(audit), audit.faults) == (dict.fromkeys(FATES, 1), [])
+
+
+async def test_outputs_that_have_outlived_their_record_are_no_faults(inbox, db):
+    def read(item):
+        item.output("text.out").write_text("text")
+        item.output("copy.out").write_bytes(item.file.read_bytes())
+
+    clock = VirtualClock(datetime.now(UTC))
+    engine = Engine([Job("read", read, poller=Folder(inbox, ready=Immediately()))], store=db, clock=clock)
+    drop(inbox, "a.txt", "scan")
+    await engine.drain()
+    await clock.jump(clock.now() + timedelta(days=31))
+    await engine.drain()
+    assert (await engine.count(), len(files_in(inbox / "done"))) == (0, 3)
+    assert (await engine.audit(sha("scan"))).faults == []
+
+    drop(inbox, "done/foreign.txt", "foreign")
+    os.utime(inbox / "done/foreign.txt", (clock.time(), clock.time()))
+    audit = await engine.audit(sha("scan", "gone"))
+    assert ([fault.kind for fault in audit.faults], names(audit.unknown)) == (
+        ["lost", "unknown"],
+        ["foreign.txt"],
+    )
 
 
 @pytest.mark.parametrize("mount_point_stays", [True, False])

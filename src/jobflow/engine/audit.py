@@ -1,5 +1,6 @@
 """`Engine.audit`: the folders compared with the store and, if it is known, with all that was delivered."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from jobflow.client.session import Session
 from jobflow.config import build_job
 from jobflow.display.blocks import Block, Marked, Table, counted
 from jobflow.display.printable import Printable
+from jobflow.engine.shared.settings import Settings
 from jobflow.files.census import Census, Discrepancy, Site, site_of
 from jobflow.files.homes import shared_places
 from jobflow.files.spool import owner_of
@@ -100,17 +102,20 @@ def tally_arrivals(arrived: Iterable[str | bytes]) -> Counter[str]:
 class Auditor:
     """One audit. A discrepancy counts only if every look shows it, with its record unchanged."""
 
-    def __init__(self, session: Session, threads: Threads, arrived: Counter[str] | None) -> None:
+    def __init__(
+        self, session: Session, settings: Settings, threads: Threads, arrived: Counter[str] | None
+    ) -> None:
         self._session = session
+        self._settings = settings
         self._threads = threads
         self._arrived = arrived
         self._hashes: dict[tuple[str, str], str] | None = None if arrived is None else {}
 
-    async def run(self, in_code: Iterable[Job]) -> Audit:
+    async def run(self) -> Audit:
         session = self._session
         owner = owner_of(await session.store.open())
         await session.catalog.refresh()
-        jobs = self._with_stored(in_code)
+        jobs = self._with_stored(self._settings.jobs)
         stored_as = session.catalog.stored_as
         sites = [site._replace(stored_as=stored_as(job.name)) for job in jobs if (site := site_of(job))]
         if (await FOLDERS.get(session.store, SHARED_HOME)).value.id and (root := await session.homes.find()):
@@ -167,11 +172,13 @@ class Auditor:
             if spot.state is not None:
                 counts.setdefault(spot.job, dict.fromkeys(STATES, 0))[spot.state] += 1
         if self._arrived is not None:
-            lines += _by_content(census, self._arrived)
+            keep = self._settings.keep_records
+            pruned_to = -math.inf if keep is None else self._session.clock.time() - keep
+            lines += _by_content(census, self._arrived, pruned_to)
         return counts, lines
 
 
-def _by_content(census: Census, arrived: Counter[str]) -> Iterator[Discrepancy]:
+def _by_content(census: Census, arrived: Counter[str], pruned_to: float) -> Iterator[Discrepancy]:
     places: defaultdict[str, list[str]] = defaultdict(list)
     for address, spot in census.spots.items():
         if spot.digest and spot.state is not None:
@@ -179,16 +186,18 @@ def _by_content(census: Census, arrived: Counter[str]) -> Iterator[Discrepancy]:
     for digest in {**arrived, **places}:
         paths, expected = tuple(sorted(places.get(digest, ()))), arrived[digest]
         job = census.spots[paths[0]].job if paths else None
+        if 0 <= len(paths) - expected <= sum(census.spots[p].may_be_output(pruned_to) for p in paths):
+            continue
         if not expected:
             yield Discrepancy("unknown", "nothing with its content arrived", job, paths, digest=digest)
-        elif len(paths) != expected:
+        else:
             detail = f"{expected:,} arrived, {len(paths):,} found"
             yield Discrepancy("lost" if len(paths) < expected else "twice", detail, job, paths, digest=digest)
 
 
-async def audit(session: Session, jobs: Iterable[Job], arrived: Counter[str] | None) -> Audit:
+async def audit(session: Session, settings: Settings, arrived: Counter[str] | None) -> Audit:
     threads = Threads(1, session.clock)  # of its own, since hashing may take long
     try:
-        return await Auditor(session, threads, arrived).run(jobs)
+        return await Auditor(session, settings, threads, arrived).run()
     finally:
         threads.retire()

@@ -99,6 +99,11 @@ class Spot:
     item_id: str | None = None  # that its private name points to
     is_accounted_for: bool = False
 
+    def may_be_output(self, pruned_to: float) -> bool:
+        """Only a record tells an output from an input, and those up to `pruned_to` may be gone."""
+        is_filed = self.state in ("done", "failed")
+        return is_filed and not self.is_accounted_for and self.entry.modified <= pruned_to
+
 
 class Census:
     """Call `list_folders`, and then `match` with all the records. Both block."""
