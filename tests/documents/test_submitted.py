@@ -21,6 +21,7 @@ from jobflow import (
     blocking,
 )
 from jobflow.pollers import Folder, Immediately
+from jobflow.stores import SQLiteStore
 
 
 def read(item):
@@ -206,6 +207,26 @@ async def test_the_folder_can_be_replaced_on_purpose(tmp_path):
             await engine.drain()
         assert filed_in(tmp_path / name) == {"done/a": b"1"}
         drop(tmp_path / "new", ".jobflow/folder-id", "")
+
+
+async def test_a_replacement_that_was_cut_off_goes_on(tmp_path):
+    class CutOff(SQLiteStore):
+        async def write_notes(self, changes, now):
+            raise SystemError("before the store heard of the new folder")
+
+    async with Engine([Job("read", nothing)], store=tmp_path / "db", files=tmp_path / "old") as engine:
+        await engine.submit("read", files={"a": b"1"})
+        await engine.drain()
+    drop(tmp_path / "new", ".jobflow/folder-id", "")
+    async with Client(CutOff(tmp_path / "db"), files=tmp_path / "new") as client:
+        with pytest.raises(SystemError):
+            await client.submit("read", files={"b": b"2"})
+    assert (tmp_path / "new/.jobflow/folder-id").read_text()
+
+    async with Engine([Job("read", nothing)], store=tmp_path / "db", files=tmp_path / "new") as engine:
+        await engine.submit("read", files={"b": b"2"})
+        await engine.drain()
+    assert filed_in(tmp_path / "new") == {"done/b": b"2"}
 
 
 @pytest.mark.parametrize("old", [None, "a", "memory://a"])

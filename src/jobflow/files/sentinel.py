@@ -169,7 +169,10 @@ class RootSentinel(MountSentinel):
 
         if folder_id is None and await self._was_there(note):
             raise self.dropped()
-        if folder_id and known_id not in (None, folder_id) and await self._in_use():
+        # A replacement's id says which folder it follows, in case we die before the store hears of it.
+        follows = id_of(known_id or "")[:16]
+        is_another = known_id not in (None, folder_id)
+        if folder_id and is_another and not folder_id.endswith(follows) and await self._in_use():
             raise FolderUnavailableError(
                 f"The folder {address!r} is not the one that {context.job.name!r} is working in: "
                 f"its {MARKER} differs. Check the mount or, to change folders, empty that file."
@@ -177,8 +180,9 @@ class RootSentinel(MountSentinel):
         if not folder_id:
             if not create:
                 raise FolderUnavailableError(f"The folder {address!r} has no {MARKER}. Is it mounted?")
-            write = partial(self.write, id_of(context.station, address), replace=folder_id is not None)
-            folder_id = await context.run_sync(write)
+            replaces = folder_id is not None
+            new_id = id_of(context.station, address) + (follows if replaces else "")
+            folder_id = await context.run_sync(partial(self.write, new_id, replace=replaces))
 
         if context.job.name == SHARED_HOME and known_id not in (None, folder_id):
             addresses = (address,)  # or clients without `files=` would go to the folder that it replaced
