@@ -141,6 +141,8 @@ async def test_contents_are_counted_as_often_as_they_arrived(inbox, db):
     engine = await worked(inbox, db)
     shutil.copy(inbox / "done/done.txt", inbox / "done/copy.txt")
     drop(inbox, "done/foreign.txt", "foreign")
+    for name in ("copy.txt", "foreign.txt"):  # as a backlog of old scans would be
+        os.utime(inbox / "done" / name, (1, 1))
 
     audit = await engine.audit(sha(*FATES))
     assert (names(audit.twice), names(audit.unknown)) == (["copy.txt", "done.txt"], ["foreign.txt"])
@@ -186,6 +188,8 @@ async def test_outputs_that_have_outlived_their_record_are_no_faults(inbox, db):
     await engine.drain()
     assert (await engine.count(), len(files_in(inbox / "done"))) == (0, 3)
     assert (await engine.audit(sha("scan"))).faults == []
+    script = Engine([Job("read", read, poller=Folder(inbox))], store=db, keep_records="forever")
+    assert (await script.audit(sha("scan"))).faults == []
 
     drop(inbox, "done/foreign.txt", "foreign")
     os.utime(inbox / "done/foreign.txt", (clock.time(), clock.time()))

@@ -1,6 +1,5 @@
 """`Engine.audit`: the folders compared with the store and, if it is known, with all that was delivered."""
 
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +13,6 @@ from jobflow.client.session import Session
 from jobflow.config import build_job
 from jobflow.display.blocks import Block, Marked, Table, counted
 from jobflow.display.printable import Printable
-from jobflow.engine.shared.settings import Settings
 from jobflow.files.census import Census, Discrepancy, Site, site_of
 from jobflow.files.homes import shared_places
 from jobflow.files.spool import owner_of
@@ -23,7 +21,7 @@ from jobflow.model.fileset import SHARED_HOME, TAKEN
 from jobflow.model.job import Job
 from jobflow.protocols.store import Record, Where
 from jobflow.runtime.threads import Threads
-from jobflow.state.scopes import FOLDERS
+from jobflow.state.scopes import FOLDERS, PRUNED
 from jobflow.values.errors import ConfigError
 
 STATES = ("inbox", "waiting", "running", "held", "done", "failed", "stranded")
@@ -102,20 +100,17 @@ def tally_arrivals(arrived: Iterable[str | bytes]) -> Counter[str]:
 class Auditor:
     """One audit. A discrepancy counts only if every look shows it, with its record unchanged."""
 
-    def __init__(
-        self, session: Session, settings: Settings, threads: Threads, arrived: Counter[str] | None
-    ) -> None:
+    def __init__(self, session: Session, threads: Threads, arrived: Counter[str] | None) -> None:
         self._session = session
-        self._settings = settings
         self._threads = threads
         self._arrived = arrived
         self._hashes: dict[tuple[str, str], str] | None = None if arrived is None else {}
 
-    async def run(self) -> Audit:
+    async def run(self, in_code: Iterable[Job]) -> Audit:
         session = self._session
         owner = owner_of(await session.store.open())
         await session.catalog.refresh()
-        jobs = self._with_stored(self._settings.jobs)
+        jobs = self._with_stored(in_code)
         stored_as = session.catalog.stored_as
         sites = [site._replace(stored_as=stored_as(job.name)) for job in jobs if (site := site_of(job))]
         if (await FOLDERS.get(session.store, SHARED_HOME)).value.id and (root := await session.homes.find()):
@@ -161,10 +156,11 @@ class Auditor:
         if sites:
             async for page in pages(store, Where(file_states=TAKEN)):
                 await self._threads.run(census.match, page)
-        return await self._threads.run(self._sum_up, census, sites, makers)
+        pruned_to = (await PRUNED.get(store, PRUNED.name)).value.at
+        return await self._threads.run(self._sum_up, census, sites, makers, pruned_to)
 
     def _sum_up(
-        self, census: Census, sites: Sequence[Site], makers: Mapping[str, Record]
+        self, census: Census, sites: Sequence[Site], makers: Mapping[str, Record], pruned_to: float | None
     ) -> tuple[dict[str, dict[str, int]], list[Discrepancy]]:
         lines = list(census.discrepancies(makers))
         counts = {site.job: dict.fromkeys(STATES, 0) for site in sites}
@@ -172,13 +168,11 @@ class Auditor:
             if spot.state is not None:
                 counts.setdefault(spot.job, dict.fromkeys(STATES, 0))[spot.state] += 1
         if self._arrived is not None:
-            keep = self._settings.keep_records
-            pruned_to = -math.inf if keep is None else self._session.clock.time() - keep
             lines += _by_content(census, self._arrived, pruned_to)
         return counts, lines
 
 
-def _by_content(census: Census, arrived: Counter[str], pruned_to: float) -> Iterator[Discrepancy]:
+def _by_content(census: Census, arrived: Counter[str], pruned_to: float | None) -> Iterator[Discrepancy]:
     places: defaultdict[str, list[str]] = defaultdict(list)
     for address, spot in census.spots.items():
         if spot.digest and spot.state is not None:
@@ -186,18 +180,18 @@ def _by_content(census: Census, arrived: Counter[str], pruned_to: float) -> Iter
     for digest in {**arrived, **places}:
         paths, expected = tuple(sorted(places.get(digest, ()))), arrived[digest]
         job = census.spots[paths[0]].job if paths else None
-        if 0 <= len(paths) - expected <= sum(census.spots[p].may_be_output(pruned_to) for p in paths):
+        if len(paths) > expected and all(census.spots[path].may_be_output(pruned_to) for path in paths):
             continue
         if not expected:
             yield Discrepancy("unknown", "nothing with its content arrived", job, paths, digest=digest)
-        else:
+        elif len(paths) != expected:
             detail = f"{expected:,} arrived, {len(paths):,} found"
             yield Discrepancy("lost" if len(paths) < expected else "twice", detail, job, paths, digest=digest)
 
 
-async def audit(session: Session, settings: Settings, arrived: Counter[str] | None) -> Audit:
+async def audit(session: Session, jobs: Iterable[Job], arrived: Counter[str] | None) -> Audit:
     threads = Threads(1, session.clock)  # of its own, since hashing may take long
     try:
-        return await Auditor(session, settings, threads, arrived).run()
+        return await Auditor(session, threads, arrived).run(jobs)
     finally:
         threads.retire()

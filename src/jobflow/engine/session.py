@@ -71,7 +71,7 @@ class EngineSession(Session):
     async def audit(self, arrived: Iterable[str | bytes] | None) -> Audit:
         """Not through `do`, which would register this engine's jobs."""
         tally = None if arrived is None else await self.threads.run(tally_arrivals, arrived)
-        return await retry_while_unavailable(partial(audit, self, self.settings, tally), self._patience)
+        return await retry_while_unavailable(partial(audit, self, self.settings.jobs, tally), self._patience)
 
     async def operated(self, action: Action) -> None:
         if self.supervisor and self.running:

@@ -99,10 +99,10 @@ class Spot:
     item_id: str | None = None  # that its private name points to
     is_accounted_for: bool = False
 
-    def may_be_output(self, pruned_to: float) -> bool:
+    def may_be_output(self, pruned_to: float | None) -> bool:
         """Only a record tells an output from an input, and those up to `pruned_to` may be gone."""
-        is_filed = self.state in ("done", "failed")
-        return is_filed and not self.is_accounted_for and self.entry.modified <= pruned_to
+        is_old = pruned_to is not None and self.entry.modified <= pruned_to
+        return is_old and self.state in ("done", "failed") and not self.is_accounted_for
 
 
 class Census:

@@ -9,7 +9,7 @@ from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import Service
 from jobflow.model.notes import FINAL_STATES, Signal
 from jobflow.state.codec import Stored
-from jobflow.state.scopes import EVENTS, POSITIONS, PROFILES, REPORTS
+from jobflow.state.scopes import EVENTS, POSITIONS, PROFILES, PRUNED, REPORTS, Moment
 
 PRUNE_INTERVAL = 60
 _PRUNE_BATCH = 1000
@@ -50,8 +50,16 @@ class Pruner(Service):
                 jobs_by_keep[keep].append(job)
         for keep, jobs in jobs_by_keep.items():
             # In small transactions, so that other writers get their turn.
-            while await store.prune(jobs, states, now - keep, _PRUNE_BATCH) == _PRUNE_BATCH:
-                pass
+            while count := await store.prune(jobs, states, now - keep, _PRUNE_BATCH):
+                await self._note_pruned(now - keep)
+                if count < _PRUNE_BATCH:
+                    break
+
+    async def _note_pruned(self, until: float) -> None:
+        """For the audit, which must know of which files the records may be gone."""
+        store, clock = self._runtime.store, self._runtime.clock
+        if until > ((await PRUNED.get(store, PRUNED.name)).value.at or 0):
+            await PRUNED.put(store, PRUNED.name, Moment(until), clock.time())
 
     async def _prune_events(self) -> None:
         runtime, entries = self._runtime, self._runtime.catalog.entries
