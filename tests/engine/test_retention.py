@@ -1,5 +1,8 @@
+import sqlite3
+from contextlib import closing
+
 import pytest
-from support.flows import drop, files_in, nothing
+from support.flows import drop, files_in, nothing, states
 
 from jobflow import Engine, Fail, Job
 from jobflow.pollers import Folder
@@ -66,6 +69,21 @@ async def test_a_shorter_setting_holds_once_the_engine_with_the_longer_is_replac
     async with Engine([Job("a", nothing)], store=store, clock=clock, host=host, keep_records="1h") as engine:
         await clock.advance(wait)
         assert await engine.items() == []
+
+
+async def test_containers_that_come_and_go_leave_few_notes_and_their_setting_holds(tmp_path, clock):
+    def engine(host, keep):
+        return Engine([Job("a", nothing)], store=tmp_path / "db", clock=clock, host=host, keep_records=keep)
+
+    await engine("first", "forever").submit("a")
+    for number in range(30):
+        await engine(f"container {number}", "forever" if number < 15 else "1h").drain()
+        await clock.advance("1s")
+    async with engine("last", "1h") as last:
+        await clock.advance("2h")
+        assert await states(last) == ["done"]
+    with closing(sqlite3.connect(tmp_path / "db")) as db:
+        assert db.execute("SELECT count(*) FROM jobflow_notes WHERE scope = 'retention'").fetchone() == (21,)
 
 
 @pytest.mark.parametrize(("host", "wait"), [("same", "2h"), ("another", "20d")])
