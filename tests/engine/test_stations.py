@@ -1,6 +1,7 @@
 from datetime import timedelta
 
 import anyio
+import pytest
 from support.flows import drop, eventually, files_in, forever, nothing, problems, states
 
 from jobflow import Client, Engine, Job, Lane
@@ -150,13 +151,20 @@ async def test_engines_on_one_host_share_a_seat_and_a_waiting_host_gets_the_next
             assert await problems(waiting) == ""
 
 
-async def test_an_engine_that_slept_until_it_was_forgotten_is_known_again(tmp_path, clock):
+@pytest.mark.parametrize("is_kept", [False, True], ids=["by its heartbeat", "by its keeper"])
+async def test_an_engine_that_slept_until_it_was_forgotten_is_known_again(tmp_path, clock, is_kept):
     store, later = str(tmp_path / "jobflow.db"), VirtualClock(clock.now() + timedelta(hours=2))
     async with Engine([Job("ocr", nothing)], store=store, clock=clock, host="laptop") as sleeper:
         await sleeper.drain()
+        [station] = (await sleeper.status()).stations
         await Engine([], store=store, clock=later).drain()
         async with Client(store, clock=later) as client:
             assert (await client.status()).stations == []
+            if is_kept:  # the thread that keeps the lease may wake first
+                keepers = SQLiteStore(store)
+                await keepers.open()
+                await keepers.renew_lease(station.name, 30, later.time())
+                await keepers.close()
             await clock.jump(later.now())
             await clock.advance("20s")
             stations = (await client.status()).stations

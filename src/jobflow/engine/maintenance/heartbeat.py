@@ -25,6 +25,7 @@ class Heartbeat(Service):
         self._bell = Bell()
         self._ahead: dict[str, tuple[float, float]] = {}  # leases from the future: their date, and since when
         self._spared: set[str] = set()
+        self._renewed_at = runtime.clock.time()
         self.live: set[str] = set()  # the other stations, as of the last beat
         self.dead: dict[str, Lease] = {}
         runtime.topics.notes_changed.subscribe(self._notes_changed)
@@ -49,7 +50,8 @@ class Heartbeat(Service):
         self._keeper.beating()
         # Read first: a station that had an item by then also had a lease by the time of the renewal.
         running = await runtime.store.find(Where(states=["running"]))
-        before = await runtime.store.renew_lease(runtime.station, length, runtime.clock.time())
+        now = runtime.clock.time()
+        before = await runtime.store.renew_lease(runtime.station, length, now)
         leases = {lease.station: lease for lease in before}
         own = leases.pop(runtime.station, None)
         for station in self._abandoned(leases.values()):
@@ -62,9 +64,10 @@ class Heartbeat(Service):
         for station in await self._stalled(dead.values(), running):
             del dead[station]
         live = leases.keys() - dead.keys()
-        lapsed = own is None or own.remaining <= 0
+        # After a long gap, the keeper or a call whose answer was lost may have renewed a lapsed lease.
+        lapsed = own is None or own.remaining <= 0 or runtime.clock.time() - self._renewed_at > length
         changed = lapsed or live != self.live
-        self.live, self.dead = live, dead
+        self.live, self.dead, self._renewed_at = live, dead, now
         if lapsed:
             runtime.topics.lease_lapsed.publish()
 

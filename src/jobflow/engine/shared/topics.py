@@ -35,7 +35,7 @@ class Topics:
         self.notes_changed: Topic[str] = Topic()
         #: An engine joined or died, or this one's lease or seat changed.
         self.stations_changed: Topic[()] = Topic()
-        #: This engine was silent past its lease, so the others may have forgotten it.
+        #: This engine may have been silent past its lease, and the others may have forgotten it.
         self.lease_lapsed: Topic[()] = Topic()
         #: A folder that was out of reach is back.
         self.folder_returned: Topic[()] = Topic()
