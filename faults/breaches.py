@@ -4,6 +4,7 @@ Unlike the rest of the simulator, these reach into private names. Each is applie
 """
 
 import errno
+from copy import copy
 from types import SimpleNamespace
 
 import attrs
@@ -12,6 +13,7 @@ from faults.disk import MountedDisk
 from faults.world import World
 from jobflow.files import archive, filing, intake, recovery, sentinel, spool, targets, transfer, verify
 from jobflow.files.withdrawal import Withdrawal
+from jobflow.files.withdrawn import Withdrawn
 from jobflow.model.fileset import FileState
 
 
@@ -104,7 +106,7 @@ def files_are_deleted_before_that_is_committed():
     def withdraw_and_delete(self, *args):
         transition = withdraw(self, *args)
         if transition.record.file_state == FileState.DELETING:
-            self._delete(transition.record)
+            Withdrawn(self._spool, self._archive, self._context)._delete(transition.record)
         return transition
 
     Withdrawal._withdraw = withdraw_and_delete
@@ -113,8 +115,10 @@ def files_are_deleted_before_that_is_committed():
 def a_file_that_looks_the_same_is_the_same_filing():
     find = Withdrawal._find
 
-    def find_as_the_holder(self, record, ref, hidden, _):
-        return find(self, record, ref, hidden, SimpleNamespace(holder=lambda name: record.id))
+    def find_as_the_holder(self, record, ref):
+        claimant = copy(self)
+        claimant._claims = SimpleNamespace(holder=lambda name: record.id)
+        return find(claimant, record, ref)
 
     Withdrawal._find = find_as_the_holder
 

@@ -27,12 +27,12 @@ The rules, each with what would go wrong without it, and the module that keeps i
 10. Paths are relative to a folder that a marker file identifies. A known folder without its marker is a
     dropped mount, and not an empty folder. (sentinel, archive)
 11. Decide in the store, then touch the file. A deletion is final only once it is committed, and until then a
-    retry wins. (withdrawal)
+    retry wins. (withdrawal, withdrawn)
 12. Two filings of one file are different filings, and no stat tells them apart. The store says whose a name
     is, and a digest says whether the content is still ours. (claims, archive)
 13. Every private name has a finder, which puts back or clears what a kill left there. (archive, recovery)
 14. Sync content and folders before the store relies on them, or a power cut leaves records without files.
-    (intake, filing, withdrawal)
+    (intake, filing, withdrawal, withdrawn)
 15. Delete a source only when its copy is whole and committed, and it is the version that was copied.
     (transfer)
 16. Adopt as an input only what was taken as one. The folder's name or its manifest says which. (recovery)

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from jobflow.files.destination import dated_folder
 from jobflow.files.listing import make_folder_and_parents, walk
-from jobflow.files.names import OURS, digest, join
+from jobflow.files.names import OURS, digest, folders_of, join
 from jobflow.files.sentinel import MountSentinel, has_mounts, id_of
 from jobflow.files.spool import Spool, is_gone, is_same_store
 from jobflow.files.systems import Place
@@ -235,6 +235,12 @@ class Archive:
             for folder, entries in (self._list_private() or {}).items()
             if any(entry.name in names for entry in entries)
         )
+
+    def sync_folders(self, paths: Sequence[str]) -> None:
+        """Make it durable that these files have come or gone."""
+        below = (path.removeprefix(self.path_of("")) for path in paths)
+        self.filesystem.sync({folder: None for name in below for folder in folders_of(self.place.path, name)})
+        self.sentinel.require_after_sync(self.filesystem)
 
     def require_private(self, folder: str) -> None:
         """A subfolder stays for as long as a record names it. If it is missing, this is another archive."""

@@ -143,7 +143,8 @@ class Filing:
             return False
         return all(form not in self._chosen and archive.is_free(form) for form in spellings(name))
 
-    def _may_be_withdrawn(self, record: Record) -> bool:
+    def _must_be_recognised(self, record: Record) -> bool:
+        """Whether a retry or retention may come for its filed files."""
         return self._archive.name == "failed" or self._lifetimes(record).files is not None
 
     def _write_reason(self, record: Record, files: FileSet, ref: FileRef, filed_as: str) -> FileRef:
@@ -163,7 +164,7 @@ class Filing:
         archive, spool = self._archive, self._spool
         lacks_digest = any(ref.filed_as and not ref.digest for ref in files.refs)
         # Where a move is a copy, it is conditional on the version, which needs no digest.
-        hashes = archive.filesystem.renames and (lacks_digest or self._may_be_withdrawn(record))
+        hashes = archive.filesystem.renames and (lacks_digest or self._must_be_recognised(record))
         if not (archive.copies or hashes or any(ref.draft for ref in files.refs)):
             return files
         folders, refs = list[str](), list(files.refs)
@@ -318,7 +319,7 @@ class Filing:
         # A copy has a fingerprint of its own, and on some mounts a renamed file has too.
         if copy := published and published.entry:
             # Retention needs the exact time, which not every server's answer to a copy has.
-            entry = archive.stat(archive.path_of(name)) if self._may_be_withdrawn(record) else None
+            entry = archive.stat(archive.path_of(name)) if self._must_be_recognised(record) else None
             ref = _as_seen(ref, entry if entry and entry.fingerprint == copy.fingerprint else copy)
         else:
             entry = archive.stat(path := archive.path_of(name))

@@ -22,6 +22,7 @@ from jobflow.files.staging import Pending, Staging
 from jobflow.files.steps import StepResult, commit_steps, for_each
 from jobflow.files.verify import Verifier
 from jobflow.files.withdrawal import Withdrawal
+from jobflow.files.withdrawn import Withdrawn
 from jobflow.model import rules
 from jobflow.model.files import Handles
 from jobflow.model.fileset import RUNNABLE, ArchiveName, FileRef, FileSet, FileState
@@ -181,9 +182,9 @@ class FileStore:
             case FileState.RECALLING | FileState.EXPIRING:
                 return await withdrawal.withdraw(records)
             case FileState.RESTORING:
-                return await withdrawal.restore(records)
+                return await Withdrawn(self.spool, archive, self._context).restore(records)
             case FileState.DELETING:
-                return await withdrawal.delete(records)
+                return await Withdrawn(self.spool, archive, self._context).delete(records)
             case _:
                 return [await self._upgrade(record, archive, filing, lifetimes) for record in records]
 

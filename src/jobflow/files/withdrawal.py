@@ -1,39 +1,32 @@
 """Taking filed files out of an archive again, for a retry or because their time is up.
 
 `withdraw` renames them into a private folder and checks them there. That is tentative: if its commit is
-refused, the archive's sweep puts them back. After the commit they are restored or deleted, by private names
-that no later file can have.
+refused, the archive's sweep puts them back. What follows the commit is in `withdrawn`.
 
 Where a move is a copy, it is conditional on the version, so the file keeps its shared name until then.
 """
 
-import errno
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TypeAlias
 
 from jobflow.files import transfer
 from jobflow.files.archive import Archive, Hidden
 from jobflow.files.claims import Claims
 from jobflow.files.listing import make_folders
-from jobflow.files.names import folders_of, parent
-from jobflow.files.spool import DRAFT, ONE_FILE, Manifest, Move, Spool, Unique, ref_of
+from jobflow.files.names import parent
+from jobflow.files.spool import Spool, Unique
 from jobflow.files.steps import StepResult, for_each
 from jobflow.model import rules
 from jobflow.model.fileset import TAKEN, FileRef, FileSet, FileState, home_of, search_name
 from jobflow.model.filestore import FileContext, LifetimesOf
-from jobflow.protocols.filesystem import Entry, FileChangedError
+from jobflow.protocols.filesystem import Entry
 from jobflow.protocols.store import Record, Transition, Where
-from jobflow.runtime.ids import random_hex
-from jobflow.values.errors import FolderUnavailableError
 
 logger = logging.getLogger(__name__)
 
 #: The seconds before another look for a file that some other try has hidden.
 _RECHECK = 1
-
-_HiddenByName: TypeAlias = dict[str, list[Hidden]]
 
 
 class Withdrawal:
@@ -45,50 +38,56 @@ class Withdrawal:
         self._context = context
         self._lifetimes = lifetimes
         self._now = context.clock.time()
+        # What a step learns first.
+        self._hidden: dict[str, list[Hidden]] = {}  # by name
+        self._claims = Claims({}, {})
         self._own_spares: set[str] = set()  # the records that may delete what was put back under a spare name
 
     async def expire(self, records: Sequence[Record]) -> list[StepResult]:
         """For filed records whose time may be up. Settings may have changed since they were filed."""
-        claims = await self._claims(records)
-        return [self._left_filed(rules.at_rest(r, self._lifetimes(r), self._now), claims) for r in records]
+        self._claims = await self._read_claims(records)
+        return [self._left_filed(rules.at_rest(r, self._lifetimes(r), self._now)) for r in records]
 
-    def _left_filed(self, record: Record, claims: Claims) -> Transition:
+    def _left_filed(self, record: Record) -> Transition:
         """It gives up its names, unless its files may yet be withdrawn."""
         is_kept = rules.may_be_withdrawn(record, self._lifetimes(record))
-        return Transition(record, deleted_notes=[] if is_kept else claims.held_by(record, _names(record)))
+        return Transition(
+            record, deleted_notes=[] if is_kept else self._claims.held_by(record, _names(record))
+        )
 
     async def withdraw(self, records: Sequence[Record]) -> list[StepResult]:
-        hidden: _HiddenByName = {}
         for each in await self._archive.sweep():
-            hidden.setdefault(each.entry.name, []).append(each)
-        claims = await self._claims(records)
+            self._hidden.setdefault(each.entry.name, []).append(each)
+        self._claims = await self._read_claims(records)
         lost = {record.id: await self._lost_names(record) for record in records if _lacks_claims(record)}
-        for record in await self._context.run_sync(self._with_spares, records, hidden):
+        for record in await self._context.run_sync(self._with_spares, records):
             if not await self._has_look_alike(record):
                 self._own_spares.add(record.id)
 
         def withdraw(record: Record) -> Transition | None:
             if record.id not in lost:
-                return self._withdraw(record, hidden, claims)
+                return self._withdraw(record)
             names = [
-                name for name in _names(record) if not claims.holder(name) and name not in lost[record.id]
+                name
+                for name in _names(record)
+                if not self._claims.holder(name) and name not in lost[record.id]
             ]
             if names:  # first, so that no later filing can take one from now on
-                return Transition(record, notes=[claims.taken(name, record) for name in names])
+                return Transition(record, notes=[self._claims.taken(name, record) for name in names])
             files = FileSet.of(record)
             refs = tuple(
                 r._replace(filed_as=None) if r.filed_as in lost[record.id] else r for r in files.refs
             )
-            return self._withdraw(record._replace(files=files._replace(refs=refs).encode()), hidden, claims)
+            return self._withdraw(record._replace(files=files._replace(refs=refs).encode()))
 
         return list(await self._context.run_sync(for_each, records, withdraw))
 
-    def _with_spares(self, records: Sequence[Record], hidden: _HiddenByName) -> list[Record]:
+    def _with_spares(self, records: Sequence[Record]) -> list[Record]:
         """Those that are to be deleted, and have a file that a sweep has put back under a spare name."""
 
         def has_spare(ref: FileRef) -> bool:
             name = ref.filed_as and transfer.spare_name(ref.filed_as, ref.fingerprint)
-            return bool(name and (name in hidden or self._archive.stat(self._archive.path_of(name))))
+            return bool(name and (name in self._hidden or self._archive.stat(self._archive.path_of(name))))
 
         expiring = (
             r for r in records if r.file_state == FileState.EXPIRING and self._archive.filesystem.renames
@@ -120,32 +119,24 @@ class Withdrawal:
                 lost.update(r.filed_as or "" for r in files.refs if is_here or r.fingerprint in marks)
         return lost
 
-    async def restore(self, records: Sequence[Record]) -> list[StepResult]:
-        return list(await self._context.run_sync(for_each, records, self._restore))
-
-    async def delete(self, records: Sequence[Record]) -> list[StepResult]:
-        return list(await self._context.run_sync(for_each, records, self._delete))
-
-    async def _claims(self, records: Sequence[Record]) -> Claims:
+    async def _read_claims(self, records: Sequence[Record]) -> Claims:
         names = (name for record in records for name in _names(record))
         return await Claims.read(self._context, self._archive, names, records)
 
-    # Withdrawing.
-
-    def _withdraw(self, record: Record, hidden: _HiddenByName, claims: Claims) -> Transition | None:
+    def _withdraw(self, record: Record) -> Transition | None:
         archive, files = self._archive, FileSet.of(record)
         recalls = record.file_state == FileState.RECALLING
         again = Transition(record._replace(finalize_at=self._now + _RECHECK))
-        found = [self._find(record, ref, hidden, claims) for ref in files.refs]
+        found = [self._find(record, ref) for ref in files.refs]
         for ref in (ref for ref, there in zip(files.refs, found, strict=True) if there is None):
-            if self._is_in_hand(record, ref, hidden, claims):
+            if self._is_in_hand(record, ref):
                 # The new version also ends this record's own tries, so no two can wait for each other.
                 logger.info("Waiting for %r, which another try has in hand", ref.filed_as)
-                return None if self._is_with_own_try(record, ref, claims) else again
+                return None if self._is_with_own_try(record, ref) else again
             if recalls and ref.role == "input":
                 logger.info("%r is no longer in its archive", ref.name)
                 error = f"The file {ref.name!r} is no longer in {archive.name}, or was changed there."
-                return self._left_filed(rules.not_recalled(record, error, self._lifetimes, self._now), claims)
+                return self._left_filed(rules.not_recalled(record, error, self._lifetimes, self._now))
 
         folder, refs = None, []
         for ref, there in zip(files.refs, found, strict=True):
@@ -158,7 +149,7 @@ class Withdrawal:
                 hidden_entry = self._hide(ref, entry, folder) if archive.filesystem.renames else entry
                 if hidden_entry is None:
                     logger.info("%r changed hands just as it was withdrawn", ref.filed_as)
-                    return None if self._is_with_own_try(record, ref, claims) else again
+                    return None if self._is_with_own_try(record, ref) else again
                 entry = hidden_entry
             refs.append(
                 ref._replace(
@@ -169,44 +160,42 @@ class Withdrawal:
                 )
             )
         private = [archive.private_path(r.withdrawn, r.filed_as) for r in refs if r.withdrawn and r.filed_as]
-        self._sync(private)
+        archive.sync_folders(private)
         successor = str(Unique.parse(files.unique).successor) if recalls else files.unique
         files = files._replace(unique=successor, refs=tuple(refs), restarts=0)
         withdrawn = rules.advanced(record, "withdrawn", self._now, files)
-        return Transition(withdrawn, deleted_notes=claims.held_by(record, _names(record)))
+        return Transition(withdrawn, deleted_notes=self._claims.held_by(record, _names(record)))
 
-    def _is_in_hand(self, record: Record, ref: FileRef, hidden: _HiddenByName, claims: Claims) -> bool:
+    def _is_in_hand(self, record: Record, ref: FileRef) -> bool:
         """Whether a file that was not found may only be on its way."""
         if ref.filed_as is None:
             return False
         names = {ref.filed_as, transfer.spare_name(ref.filed_as, ref.fingerprint)}
-        if not names.isdisjoint(hidden) or claims.may_return_to(ref.filed_as, record):
+        if not names.isdisjoint(self._hidden) or self._claims.may_return_to(ref.filed_as, record):
             return True
         # Another try may have taken it since the sweep, and may even have put it back.
-        return self._archive.is_withdrawn(names) or self._find(record, ref, hidden, claims) is not None
+        return self._archive.is_withdrawn(names) or self._find(record, ref) is not None
 
-    def _is_with_own_try(self, record: Record, ref: FileRef, claims: Claims) -> bool:
+    def _is_with_own_try(self, record: Record, ref: FileRef) -> bool:
         """If so, the next look goes on from it. A new version would undo that try, time after time."""
         archive = self._archive
-        named = (ref._replace(filed_as=name) for name in self._own_names(record, ref, claims))
+        named = (ref._replace(filed_as=name) for name in self._own_names(record, ref))
         paths = (archive.path_of(path) for each in named for path in archive.withdrawn_paths(record, each))
         return any((entry := archive.stat(path)) and archive.holds(path, entry, ref) for path in paths)
 
-    def _own_names(self, record: Record, ref: FileRef, claims: Claims) -> list[str]:
+    def _own_names(self, record: Record, ref: FileRef) -> list[str]:
         """The names under which a record may take one of its files."""
         if ref.filed_as is None:
             return []
         # Only a deletion must prove that the name is still ours. A reason does so by holding its item's id.
         recalls = record.file_state == FileState.RECALLING
-        needs_claim, holder = not recalls and ref.role != "reason", claims.holder(ref.filed_as)
+        needs_claim, holder = not recalls and ref.role != "reason", self._claims.holder(ref.filed_as)
         names = [ref.filed_as] if holder == record.id or not (holder or needs_claim) else []
         if recalls or record.id in self._own_spares:
             names.append(transfer.spare_name(ref.filed_as, ref.fingerprint))
         return names
 
-    def _find(
-        self, record: Record, ref: FileRef, hidden: _HiddenByName, claims: Claims
-    ) -> tuple[str | None, Entry] | None:
+    def _find(self, record: Record, ref: FileRef) -> tuple[str | None, Entry] | None:
         """The private folder that a filed file is in already, if any, and its entry. None if it has gone."""
         archive, recalls = self._archive, record.file_state == FileState.RECALLING
         if ref.filed_as is None:
@@ -214,9 +203,9 @@ class Withdrawal:
         if archive.filesystem.renames:  # in `done`, a later item may have filed the same content unclaimed
             strictly = archive.name == "done" or not (recalls or record.waits_for == "erasure")
         else:  # a file that is moved by a copy keeps its name after its item has given up the claim
-            strictly = not recalls or claims.holder(ref.filed_as) != record.id
-        for name in self._own_names(record, ref, claims):
-            for folder, item, entry in hidden.get(name, ()):
+            strictly = not recalls or self._claims.holder(ref.filed_as) != record.id
+        for name in self._own_names(record, ref):
+            for folder, item, entry in self._hidden.get(name, ()):
                 path = archive.private_path(folder, name)
                 if item == record.id and archive.holds(path, entry, ref):
                     logger.info("Going on from an earlier try at withdrawing %r", name)
@@ -244,115 +233,6 @@ class Withdrawal:
             return None
         is_same = (entry.fingerprint, entry.identity) == (seen.fingerprint, seen.identity)
         return entry._replace(name=seen.name) if is_same or archive.holds(path, entry, ref) else None
-
-    def _sync(self, paths: Sequence[str]) -> None:
-        archive = self._archive
-        below = (path.removeprefix(archive.path_of("")) for path in paths)
-        folders = {folder: None for name in below for folder in folders_of(archive.place.path, name)}
-        archive.filesystem.sync(folders)
-        archive.sentinel.require_after_sync(archive.filesystem)
-
-    def _source(self, ref: FileRef) -> tuple[str, Entry | None]:
-        """The path of a withdrawn file, and its entry unless it has moved on."""
-        archive = self._archive
-        assert ref.withdrawn is not None
-        assert ref.filed_as is not None
-        if archive.filesystem.renames:
-            path = archive.private_path(ref.withdrawn, ref.filed_as)
-            return path, archive.stat(path)
-        entry = archive.stat(path := archive.path_of(ref.filed_as))
-        is_ours = entry is not None and (entry.fingerprint, entry.modified) == (ref.fingerprint, ref.modified)
-        return path, entry if is_ours else None
-
-    def _remove(self, ref: FileRef) -> None:
-        archive, (path, entry) = self._archive, self._source(ref)
-        archive.needs_sweep = True
-        if archive.filesystem.renames:
-            archive.filesystem.remove(path)
-        elif entry is not None:  # it still has its shared name
-            archive.filesystem.remove(path, entry)
-        if self._source(ref)[1] is not None:  # on a dropped mount, it found nothing to do
-            raise FolderUnavailableError(f"The folder {archive.place.address!r} was away for a moment.")
-        self._sync([path])
-
-    # Deleting.
-
-    def _delete(self, record: Record) -> Transition:
-        files = FileSet.of(record)
-        for ref in files.refs:
-            if ref.withdrawn:
-                self._remove(ref)
-        refs = tuple(ref.bare() for ref in files.refs)
-        return Transition(rules.advanced(record, "deleted", self._now, files._replace(refs=refs)))
-
-    # Restoring.
-
-    def _restore(self, record: Record) -> Transition:
-        spool, files = self._spool, FileSet.of(record)
-        wanted = [ref for ref in files.refs if ref.role != "reason"]
-        spool.make(files.unique)
-        if Unique.parse(files.unique).label[:1] != ONE_FILE:  # for whoever finds the folder without a record
-            moves = [Move("", Entry(r.name, "file", r.size, 0, r.fingerprint), r.role) for r in wanted]
-            spool.write_manifest(files.unique, Manifest(moves, lacks=files.lacks))
-        drafts: list[str] = []
-        with transfer.discarded_on_error(spool.filesystem, drafts):
-            refs = tuple(
-                r if r.role == "reason" else self._bring(files.unique, r, drafts) for r in files.refs
-            )
-        if drafts:  # copies are committed before their sources are removed
-            return Transition(record._replace(files=files._replace(refs=refs).encode()))
-
-        restored = []
-        for ref in files.refs:
-            if ref.role == "reason":
-                if ref.withdrawn:
-                    self._remove(ref)
-                continue
-            entry = spool.stat(files.unique, ref.name)
-            if entry is not None and entry.fingerprint != ref.fingerprint and ref.role == "input":
-                files = files._replace(unsettled_since=self._now)  # a copy, or its writer was not finished
-            restored.append(ref.bare() if entry is None else ref_of(entry, ref.role)._replace(keep=ref.keep))
-        spool.sync({files.unique: [ref.name for ref in restored]})
-        return Transition(
-            rules.restored(record, files._replace(refs=tuple(restored), archive=None, dated=""), self._now)
-        )
-
-    def _bring(self, unique: str, ref: FileRef, drafts: list[str]) -> FileRef:
-        """Move a withdrawn file to the spool. If that needs a new copy, its folder is added to `drafts`."""
-        archive, spool = self._archive, self._spool
-        if not ref.withdrawn:
-            return ref
-        (path, entry), target = self._source(ref), spool.path_of(unique, ref.name)
-        archive.needs_sweep = True
-        make_folders(spool.filesystem, spool.path_of(unique), parent(ref.name))
-        if entry is not None and not (ref.draft or archive.copies):
-            try:
-                archive.filesystem.move(path, target, entry)
-            except (FileNotFoundError, FileChangedError):
-                if self._source(ref)[1] is not None:
-                    raise
-            except OSError as error:
-                if error.errno != errno.EXDEV:
-                    raise
-                archive.copies = True
-                return self._bring(unique, ref, drafts)
-        elif entry is not None:
-            is_copied = ref.draft and spool.stat(unique, f"{ref.draft}/{ref.name}")
-            if not is_copied or entry.fingerprint != ref.fingerprint:
-                folder = DRAFT + random_hex(8)
-                spool.filesystem.make_folder(private := spool.path_of(unique, folder))
-                drafts.append(private)
-                transfer.stage(archive.filesystem, path, entry, spool.filesystem, private, ref.name)
-                return ref._replace(draft=folder, fingerprint=entry.fingerprint)
-            self._remove(ref)
-        else:
-            archive.require_private(ref.withdrawn)
-            self._sync([path])  # an earlier try may have been cut off between its removal and its sync
-        if ref.draft and (draft := spool.stat(unique, f"{ref.draft}/{ref.name}")):
-            spool.move_in(
-                unique, Move(f"{spool.relative}/{unique}/{draft.name}", draft._replace(name=ref.name))
-            )
-        return ref
 
 
 def _names(record: Record) -> list[str]:
