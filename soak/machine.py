@@ -1,5 +1,6 @@
 """The processes, the disk and the store, and ways to make each of them fail."""
 
+import ctypes
 import gc
 import logging
 import os
@@ -31,6 +32,7 @@ class Processes:
             return pid
         try:
             gc.freeze()  # or a collection would copy every page of the parent
+            _share_one_heap()
             random.seed()
             logging.basicConfig(filename=self._log, format="%(process)d %(levelname)s %(name)s %(message)s")
             logging.getLogger("jobflow.files.intake").setLevel(logging.INFO)
@@ -52,6 +54,12 @@ class Processes:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
         self.alive.clear()
+
+
+def _share_one_heap():
+    """glibc gives threads a heap each, which keeps the most that it ever needed. That looks like a leak."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-8, 1)  # M_ARENA_MAX
 
 
 def _end_with(parent):
