@@ -45,7 +45,7 @@ class Ledger:
         keep = next((keep for folder, keep in keeps.items() if folder in path), None)
         # Where files have the same content, there is no telling whose time is up.
         age = math.inf if self._scenario.deduplicate else self._scheduler.now - self.renewed[content]
-        is_due = keep is not None and age >= keep
+        is_due = keep is not None and age >= keep - 1e-6  # the engines' timestamps are rounded
         if self.owed[content] <= len(self.places()[content]):
             # A copy that a killed engine left may outlast the file, when that is deleted on time.
             in_bucket = self._scenario.bucket or self._scenario.layout == "a bucket"  # deleted where it is
