@@ -65,6 +65,23 @@ async def test_the_files_of_an_item_keep_one_stem_when_a_name_is_taken(inbox, cl
     assert len(stem) > 200 or reasons == {f"{common}.pdf.reason.txt", f"{common}.xml.reason.txt"}
 
 
+@pytest.mark.parametrize("taken", ["a.pdf", "a.xml"])
+async def test_and_when_it_is_taken_after_the_names_were_chosen(inbox, clock, taken):
+    class Slow(SQLiteStore):
+        async def commit(self, transitions, now):
+            if any(each.record and each.record.file_state == "publishing" for each in transitions):
+                drop(inbox, f"done/{taken}", "another's")
+            return await super().commit(transitions, now)
+
+    drop(inbox, "a.pdf")
+    drop(inbox, "a.xml")
+    job = Job("read", nothing, poller=Folder(inbox, batch=Companions(".pdf", ".xml"), **NOW))
+    async with Engine([job], store=Slow(":memory:"), clock=clock) as engine:
+        await engine.drain()
+        [item] = await engine.items()
+    assert set(os.listdir(inbox / "done")) == {taken, f"a.{item.id}.pdf", f"a.{item.id}.xml"}
+
+
 async def test_a_reason_whose_name_is_taken_still_ends_as_one(inbox, clock):
     drop(inbox, "failed/a.reason.txt", "an earlier one")
     drop(inbox, "a")

@@ -7,7 +7,7 @@ whoever finishes a filing knows where the files went, and an engine that is late
 import errno
 import io
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -254,7 +254,7 @@ class Filing:
             spool.sync({files.unique: spent})
 
         others = targets(files, tag)
-        refs, is_tagged = list[FileRef](), False
+        refs, is_tagged, would_split = list[FileRef](), False, self._would_split(files, others)
         inputs = (ref for ref in refs if ref.role == "input")
         for ref in files.refs:
             if ref.role == "reason":
@@ -268,11 +268,17 @@ class Filing:
             if parent(ref.filed_as or ""):  # a file may have the name that the subfolder needs
                 names.append(fitted(leaf(names[-1]), f"-{digest(names[0])}"))
             # Once one file's name turns out to be taken, those after it keep its stem.
-            prefers_tag = is_tagged and ref.role != "reason"
+            prefers_tag = (is_tagged or would_split) and ref.role != "reason"
             name, published = self._move(files, ref, names, prefers_tag=prefers_tag)
-            is_tagged |= name != names[0]
+            is_tagged, would_split = is_tagged or name != names[0], False  # it may have moved earlier
             refs.append(self._as_filed(record, ref, name, published))
         return files._replace(refs=tuple(refs))
+
+    def _would_split(self, files: FileSet, others: Mapping[str, str]) -> bool:
+        """Whether the first file could have its planned name, though a later one's has been taken since."""
+        refs = (ref for ref in files.refs if ref.role != "reason")
+        names = [ref.filed_as for ref in refs if ref.filed_as and ref.filed_as != others[ref.name]]
+        return not all(map(self._archive.is_free, names[1:])) and self._archive.is_free(names[0])
 
     def _move(
         self, files: FileSet, ref: FileRef, names: Sequence[str], *, prefers_tag: bool
