@@ -4,6 +4,7 @@ import pytest
 from support.flows import drop, files_in, states
 
 from jobflow import ConfigError, Deliver, Engine, Job, RetryPolicy, load_jobs
+from jobflow.stores import SQLiteStore
 
 
 @pytest.fixture
@@ -72,6 +73,19 @@ async def test_nothing_is_replaced_and_an_items_files_keep_one_stem(deliver, out
     assert delivered.pop("a.pdf") == b"theirs"
     [stem] = {name[:-4] for name in delivered}
     assert (item.id in stem, sorted(delivered.values())) == (True, [b"scan", b"text"])
+
+
+@pytest.mark.parametrize("taken", ["a.pdf", "a.txt"])
+async def test_nor_do_they_part_if_a_name_is_taken_after_it_was_chosen(out, clock, taken):
+    class Slow(SQLiteStore):
+        async def update(self, records, now):
+            drop(out, taken, "theirs")
+            return await super().update(records, now)
+
+    async with Engine([Job("deliver", Deliver(out))], store=Slow(":memory:"), clock=clock) as engine:
+        item = await engine.submit("deliver", files={"a.pdf": b"scan", "a.txt": b"text"})
+        await engine.drain()
+    assert files_in(out) == {taken: b"theirs", f"a.{item.id}.pdf": b"scan", f"a.{item.id}.txt": b"text"}
 
 
 async def test_files_that_the_template_gives_one_name_are_numbered(deliver, out):

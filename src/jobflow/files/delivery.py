@@ -170,8 +170,10 @@ class Delivery:
         return self._filesystem.stat(join(self._place.path, name)) is not None
 
     def _publish(self, plan: Plan) -> Plan:
-        """Gives the plan as over, or with another name for a file whose own has been taken meanwhile."""
+        """Gives the plan as over, or with other names for the files still to go, if one has been taken."""
         folder, root = join(self._drafts, plan.folder), self._place.path
+        if self._would_split(plan):
+            return plan._replace(names=self._tagged(plan.names))
         for ending, names in (("", plan.names), (".marker", self._markers(plan.names, plan.marker))):
             for number, name in enumerate(names):
                 draft = f"{folder}/{number}{ending}"
@@ -183,13 +185,20 @@ class Delivery:
                     if ending or self._item.id in name or not self._is_taken(name):
                         raise FileExistsError(errno.EEXIST, "A file is in the way", join(root, name))
                     logger.info("%r cannot be delivered under that name, and gets another", name)
-                    return plan._replace(names=[*names[:number], *self._tagged([name]), *names[number + 1 :]])
+                    return plan._replace(names=[*names[:number], *self._tagged(names)[number:]])
             # Before the markers, so that no power cut leaves one without its file.
             self._filesystem.sync(
                 dict.fromkeys([folder, *(each for name in names for each in folders_of(root, name))])
             )
         self._require(plan)
         return plan._replace(is_over=True)
+
+    def _would_split(self, plan: Plan) -> bool:
+        """Whether the first file could have its planned name, though a later one's has been taken since."""
+        first, *later = plan.names
+        if not any(self._item.id not in name and self._is_taken(name) for name in later):
+            return False
+        return not self._is_taken(first) and self._is_there(plan, join(self._drafts, f"{plan.folder}/0"))
 
     def _is_there(self, plan: Plan, draft: str) -> bool:
         """Twice, since the mount may have been away for the first look, and be back by now."""
