@@ -4,6 +4,7 @@ import pytest
 from support.flows import drop, files_in, states
 
 from jobflow import ConfigError, Deliver, Engine, Job, RetryPolicy, load_jobs
+from jobflow.files.systems import LocalFileSystem
 from jobflow.stores import SQLiteStore
 
 
@@ -86,6 +87,23 @@ async def test_nor_do_they_part_if_a_name_is_taken_after_it_was_chosen(out, cloc
         item = await engine.submit("deliver", files={"a.pdf": b"scan", "a.txt": b"text"})
         await engine.drain()
     assert files_in(out) == {taken: b"theirs", f"a.{item.id}.pdf": b"scan", f"a.{item.id}.txt": b"text"}
+
+
+async def test_a_file_that_an_earlier_attempt_delivered_keeps_its_name_and_gets_its_marker(out, clock):
+    class Torn(LocalFileSystem):
+        """As after a power cut that kept the second rename and not the first."""
+
+        def publish(self, source, target):
+            if (out / "a.txt").exists():
+                return super().publish(source, target)
+            super().publish(source[:-1] + "1", target.replace("a.pdf", "a.txt"))
+            raise ConnectionError("cut off")
+
+    job = Job("deliver", Deliver(str(out), marker=".ok", filesystem=Torn()))
+    async with Engine([job], store=":memory:", clock=clock) as engine:
+        await engine.submit(job, files={"a.pdf": b"scan", "a.txt": b"text"})
+        await engine.drain(retries=True)
+    assert files_in(out) == {"a.pdf": b"scan", "a.txt": b"text", "a.pdf.ok": b"", "a.txt.ok": b""}
 
 
 async def test_files_that_the_template_gives_one_name_are_numbered(deliver, out):

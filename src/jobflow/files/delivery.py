@@ -70,6 +70,7 @@ class Delivery:
         ):
             logger.info("Delivering item %s anew, since its drafts are gone", self._item.id)
             plan = None
+        is_new = plan is None
         if plan is None:
             if not (files := await step.run_sync(named_files)):
                 return
@@ -81,7 +82,7 @@ class Delivery:
                 await self._sweep()
                 raise
         while not plan.is_over:
-            plan = await step.run_sync(self._publish, plan)
+            plan, is_new = await step.run_sync(self._publish, plan, is_new), False
             await step.save(plan)
         with suppress(OSError):
             await step.run_sync(remove_tree, self._filesystem, join(self._drafts, plan.folder))
@@ -169,10 +170,14 @@ class Delivery:
     def _is_taken(self, name: str) -> bool:
         return self._filesystem.stat(join(self._place.path, name)) is not None
 
-    def _publish(self, plan: Plan) -> Plan:
-        """Gives the plan as over, or with other names for the files still to go, if one has been taken."""
+    def _publish(self, plan: Plan, is_new: bool) -> Plan:
+        """Gives the plan as over, or with another name for a file whose own has been taken meanwhile.
+
+        If the plan `is_new`, the files still to go keep that file's stem. Under an older plan, another
+        attempt may have delivered any of them, and its marker must have the name that it got.
+        """
         folder, root = join(self._drafts, plan.folder), self._place.path
-        if self._would_split(plan):
+        if is_new and any(self._item.id not in name and self._is_taken(name) for name in plan.names[1:]):
             return plan._replace(names=self._tagged(plan.names))
         for ending, names in (("", plan.names), (".marker", self._markers(plan.names, plan.marker))):
             for number, name in enumerate(names):
@@ -185,20 +190,16 @@ class Delivery:
                     if ending or self._item.id in name or not self._is_taken(name):
                         raise FileExistsError(errno.EEXIST, "A file is in the way", join(root, name))
                     logger.info("%r cannot be delivered under that name, and gets another", name)
-                    return plan._replace(names=[*names[:number], *self._tagged(names)[number:]])
+                    end = len(names) if is_new else number + 1
+                    return plan._replace(
+                        names=[*names[:number], *self._tagged(names)[number:end], *names[end:]]
+                    )
             # Before the markers, so that no power cut leaves one without its file.
             self._filesystem.sync(
                 dict.fromkeys([folder, *(each for name in names for each in folders_of(root, name))])
             )
         self._require(plan)
         return plan._replace(is_over=True)
-
-    def _would_split(self, plan: Plan) -> bool:
-        """Whether the first file could have its planned name, though a later one's has been taken since."""
-        first, *later = plan.names
-        if not any(self._item.id not in name and self._is_taken(name) for name in later):
-            return False
-        return not self._is_taken(first) and self._is_there(plan, join(self._drafts, f"{plan.folder}/0"))
 
     def _is_there(self, plan: Plan, draft: str) -> bool:
         """Twice, since the mount may have been away for the first look, and be back by now."""

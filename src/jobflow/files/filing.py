@@ -276,6 +276,8 @@ class Filing:
 
     def _would_split(self, files: FileSet, others: Mapping[str, str]) -> bool:
         """Whether the first file could have its planned name, though a later one's has been taken since."""
+        if not self._is_first_try:  # a power cut may have undone only some moves, so the name may be ours
+            return False
         refs = (ref for ref in files.refs if ref.role != "reason")
         names = [ref.filed_as for ref in refs if ref.filed_as and ref.filed_as != others[ref.name]]
         return not all(map(self._archive.is_free, names[1:])) and self._archive.is_free(names[0])
