@@ -169,10 +169,11 @@ class RootSentinel(MountSentinel):
 
         if folder_id is None and await self._was_there(note):
             raise self.dropped()
-        # A replacement's id says which folder it follows, in case we die before the store hears of it.
-        follows = id_of(known_id or "")[:16]
-        is_another = known_id not in (None, folder_id)
-        if folder_id and is_another and not folder_id.endswith(follows) and await self._in_use():
+        # The shared folder is always in use, so its replacement's id says which folder it follows, in case we
+        # die before the store hears of it.
+        follows = id_of(known_id)[:16] if known_id and context.job.name == SHARED_HOME else ""
+        is_expected = known_id in (None, folder_id) or (follows and (folder_id or "").endswith(follows))
+        if folder_id and not is_expected and await self._in_use():
             raise FolderUnavailableError(
                 f"The folder {address!r} is not the one that {context.job.name!r} is working in: "
                 f"its {MARKER} differs. Check the mount or, to change folders, empty that file."
