@@ -1,5 +1,5 @@
 import sqlite3
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 
 import pytest
 from support.flows import drop, files_in, nothing, states
@@ -84,6 +84,20 @@ async def test_containers_that_come_and_go_leave_few_notes_and_their_setting_hol
         assert await states(last) == ["done"]
     with closing(sqlite3.connect(tmp_path / "db")) as db:
         assert db.execute("SELECT count(*) FROM jobflow_notes WHERE scope = 'retention'").fetchone() == (21,)
+
+
+async def test_one_hosts_restarts_do_not_crowd_out_another_hosts_setting(tmp_path, clock):
+    def engine(host, keep):
+        return Engine([Job("a", nothing)], store=tmp_path / "db", clock=clock, host=host, keep_records=keep)
+
+    await engine("other", "forever").submit("a")
+    await engine("other", "forever").drain()
+    async with AsyncExitStack() as running:
+        for _ in range(11):
+            await running.enter_async_context(engine("busy", "forever"))
+    async with engine("busy", "1h") as last:
+        await clock.advance("2h")
+        assert await states(last) == ["done"]
 
 
 @pytest.mark.parametrize(("host", "wait"), [("same", "2h"), ("another", "20d")])

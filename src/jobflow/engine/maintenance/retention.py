@@ -5,7 +5,7 @@ longest setting does not leave the records to the others.
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from datetime import timedelta
 from functools import cache
@@ -22,7 +22,7 @@ from jobflow.state.scopes import RETENTION, RetentionSettings
 
 #: The seconds for which a declaration counts after its engine has gone, unless a successor replaces it.
 DECLARATION_LIFE = 7 * 86_400
-#: How many equal declarations outlast their engines. Each new container is a new host, and leaves one.
+#: For how many hosts equal declarations outlast their engines. Each new container is a new host.
 _MOST_ALIKE = 10
 _RENEWAL = 86_400
 _FIRST_REVIEW = 3600
@@ -73,14 +73,16 @@ class Retention(Service):
         if own.jobs and (own != ours.value._replace(at=0) or abs(now - ours.value.at) > _RENEWAL):
             await ours.write(runtime.store, own._replace(at=now), now)
 
-        spent, alike = [], Counter[str]()
+        spent, hosts_by_settings = [], defaultdict[str, set[str]](set)
         for station, stored in sorted(notes.items(), key=lambda note: -note[1].revision):
             other = stored.value._replace(at=runtime.started_at) if stored.error else stored.value
             is_covered = other.host == own.host and set(other.jobs) <= set(own.jobs)
             is_replaced = is_covered and other.at <= runtime.started_at
-            alike[settings := RETENTION.encode(other._replace(host="", at=0))] += 1
-            is_spare = alike[settings] > _MOST_ALIKE and not stored.error
-            is_spent = is_replaced or is_spare or now - other.at > DECLARATION_LIFE
+            is_spent = is_replaced or now - other.at > DECLARATION_LIFE
+            if not (is_spent or stored.error):
+                hosts = hosts_by_settings[RETENTION.encode(other._replace(host="", at=0))]
+                hosts.add(other.host)
+                is_spent = len(hosts) > _MOST_ALIKE
             if is_spent and not await self._heartbeat.is_alive(station):
                 spent.append(notes.pop(station).to_delete())
         self._own, self._others = own, {}
