@@ -200,6 +200,20 @@ async def test_outputs_that_have_outlived_their_record_are_no_faults(inbox, db):
     )
 
 
+async def test_keep_failed_excuses_no_file(inbox, db):
+    def reject():
+        raise Fail("as asked")
+
+    clock = VirtualClock(datetime.now(UTC))
+    drop(inbox, "done/foreign.txt", "foreign")
+    jobs = [Job("read", obey, poller=Folder(inbox)), Job("other", reject, keep_failed="1m")]
+    async with Engine(jobs, store=db, clock=clock) as engine:
+        await engine.submit("other")
+        await clock.advance("5m")
+        assert await engine.count() == 0
+    assert names((await engine.audit([])).unknown) == ["foreign.txt"]
+
+
 @pytest.mark.parametrize("mount_point_stays", [True, False])
 async def test_a_dropped_mount_is_an_error_and_not_an_empty_folder(inbox, db, mount_point_stays):
     engine = await worked(inbox, db)

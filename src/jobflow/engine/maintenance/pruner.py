@@ -51,15 +51,17 @@ class Pruner(Service):
         for keep, jobs in jobs_by_keep.items():
             # In small transactions, so that other writers get their turn.
             while count := await store.prune(jobs, states, now - keep, _PRUNE_BATCH):
-                await self._note_pruned(now - keep)
+                if "done" in states:  # `keep_failed` leaves no files behind
+                    await self._note_pruned(now - keep)
                 if count < _PRUNE_BATCH:
                     break
 
     async def _note_pruned(self, until: float) -> None:
         """For the audit, which must know of which files the records may be gone."""
         store, clock = self._runtime.store, self._runtime.clock
-        if until > ((await PRUNED.get(store, PRUNED.name)).value.at or 0):
-            await PRUNED.put(store, PRUNED.name, Moment(until), clock.time())
+        while until > ((known := await PRUNED.get(store, PRUNED.name)).value.at or 0):
+            if await known.write(store, Moment(until), clock.time()):
+                return
 
     async def _prune_events(self) -> None:
         runtime, entries = self._runtime, self._runtime.catalog.entries
