@@ -237,11 +237,12 @@ class Erp:
     """Down for an hour. It always refuses the items whose data is "bad"."""
 
     def __init__(self, clock, down_for=3600):
-        self._clock, self._up_at, self.refused = clock, clock.time() + down_for, 0
+        self._clock, self._up_at, self.refused_at = clock, clock.time() + down_for, []
+        self._down_at = clock.time()
 
     async def __call__(self, item):
         if item.data == "bad" or self._clock.time() < self._up_at:
-            self.refused += 1
+            self.refused_at.append(round(self._clock.time() - self._down_at))
             raise OSError("refused")
 
 
@@ -269,7 +270,8 @@ async def test_an_hours_outage_fails_no_item_and_costs_a_call_for_each_pause(two
         )
         await clock.advance("36m")
         assert (await states(engine, "book"), await problems(engine)) == (["done"] * 30, "")
-    assert 5 + 11 <= erp.refused <= 7 + 12
+    assert 5 <= erp.refused_at.count(0) <= 8  # two may be running as it opens, and one more being claimed
+    assert list(filter(None, erp.refused_at)) == list(range(300, 3600, 300))
     assert [(alert["kind"], alert["job"]) for alert in alerts] == [("breaker", "book")]
 
 

@@ -163,7 +163,7 @@ class Dispatcher(Service):
     async def _exchange(self, claims: Sequence[Claim]) -> None:
         runtime, runner, gates = self._runtime, self._runner, self._gates
         finished = runner.outcomes[:]
-        if gates.concern(finished, claims):
+        if is_gated := gates.concern(finished, claims):
             finished = await gates.review(finished)
             runner.outcomes[: len(finished)] = finished
             claims = await gates.admit(claims)
@@ -179,14 +179,14 @@ class Dispatcher(Service):
         self._exchanging = True
         try:
             stale, claimed = await runtime.store.exchange(changes, claims, runtime.station, now)
+            if is_gated and len(in_time := await gates.in_time(claimed)) < len(claimed):
+                claimed, self._must_reconcile = in_time, True
         except BaseException:
             self._must_reconcile = True  # it may have been committed all the same
             raise
         finally:
             self._exchanging = False
         runner.forget_outcomes(len(finished))
-        if gates.has_bookings and (in_time := gates.in_time(claimed)) is not claimed:
-            claimed, self._must_reconcile = in_time, True
 
         if stale:
             logger.warning(

@@ -179,20 +179,15 @@ class Gates:
         runtime, admitted, self._booked = self._runtime, [], {}
         for claim in claims:
             job = runtime.jobs.get(claim.job)
-            if job and self._is_tripped(job):
-                self._learn(await GATES.get(runtime.store, job.name))  # another engine may just have tried
             if job and job.name not in runtime.eligibility.closed_gates:
-                asked = claim._replace(limit=1, concurrency=1) if self._is_tripped(job) else claim
+                asked = claim._replace(limit=1, concurrency=1) if self._is_tripped(job.name) else claim
                 limit = await self._book(job.rate, asked) if job.rate else asked.limit
                 admitted += [asked._replace(limit=limit)] if limit > 0 else []
         return admitted
 
-    def _is_tripped(self, job: Job) -> bool:
-        return (
-            bool(job.breaker)
-            and job.name in self._notes
-            and self._notes[job.name].value.opened_at is not None
-        )
+    def _is_tripped(self, name: str) -> bool:
+        job, note = self._runtime.jobs.get(name), self._notes.get(name)
+        return bool(job and job.breaker and note and note.value.opened_at is not None)
 
     async def _book(self, text: str, claim: Claim) -> int:
         runtime, rate, limit = self._runtime, rate_of(text), claim.limit
@@ -215,11 +210,15 @@ class Gates:
 
     # After it.
 
-    def in_time(self, claimed: Sequence[Record]) -> Sequence[Record]:
-        """Without the items whose booking ran out while they were being claimed."""
-        now = self._runtime.clock.time()
-        late = {job for job, (until, _) in self._booked.items() if now > until + ROUNDING}
-        return [record for record in claimed if record.job not in late] if late else claimed
+    async def in_time(self, claimed: Sequence[Record]) -> Sequence[Record]:
+        """Without the items whose booking ran out, or whose breaker another engine tried, meanwhile."""
+        runtime = self._runtime
+        tripped = set(filter(self._is_tripped, {record.job for record in claimed}))
+        for job in tripped:  # a trial closes the gate before it makes room for another claim
+            self._learn(await GATES.get(runtime.store, job))
+        late = {job for job, (until, _) in self._booked.items() if runtime.clock.time() > until + ROUNDING}
+        late |= tripped & runtime.eligibility.closed_gates.keys()
+        return [record for record in claimed if record.job not in late]
 
     @property
     def has_bookings(self) -> bool:
