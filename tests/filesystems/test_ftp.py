@@ -57,6 +57,22 @@ def test_a_password_that_the_server_echoes_is_masked(ftp_server):
     assert caught.value.__context__ is None
 
 
+def test_a_folder_is_made_whose_parent_appears_just_after_a_refusal(plain_server, monkeypatch):
+    send = ftplib.FTP.sendcmd
+
+    def send_as_the_parent_is_made(ftp, line):
+        try:
+            return send(ftp, line)
+        finally:
+            if line.startswith("MKD"):
+                (plain_server.root / "parent").mkdir(exist_ok=True)
+
+    monkeypatch.setattr(ftplib.FTP, "sendcmd", send_as_the_parent_is_made)
+    place = locate(plain_server.url, storage_options=plain_server.storage_options)
+    place.filesystem.make_folder(f"{place.path}/parent/child")
+    assert (plain_server.root / "parent/child").is_dir()
+
+
 def test_a_refusal_is_not_absence(plain_server):
     plain_server.put("a", b"a")
     place = locate(plain_server.url, storage_options={"username": "reader"})

@@ -1,6 +1,7 @@
 """Folders on real servers, through an engine and in real time."""
 
 import ftplib
+import threading
 
 import anyio
 import pytest
@@ -128,10 +129,13 @@ async def test_a_server_that_is_stopped_and_restarted_mid_run_loses_and_repeats_
         handled.append(item.file.read_bytes())
         if len(handled) == 2:
             server.stop()
+            stopped.set()
 
+    stopped = threading.Event()
     for number, content in enumerate(sent):
         server.put(str(number), content)
     async with engine_for(Job("read", read, poller=folder_on(server), poll_interval=0.1)) as engine:
+        assert await anyio.to_thread.run_sync(stopped.wait, 30)
         assert "cannot" in await eventually(lambda: problems(engine))
         server.start()
         await eventually(lambda: all_done(engine, len(sent)))

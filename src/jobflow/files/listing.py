@@ -45,15 +45,14 @@ def make_folders(filesystem: FileSystem, root: str, relative: str) -> None:
 
 
 def make_folder_and_parents(filesystem: FileSystem, folder: str) -> None:
-    missing = [folder]
-    while missing:
-        try:
-            filesystem.make_folder(missing[-1])
-            missing.pop()
-        except FileNotFoundError:
-            if (above := parent(missing[-1])) in ("", missing[-1]) or filesystem.stat(above) is not None:
-                raise
-            missing.append(above)
+    try:
+        filesystem.make_folder(folder)
+    except FileNotFoundError:
+        if (above := parent(folder)) in ("", folder):
+            raise
+        if filesystem.stat(above) is None:  # another may just have made it
+            make_folder_and_parents(filesystem, above)
+        filesystem.make_folder(folder)
 
 
 def remove_tree(filesystem: FileSystem, folder: str) -> None:

@@ -115,7 +115,7 @@ class PooledFileSystem:
             self._give_back(session)
 
     def make_folder(self, folder: str) -> None:
-        def make(session: ServerSession) -> None:
+        def make(session: ServerSession, *, is_last_try: bool = False) -> None:
             try:
                 session.make_folder(normalised(folder))
             except OSError:  # SFTP and FTP have no answer for "it is there already"
@@ -126,7 +126,9 @@ class PooledFileSystem:
                     return
                 if not session.stat(posixpath.dirname(normalised(folder))):
                     raise os_error(errno.ENOENT, folder) from None
-                raise
+                if is_last_try:
+                    raise
+                make(session, is_last_try=True)  # another may just have made its parent, or removed it
 
         self._look(make)
 
