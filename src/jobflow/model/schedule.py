@@ -1,10 +1,9 @@
 """When a job runs or polls: the base class and its combinators."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, MappingView
+from collections.abc import Callable, Container, Iterable
 from datetime import UTC, date, datetime, tzinfo
 from hashlib import sha256
-from typing import Any, TypeAlias
 
 import attrs
 
@@ -12,9 +11,8 @@ from jobflow.display.runs import Runs
 from jobflow.values import calendar, checks, times
 from jobflow.values.calendar import DAY, TICK, Zone
 from jobflow.values.data import to_json
+from jobflow.values.dates import Dates, dates_identity, dates_text, read_dates
 from jobflow.values.errors import ConfigError
-
-Dates: TypeAlias = Container[date] | Iterable[date | str]
 
 # `skipping` gives up after this many skipped days with no slot between them: ten years of a daily schedule.
 MOST_SKIPPED_DAYS = 3_660
@@ -93,7 +91,7 @@ class Schedule(ABC):
 
     def skipping(self, dates: Dates, tz: Zone | None = None) -> "Schedule":
         """This schedule without the slots on `dates`, judged in `tz` or else in each entry's own zone."""
-        dates = _read_dates(dates)  # once, or the first entry would use up an iterator
+        dates = read_dates(dates)  # once, or the first entry would use up an iterator
         return self._limited(lambda entry, zone: Skipping(entry, dates, tz=zone), tz)
 
     def __or__(self, other: "Schedule") -> "Schedule":
@@ -350,59 +348,6 @@ class Between(_Limited):
         return self._describe(limit, self._require_zone() if has_date else None)
 
 
-def _read_dates(dates: Dates) -> Container[date]:
-    """Check and copy a plain collection. Any other container may work its dates out when asked: keep it."""
-    if isinstance(dates, str | date):
-        dates = [dates]
-    is_plain = type(dates) in (dict, frozenset, list, set, tuple) or isinstance(dates, MappingView)
-    if isinstance(dates, Container) and not is_plain:
-        return dates
-    if not isinstance(dates, Iterable):
-        raise ConfigError(f"dates={dates!r} holds no dates. Use a set of dates or a holidays calendar.")
-    return tuple(sorted(set(map(_read_date, dates))))
-
-
-def _read_date(value: Any) -> date:
-    day = calendar.date_or_instant(value, "dates") if isinstance(value, str) else value
-    if isinstance(day, datetime) or not isinstance(day, date):
-        raise ConfigError(f"dates holds {value!r}, which is not a whole date. Use date(2027, 12, 24).")
-    return day
-
-
-def _name_of(dates: Container[date]) -> str:
-    """The dates in words, which do not depend on how much of a lazy calendar has been filled in."""
-    if type(dates) is tuple:
-        return calendar.format_dates(dates)
-    if parts := getattr(dates, "holidays", None) if isinstance(dates, dict) else None:
-        return " and ".join(map(_name_of, parts))  # a sum of holidays calendars
-    if hasattr(dates, "subdiv"):  # a holidays calendar, whose own text lists the years asked for so far
-        place = "-".join(filter(None, [type(dates).__name__, dates.subdiv]))
-        kinds = calendar.format_list(sorted(getattr(dates, "categories", ())))
-        moved = "" if getattr(dates, "observed", True) else " without observed days"
-        return f"{place} {kinds} holidays{moved}"
-    if type(dates).__str__ is not object.__str__:
-        return str(dates)
-    return f"the dates in {type(dates).__name__}"
-
-
-def _identity_of(dates: Container[date]) -> object:
-    """JSON values that name the dates. A calendar that fills itself lazily is named by its settings."""
-    kind = type(dates)
-    if type(dates) is tuple:
-        return [day.isoformat() for day in dates]
-    if isinstance(stated := getattr(dates, "identity", None), str):
-        return stated
-    if parts := getattr(dates, "holidays", None) if isinstance(dates, dict) else None:
-        return sorted(map(_identity_of, parts), key=to_json)  # a sum of holidays calendars
-    if hasattr(dates, "subdiv"):  # a holidays calendar
-        code = getattr(dates, "country", None) or getattr(dates, "market", None)
-        # That package has several classes for each place, such as DE and Germany.
-        place = code if code and kind.__module__.startswith("holidays.") else kind.__name__
-        categories = sorted(getattr(dates, "categories", ()))
-        return [place, dates.subdiv, categories, bool(getattr(dates, "observed", True))]
-    return kind.__name__ if kind.__str__ is object.__str__ else str(dates)
-
-
 @attrs.frozen
 class Skipping(_Limited):
     """What `schedule.skipping(...)` gives: the slots of `schedule`, without those on `dates`.
@@ -411,7 +356,7 @@ class Skipping(_Limited):
     schedule's zone.
     """
 
-    dates: Container[date] = attrs.field(converter=_read_dates, hash=False)
+    dates: Container[date] = attrs.field(converter=read_dates, hash=False)
     _zone: tzinfo = attrs.field(init=False, eq=False, repr=False)
     _lookup: Container[date] = attrs.field(init=False, eq=False, repr=False)
 
@@ -443,9 +388,9 @@ class Skipping(_Limited):
         return (
             "skipping",
             self.schedule.identity,
-            _identity_of(self.dates),
+            dates_identity(self.dates),
             calendar.zone_identity(self._zone),
         )
 
     def __str__(self) -> str:
-        return self._describe(f"except on {_name_of(self.dates)}", self._zone)
+        return self._describe(f"except on {dates_text(self.dates)}", self._zone)
