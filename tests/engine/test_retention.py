@@ -71,31 +71,35 @@ async def test_a_shorter_setting_holds_once_the_engine_with_the_longer_is_replac
         assert await engine.items() == []
 
 
-async def test_containers_that_come_and_go_leave_few_notes_and_their_setting_holds(tmp_path, clock):
+@pytest.fixture
+def engine_on(tmp_path, clock):
     def engine(host, keep):
         return Engine([Job("a", nothing)], store=tmp_path / "db", clock=clock, host=host, keep_records=keep)
 
-    await engine("first", "forever").submit("a")
+    return engine
+
+
+async def test_containers_that_come_and_go_leave_few_notes_and_their_setting_holds(
+    tmp_path, clock, engine_on
+):
+    await engine_on("first", "forever").submit("a")
     for number in range(30):
-        await engine(f"container {number}", "forever" if number < 15 else "1h").drain()
+        await engine_on(f"container {number}", "forever" if number < 15 else "1h").drain()
         await clock.advance("1s")
-    async with engine("last", "1h") as last:
+    async with engine_on("last", "1h") as last:
         await clock.advance("2h")
         assert await states(last) == ["done"]
     with closing(sqlite3.connect(tmp_path / "db")) as db:
         assert db.execute("SELECT count(*) FROM jobflow_notes WHERE scope = 'retention'").fetchone() == (21,)
 
 
-async def test_one_hosts_restarts_do_not_crowd_out_another_hosts_setting(tmp_path, clock):
-    def engine(host, keep):
-        return Engine([Job("a", nothing)], store=tmp_path / "db", clock=clock, host=host, keep_records=keep)
-
-    await engine("other", "forever").submit("a")
-    await engine("other", "forever").drain()
+async def test_one_hosts_restarts_do_not_crowd_out_another_hosts_setting(clock, engine_on):
+    await engine_on("other", "forever").submit("a")
+    await engine_on("other", "forever").drain()
     async with AsyncExitStack() as running:
         for _ in range(11):
-            await running.enter_async_context(engine("busy", "forever"))
-    async with engine("busy", "1h") as last:
+            await running.enter_async_context(engine_on("busy", "forever"))
+    async with engine_on("busy", "1h") as last:
         await clock.advance("2h")
         assert await states(last) == ["done"]
 

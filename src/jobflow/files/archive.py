@@ -8,7 +8,7 @@ try can never be committed, and `sweep` undoes it.
 import errno
 import logging
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple, TypeVar
 
@@ -236,11 +236,14 @@ class Archive:
             if any(entry.name in names for entry in entries)
         )
 
-    def sync_folders(self, paths: Sequence[str]) -> None:
+    def sync(self, folders: Iterable[str]) -> None:
+        self.filesystem.sync(dict.fromkeys(folders))
+        self.sentinel.require_after_sync(self.filesystem)
+
+    def sync_above(self, paths: Sequence[str]) -> None:
         """Make it durable that these files have come or gone."""
         below = (path.removeprefix(self.path_of("")) for path in paths)
-        self.filesystem.sync({folder: None for name in below for folder in folders_of(self.place.path, name)})
-        self.sentinel.require_after_sync(self.filesystem)
+        self.sync(folder for name in below for folder in folders_of(self.place.path, name))
 
     def require_private(self, folder: str) -> None:
         """A subfolder stays for as long as a record names it. If it is missing, this is another archive."""

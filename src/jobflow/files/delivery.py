@@ -177,6 +177,7 @@ class Delivery:
         attempt may have delivered any of them, and its marker must have the name that it got.
         """
         folder, root = join(self._drafts, plan.folder), self._place.path
+        # `_named` found them free, but the commit since then may have taken long.
         if is_new and any(self._item.id not in name and self._is_taken(name) for name in plan.names[1:]):
             return plan._replace(names=self._tagged(plan.names))
         for ending, names in (("", plan.names), (".marker", self._markers(plan.names, plan.marker))):

@@ -212,7 +212,7 @@ class Filing:
         if not self._is_first_try:  # or `plan` has just made it
             await context.run_sync(archive.make)
         results = await spread(context, archive.filesystem, records, self._publish)
-        await context.run_sync(self._sync_archive)
+        await context.run_sync(archive.sync, [*self._touched, parent(archive.place.path), archive.place.path])
         filed, unemptied = [files for files in results if isinstance(files, FileSet)], {}
         cleared = await spread(context, spool.filesystem, [f.unique for f in filed], spool.clear_if_empty)
         for files, is_cleared in zip(filed, cleared, strict=True):
@@ -224,13 +224,6 @@ class Filing:
         # The sources too: where a move is a link and an unlink, a power cut could bring one back.
         await context.run_sync(spool.sync, unemptied)
         return results
-
-    def _sync_archive(self) -> None:
-        archive = self._archive
-        for folder in (parent(archive.place.path), *folders_of(archive.place.path, "")):
-            self._touched[folder] = None
-        archive.filesystem.sync(self._touched)
-        archive.sentinel.require_after_sync(archive.filesystem)
 
     def _publish(self, record: Record) -> FileSet | Transition:
         """The files as they were filed. Or a change that must be committed first."""

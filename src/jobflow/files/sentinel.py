@@ -169,9 +169,7 @@ class RootSentinel(MountSentinel):
 
         if folder_id is None and await self._was_there(note):
             raise self.dropped()
-        # The shared folder is always in use, so its replacement's id says which folder it follows, in case we
-        # die before the store hears of it.
-        follows = id_of(known_id)[:16] if known_id and context.job.name == SHARED_HOME else ""
+        follows = self._successors_mark(known_id)
         is_expected = known_id in (None, folder_id) or (follows and (folder_id or "").endswith(follows))
         if folder_id and not is_expected and await self._in_use():
             raise FolderUnavailableError(
@@ -194,6 +192,13 @@ class RootSentinel(MountSentinel):
                 return await self.connect(create=create)
         self.folder_id, self._new_id = folder_id, None
         return await context.run_sync(self.accept)
+
+    def _successors_mark(self, known_id: str | None) -> str:
+        """How the id ends of a folder that replaces the shared one, which always counts as in use.
+
+        By that it is accepted, even if its maker died before the store heard of it.
+        """
+        return id_of(known_id)[:16] if known_id and self._context.job.name == SHARED_HOME else ""
 
     def accept_if_new(self) -> bool:
         """After a `connect` that failed only to tell the store of the job's first folder, do without that."""

@@ -160,7 +160,7 @@ class Withdrawal:
                 )
             )
         private = [archive.private_path(r.withdrawn, r.filed_as) for r in refs if r.withdrawn and r.filed_as]
-        archive.sync_folders(private)
+        archive.sync_above(private)
         successor = str(Unique.parse(files.unique).successor) if recalls else files.unique
         files = files._replace(unique=successor, refs=tuple(refs), restarts=0)
         withdrawn = rules.advanced(record, "withdrawn", self._now, files)

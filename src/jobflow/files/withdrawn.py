@@ -54,7 +54,7 @@ class Withdrawn:
             archive.filesystem.remove(path, entry)
         if self._source(ref)[1] is not None:  # on a dropped mount, it found nothing to do
             raise FolderUnavailableError(f"The folder {archive.place.address!r} was away for a moment.")
-        archive.sync_folders([path])
+        archive.sync_above([path])
 
     # Deleting.
 
@@ -129,7 +129,7 @@ class Withdrawn:
         else:
             archive.require_private(ref.withdrawn)
             # An earlier try may have been cut off between its removal and its sync.
-            archive.sync_folders([path])
+            archive.sync_above([path])
         if ref.draft and (draft := spool.stat(unique, f"{ref.draft}/{ref.name}")):
             spool.move_in(
                 unique, Move(f"{spool.relative}/{unique}/{draft.name}", draft._replace(name=ref.name))
