@@ -160,19 +160,19 @@ async def test_retry_and_keep_work_where_inode_numbers_change(inbox, clock):
     assert (files_in(inbox / "done"), files_in(inbox / "failed")) == ({}, {})
 
 
-async def test_done_is_made_though_another_makes_its_parent_meanwhile(inbox, tmp_path, clock, caplog):
+async def test_done_is_made_though_another_makes_its_parent_meanwhile(inbox, clock, caplog):
     class Shared(LocalFileSystem):
         def make_folder(self, folder):
             try:
                 super().make_folder(folder)
             finally:
                 if folder.endswith("done"):
-                    (tmp_path / "out").mkdir(exist_ok=True)
+                    (inbox / "out").mkdir(exist_ok=True)
 
     drop(inbox, "a")
-    folder = Folder(inbox, done=Destination(tmp_path / "out/done", filesystem=Shared()), **NOW)
+    folder = Folder(inbox, filesystem=Shared(), done=inbox / "out/done", **NOW)
     await Engine([Job("read", nothing, poller=folder)], store=":memory:", clock=clock).drain()
-    assert (list(filed_in(tmp_path / "out/done")), caplog.messages) == (["a"], [])
+    assert (list(filed_in(inbox / "out/done")), caplog.messages) == (["a"], [])
 
 
 async def test_a_retry_saves_a_file_whose_deletion_has_begun(inbox):
