@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from contextlib import asynccontextmanager
+from datetime import timedelta
 
 import anyio
 import pytest
@@ -27,6 +28,7 @@ from jobflow import (
 )
 from jobflow.pollers import Folder, Immediately
 from jobflow.schedules import Always, Every
+from jobflow.state.scopes import GATES
 from jobflow.stores import SQLiteStore, copy_store
 
 
@@ -282,6 +284,38 @@ async def test_nor_does_one_that_meets_a_trickle_of_items(clock):
             await clock.advance("20s")
         await clock.advance("1h")
         assert await states(engine) == ["done"] * 10
+
+
+async def test_a_breaker_closes_though_each_trial_uses_up_the_rate(clock):
+    job = Job("book", Erp(clock, 600), rate="1/m", breaker=Breaker(failures=2, pause="5m"))
+    async with Engine([job], store=":memory:", clock=clock) as engine:
+        await engine.submit_many(job, range(4))
+        await clock.advance("30m")
+        assert await states(engine) == ["done"] * 4
+
+
+async def test_a_trial_that_another_engine_was_first_to_make_is_given_back_as_it_was(tmp_path, clock):
+    class Rival(SQLiteStore):
+        async def exchange(self, changes, claims, station, now):
+            gate = await GATES.get(self, "book")
+            if claims and gate.value.opened_at is not None:
+                await gate.write(self, gate.value.paused(now + 3600, "refused"), now)
+            return await super().exchange(changes, claims, station, now)
+
+    erp = Erp(clock)
+    job = Job("book", erp, breaker=Breaker(failures=2), concurrency=1)
+    async with Engine([job], store=Rival(tmp_path / "db"), clock=clock) as engine:
+        await engine.submit_many(job, range(2))
+        await clock.advance("1s")
+        before = [
+            (item.state, item.attempt, item.reason, item.record.waits_for) for item in await engine.items()
+        ]
+        await clock.advance("10m")
+        after = [
+            (item.state, item.attempt, item.reason, item.record.waits_for) for item in await engine.items()
+        ]
+        assert (await engine.explain((await engine.items())[0])).until > clock.now() + timedelta(minutes=30)
+    assert (after, erp.refused_at) == (before, [0, 0])
 
 
 @pytest.mark.parametrize(("bad", "good"), [(1, 0), (1, 9), (2, 0), (3, 9), (7, 9)])

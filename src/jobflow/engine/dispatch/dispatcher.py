@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import filterfalse
 
@@ -179,8 +179,9 @@ class Dispatcher(Service):
         self._exchanging = True
         try:
             stale, claimed = await runtime.store.exchange(changes, claims, runtime.station, now)
-            if is_gated and len(in_time := await gates.in_time(claimed)) < len(claimed):
-                claimed, self._must_reconcile = in_time, True
+            if is_gated and (late := await gates.too_late(claimed)):
+                await self._give_back(late)
+                claimed, self._outdated = [record for record in claimed if record not in late], True
         except BaseException:
             self._must_reconcile = True  # it may have been committed all the same
             raise
@@ -267,8 +268,13 @@ class Dispatcher(Service):
                     del unclaimed[stored.id]
                 elif not attempt.concluded and attempt.cause != "revoked":
                     runner.stop_attempt(attempt, "revoked")
-            if lost := [rules.returned(record) for record in unclaimed.values()]:
-                await runtime.store.update(lost, runtime.clock.time())
+            if unclaimed:
+                await self._give_back(unclaimed.values())
         except BaseException:
             self._must_reconcile = True
             raise
+
+    async def _give_back(self, claimed: Iterable[Record]) -> None:
+        """As they were before their claim."""
+        records = [rules.returned(record, None, record.reason, record.waits_for) for record in claimed]
+        await self._runtime.store.update(records, self._runtime.clock.time())

@@ -210,15 +210,16 @@ class Gates:
 
     # After it.
 
-    async def in_time(self, claimed: Sequence[Record]) -> Sequence[Record]:
-        """Without the items whose booking ran out, or whose breaker another engine tried, meanwhile."""
-        runtime = self._runtime
-        tripped = set(filter(self._is_tripped, {record.job for record in claimed}))
-        for job in tripped:  # a trial closes the gate before it makes room for another claim
-            self._learn(await GATES.get(runtime.store, job))
-        late = {job for job, (until, _) in self._booked.items() if runtime.clock.time() > until + ROUNDING}
-        late |= tripped & runtime.eligibility.closed_gates.keys()
-        return [record for record in claimed if record.job not in late]
+    async def too_late(self, claimed: Sequence[Record]) -> list[Record]:
+        """The items whose booking ran out, or whose breaker another engine tried, during their claim."""
+        store, clock, jobs = self._runtime.store, self._runtime.clock, set[str]()
+        for job in filter(self._is_tripped, dict.fromkeys(record.job for record in claimed)):
+            # A trial that fails starts the next pause before it makes room for another claim.
+            self._learn(note := await GATES.get(store, job))
+            if note.value.wait(job, None, clock.time()):
+                jobs.add(job)
+        jobs.update(job for job, (until, _) in self._booked.items() if clock.time() > until + ROUNDING)
+        return [record for record in claimed if record.job in jobs]
 
     @property
     def has_bookings(self) -> bool:
