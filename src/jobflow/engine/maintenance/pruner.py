@@ -51,7 +51,7 @@ class Pruner(Service):
         for keep, jobs in jobs_by_keep.items():
             # In small transactions, so that other writers get their turn.
             while count := await store.prune(jobs, states, now - keep, _PRUNE_BATCH):
-                if "done" in states:  # `keep_failed` leaves no files behind
+                if "done" in states:  # or a short `keep_failed` would excuse the files in `done`
                     await self._note_pruned(now - keep)
                 if count < _PRUNE_BATCH:
                     break
