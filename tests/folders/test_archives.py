@@ -175,6 +175,16 @@ async def test_done_is_made_though_another_makes_its_parent_meanwhile(inbox, clo
     assert (list(filed_in(inbox / "out/done")), caplog.messages) == (["a"], [])
 
 
+async def test_the_draft_of_a_marker_that_a_killed_engine_left_is_swept(inbox, tmp_path, clock):
+    job = Job("read", nothing, poller=Folder(inbox, done=tmp_path / "done", failed=tmp_path / "failed"))
+    await Engine([job], store=tmp_path / "db", clock=clock).drain()
+    drafts = [
+        drop(tmp_path / each, ".jobflow/folder-id.23423b87549f671c") for each in ("inbox", "done", "failed")
+    ]
+    await Engine([job], store=tmp_path / "db", clock=clock).drain()
+    assert [draft.exists() for draft in drafts] == [False] * 3
+
+
 async def test_a_retry_saves_a_file_whose_deletion_has_begun(inbox):
     drop(inbox, "a")
     disk = Stopping("move", "failed/a")
