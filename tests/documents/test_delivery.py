@@ -1,11 +1,27 @@
 """`Deliver`. The fault simulator and the kill tests have its crashes."""
 
+import os
+from datetime import timedelta
+
 import pytest
 from support.flows import drop, files_in, states
 
 from jobflow import ConfigError, Deliver, Engine, Job, RetryPolicy, load_jobs
 from jobflow.files.systems import LocalFileSystem
 from jobflow.stores import SQLiteStore
+
+
+def failing_at_first(out, times):
+    """A job whose first renames into place fail."""
+    errors = [ConnectionError("cut off")] * times
+
+    class Faltering(LocalFileSystem):
+        def publish(self, source, target):
+            if errors:
+                raise errors.pop()
+            super().publish(source, target)
+
+    return Job("deliver", Deliver(str(out), filesystem=Faltering()))
 
 
 @pytest.fixture
@@ -89,21 +105,53 @@ async def test_nor_do_they_part_if_a_name_is_taken_after_it_was_chosen(out, cloc
     assert files_in(out) == {taken: b"theirs", f"a.{item.id}.pdf": b"scan", f"a.{item.id}.txt": b"text"}
 
 
-async def test_a_file_that_an_earlier_attempt_delivered_keeps_its_name_and_gets_its_marker(out, clock):
+@pytest.mark.parametrize("taken", ["a.pdf", "a.txt"])
+async def test_nor_if_it_is_taken_while_the_delivery_waits_for_its_retry(out, clock, taken):
+    job = failing_at_first(out, times=1)
+    async with Engine([job], store=":memory:", clock=clock) as engine:
+        item = await engine.submit(job, files={"a.pdf": b"scan", "a.txt": b"text"})
+        await engine.drain()
+        drop(out, taken, "theirs")
+        await engine.drain(retries=True)
+    assert files_in(out) == {taken: b"theirs", f"a.{item.id}.pdf": b"scan", f"a.{item.id}.txt": b"text"}
+
+
+@pytest.mark.parametrize("marker", [None, ".ok"])
+@pytest.mark.parametrize("move", [os.rename, os.link])
+async def test_a_file_that_an_earlier_attempt_delivered_keeps_its_name(out, clock, move, marker):
     class Torn(LocalFileSystem):
         """As after a power cut that kept the second rename and not the first."""
 
         def publish(self, source, target):
             if (out / "a.txt").exists():
                 return super().publish(source, target)
-            super().publish(source[:-1] + "1", target.replace("a.pdf", "a.txt"))
+            move(source[:-1] + "1", target.replace("a.pdf", "a.txt"))
             raise ConnectionError("cut off")
 
-    job = Job("deliver", Deliver(str(out), marker=".ok", filesystem=Torn()))
+    job = Job("deliver", Deliver(str(out), marker=marker, filesystem=Torn()))
     async with Engine([job], store=":memory:", clock=clock) as engine:
         await engine.submit(job, files={"a.pdf": b"scan", "a.txt": b"text"})
         await engine.drain(retries=True)
-    assert files_in(out) == {"a.pdf": b"scan", "a.txt": b"text", "a.pdf.ok": b"", "a.txt.ok": b""}
+    markers = {"a.pdf.ok": b"", "a.txt.ok": b""} if marker else {}
+    assert files_in(out) == {"a.pdf": b"scan", "a.txt": b"text", **markers}
+
+
+async def test_drafts_go_after_their_record_but_another_stores_stay(out, tmp_path, clock):
+    job = failing_at_first(out, times=2)
+    theirs, ours = (Engine([job], store=tmp_path / name, clock=clock) for name in ("theirs", "ours"))
+    for engine, content in ((theirs, b"waiting"), (ours, b"cancelled")):
+        item = await engine.submit(job, files={"a": content})
+        await engine.drain()
+    await ours.cancel(item)
+    await ours.drain()
+    assert sorted(files_in(out).values()) == [b"cancelled", b"waiting"]
+
+    await clock.jump(clock.now() + timedelta(days=31))
+    await ours.drain()
+    await ours.submit(job, files={"b": b"later"})
+    await ours.drain()
+    await theirs.drain()
+    assert files_in(out) == {"a": b"waiting", "b": b"later"}
 
 
 async def test_files_that_the_template_gives_one_name_are_numbered(deliver, out):

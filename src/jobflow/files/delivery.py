@@ -22,7 +22,7 @@ from typing import NamedTuple
 from jobflow.files.listing import make_folder_and_parents, remove_tree
 from jobflow.files.names import OURS, digest, fitted, folders_of, join, parent, tagged
 from jobflow.files.systems import Place
-from jobflow.files.transfer import publish
+from jobflow.files.transfer import is_second_name, publish
 from jobflow.model.builtin import Step
 from jobflow.model.files import File
 from jobflow.model.history import last_entry
@@ -30,13 +30,13 @@ from jobflow.model.item import Item
 from jobflow.model.journal import Journal
 from jobflow.protocols.store import Record, Transition
 from jobflow.runtime.ids import random_hex
-from jobflow.state.scopes import DELIVERIES, ERASED, MOUNTS, ItemId, KnownMount
+from jobflow.state.scopes import DELIVERIES, MOUNTS, ItemId, KnownMount
 from jobflow.values.errors import FolderUnavailableError, StateError, StoreUnavailableError
 
 logger = logging.getLogger(__name__)
 
 DRAFTS = f"{OURS}-delivery"
-_TRY = re.compile(r"(\w+)-(\d+)-\w{8}")
+_TRY = re.compile(r"(?P<item>\w+)-(?P<version>\d+)-(?P<store>\w+)-\w{8}")
 
 
 class Plan(NamedTuple):
@@ -75,7 +75,9 @@ class Delivery:
             if not (files := await step.run_sync(named_files)):
                 return
             await step.patiently(self._require_mount)
-            plan = await step.patiently(partial(self._named, await step.run_sync(self._write, files)))
+            store = await step.patiently(step.store.open)
+            plan = await step.run_sync(self._write, files, store.id)
+            plan = await step.patiently(partial(self._named, plan))
             try:
                 await step.save(plan)
             except StateError:
@@ -133,9 +135,9 @@ class Delivery:
             not self._filesystem.renames or self._filesystem.stat(join(self._drafts, plan.folder)) is not None
         )
 
-    def _write(self, files: Mapping[str, File]) -> Plan:
+    def _write(self, files: Mapping[str, File], store_id: str) -> Plan:
         filesystem, record = self._filesystem, self._item.record
-        folder = join(self._drafts, name := f"{record.id}-{record.version}-{random_hex(4)}")
+        folder = join(self._drafts, name := f"{record.id}-{record.version}-{store_id}-{random_hex(4)}")
         try:
             for _ in range(5):
                 with suppress(OSError):  # another delivery may just have removed the empty parent
@@ -171,14 +173,10 @@ class Delivery:
         return self._filesystem.stat(join(self._place.path, name)) is not None
 
     def _publish(self, plan: Plan, is_new: bool) -> Plan:
-        """Gives the plan as over, or with another name for a file whose own has been taken meanwhile.
-
-        If the plan `is_new`, the files still to go keep that file's stem. Under an older plan, another
-        attempt may have delivered any of them, and its marker must have the name that it got.
-        """
+        """Gives the plan as over, or with other names if one has been taken since `_named` found it free."""
         folder, root = join(self._drafts, plan.folder), self._place.path
-        # `_named` found them free, but the commit since then may have taken long.
-        if is_new and any(self._item.id not in name and self._is_taken(name) for name in plan.names[1:]):
+        would_part = any(self._item.id not in name and self._is_taken(name) for name in plan.names[1:])
+        if would_part and (is_new or self._may_rename_from(0, plan)):
             return plan._replace(names=self._tagged(plan.names))
         for ending, names in (("", plan.names), (".marker", self._markers(plan.names, plan.marker))):
             for number, name in enumerate(names):
@@ -191,7 +189,7 @@ class Delivery:
                     if ending or self._item.id in name or not self._is_taken(name):
                         raise FileExistsError(errno.EEXIST, "A file is in the way", join(root, name))
                     logger.info("%r cannot be delivered under that name, and gets another", name)
-                    end = len(names) if is_new else number + 1
+                    end = len(names) if is_new or self._may_rename_from(number, plan) else number + 1
                     return plan._replace(
                         names=[*names[:number], *self._tagged(names)[number:end], *names[end:]]
                     )
@@ -201,6 +199,19 @@ class Delivery:
             )
         self._require(plan)
         return plan._replace(is_over=True)
+
+    def _may_rename_from(self, start: int, plan: Plan) -> bool:
+        """Whether the files from `start` on may get other names, under a plan that others may have begun.
+
+        Not if one has gone, even halfway. Nor if they have markers: another attempt may deliver a file at any
+        moment, and its marker must have the name that it got.
+        """
+        folder, root = join(self._drafts, plan.folder), self._place.path
+        return not plan.marker and all(
+            self._is_there(plan, draft := f"{folder}/{number}")
+            and not is_second_name(self._filesystem, draft, join(root, name), is_own_name=True)
+            for number, name in enumerate(plan.names[start:], start)
+        )
 
     def _is_there(self, plan: Plan, draft: str) -> bool:
         """Twice, since the mount may have been away for the first look, and be back by now."""
@@ -216,23 +227,22 @@ class Delivery:
             )
 
     async def _sweep(self) -> None:
-        """Delete the drafts that attempts at any item have left, and that can no longer be committed."""
+        """Delete the drafts that attempts at any item of this store have left, and that nothing needs."""
         step = self._step
         with suppress(OSError, StoreUnavailableError):
             listed = await step.run_sync(self._filesystem.list, self._drafts)
             tries = [match for entry in listed if (match := _TRY.fullmatch(entry.name))]
-            records = await step.store.get([match[1] for match in tries]) if tries else {}
-            unknown = {match[1] for match in tries} - records.keys()
-            erased = {note.name for note in await ERASED.read(step.store, unknown)} if unknown else set()
+            records = await step.store.get([match["item"] for match in tries]) if tries else {}
             for match in tries:
-                record = records.get(match[1])
-                if match[1] in erased or (
-                    record
-                    and record.version > int(match[2])
-                    and all(p.folder != match[0] for p in _plans(record))
-                ):
-                    logger.info("Removing the drafts in %s, which were never committed", match[0])
-                    await step.run_sync(remove_tree, self._filesystem, join(self._drafts, match[0]))
+                folder, record = match[0], records.get(match["item"])
+                if record is None:  # pruned, erased or another store's
+                    is_garbage = match["store"] == (await step.store.open()).id
+                else:
+                    is_past = record.version > int(match["version"])
+                    is_garbage = is_past and all(plan.folder != folder for plan in _plans(record))
+                if is_garbage:
+                    logger.info("Removing the drafts in %s, which nothing will deliver", folder)
+                    await step.run_sync(remove_tree, self._filesystem, join(self._drafts, folder))
             await step.run_sync(self._filesystem.remove_folder, self._drafts)
 
 
