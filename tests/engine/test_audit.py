@@ -17,10 +17,12 @@ from jobflow import (
     Job,
     Kind,
     Snooze,
+    StoreUnavailableError,
     blocking,
 )
 from jobflow.files.systems.local import LocalFileSystem
 from jobflow.pollers import Folder, Immediately, Mailbox, Marker
+from jobflow.stores import SQLiteStore
 from jobflow.testing import VirtualClock
 
 FATES = ["done", "failed", "held", "waiting"]
@@ -198,6 +200,30 @@ async def test_outputs_that_have_outlived_their_record_are_no_faults(inbox, db):
         ["lost", "unknown"],
         ["foreign.txt"],
     )
+
+
+@pytest.mark.parametrize("filed_after", [0, 5], ids=["kept its time", "got the time of a late filing"])
+async def test_nor_if_the_pruning_was_cut_off(inbox, db, filed_after):
+    class Torn(SQLiteStore):
+        async def prune(self, *arguments):
+            if await super().prune(*arguments):
+                raise StoreUnavailableError("The answer was lost.")
+            return 0
+
+    def read(item):
+        item.output("text.out").write_text("text")
+
+    clock = VirtualClock(began := datetime.now(UTC))
+    engine = Engine(
+        [Job("read", read, poller=Folder(inbox, ready=Immediately()))], store=Torn(db), clock=clock
+    )
+    drop(inbox, "a.txt", "scan")
+    await engine.drain()
+    os.utime(inbox / "done/text.out", (0, (began + timedelta(days=filed_after)).timestamp()))
+    for days in (31, 31 + filed_after):
+        await clock.jump(began + timedelta(days=days))
+        await engine.drain()
+    assert (await engine.count(), (await engine.audit(sha("scan"))).faults) == (0, [])
 
 
 async def test_keep_failed_excuses_no_file(inbox, db):

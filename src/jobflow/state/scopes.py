@@ -147,7 +147,7 @@ ACTIONS = Scope("action", Action())  # a fresh id. It is kept only until engines
 ERASING = Scope("erasing", Trace())  # the item, until it and its parts are gone
 ERASED = Scope("erased", Trace())  # the item
 CLOCK = Scope("clock", Moment())  # "clock": about the latest time that an engine has seen
-PRUNED = Scope("pruned", Moment())  # "pruned": the latest time up to which records were deleted for their age
+PRUNED = Scope("pruned", Moment())  # "pruned": the latest time up to which records may be gone for their age
 SEATS = Scope("seats", Seats())  # "seats"
 
 PROFILES = Scope("profile", Profile())  # station

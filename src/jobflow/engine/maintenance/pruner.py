@@ -8,6 +8,7 @@ from jobflow.engine.maintenance.retention import Retention
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import Service
 from jobflow.model.notes import FINAL_STATES, Signal
+from jobflow.protocols.store import Where
 from jobflow.state.codec import Stored
 from jobflow.state.scopes import EVENTS, POSITIONS, PROFILES, PRUNED, REPORTS, Moment
 
@@ -49,17 +50,21 @@ class Pruner(Service):
             if (keep := keep_for(job)) is not None:
                 jobs_by_keep[keep].append(job)
         for keep, jobs in jobs_by_keep.items():
+            if "done" in states:  # or a short `keep_failed` would excuse the files in `done`
+                await self._note_pruning(now - keep)
             # In small transactions, so that other writers get their turn.
-            while count := await store.prune(jobs, states, now - keep, _PRUNE_BATCH):
-                if "done" in states:  # or a short `keep_failed` would excuse the files in `done`
-                    await self._note_pruned(now - keep)
-                if count < _PRUNE_BATCH:
-                    break
+            while await store.prune(jobs, states, now - keep, _PRUNE_BATCH) == _PRUNE_BATCH:
+                pass
 
-    async def _note_pruned(self, until: float) -> None:
-        """For the audit, which must know of which files the records may be gone."""
+    async def _note_pruning(self, until: float) -> None:
+        """Tell the audit of which files the records may be gone, before any is.
+
+        From the first old record on, the note keeps up with the clock: a file may be newer than its record.
+        """
         store, clock = self._runtime.store, self._runtime.clock
         while until > ((known := await PRUNED.get(store, PRUNED.name)).value.at or 0):
+            if known.value.at is None and not await store.find(Where(until=until), 1):
+                return
             if await known.write(store, Moment(until), clock.time()):
                 return
 
