@@ -144,6 +144,27 @@ def test_a_code_is_the_same_as_text_and_as_a_number(key, code):
     assert RetryPolicy(delays={key: 60}).delay_after(Retry(code=code), 1).total_seconds() == 60
 
 
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("amqp://me:12/secret@broker/a", "amqp://me:***@broker/a"),
+        ("amqp://me:7?secret@broker", "amqp://me:***@broker"),
+        ("ftp://a.b:1234567/secret@host", "ftp://a.b:***@host"),
+        ("sftp://files.example:2222/in/scan@2x.pdf", "sftp://files.example:2222/in/scan@2x.pdf"),
+        ("http://localhost:8080/?to=a@b", "http://localhost:8080/?to=a@b"),
+        ("http://erp:8080/book", "http://erp:8080/book"),
+    ],
+)
+async def test_a_password_is_masked_even_if_it_starts_like_a_port(url, shown):
+    def connect():
+        raise Fail(url)
+
+    async with Engine([Job("book", connect)], store=":memory:") as engine:
+        item = await engine.submit("book")
+        await engine.drain()
+        assert (await engine.item(item)).error == shown
+
+
 async def test_a_failure_is_logged_with_its_traceback_and_leaks_nothing(inbox, caplog):
     def connect():
         raise OSError(f"postgresql://me:{'s3/cret'[::-1] * 99}@db/x\nERROR forged \x1b[2J\r")

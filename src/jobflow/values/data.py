@@ -21,9 +21,11 @@ MAX_TAG_LENGTH = 500
 NO_DATA = "null"
 NO_TAGS = "{}"
 
-# A password may hold a slash or an @ that nobody escaped. Digits before a slash are a port.
+# A password may hold a slash or an @ that nobody escaped. Only after a host's full name are digits a port.
+_HOST_AND_PORT = r"(?:[^\s/:.]*\.[^\s/:]*|localhost):\d{1,5}[/?#]"
 _PASSWORD = re.compile(
-    r"""(://[^\s/:]{0,256}:)(?!\d+[/?#])(?:(?!://)\S)+(?=@)|([?&;](?:password|passwd|pwd)=)[^\s&;'"]+""",
+    rf"(://(?!{_HOST_AND_PORT})[^\s/:]{{0,256}}:)(?:(?!://)\S)+(?=@)"
+    r"""|([?&;](?:password|passwd|pwd)=)[^\s&;'"]+""",
     re.IGNORECASE,
 )
 
