@@ -302,18 +302,17 @@ async def test_a_trial_that_another_engine_was_first_to_make_is_given_back_as_it
                 await gate.write(self, gate.value.paused(now + 3600, "refused"), now)
             return await super().exchange(changes, claims, station, now)
 
+    async def snapshot():
+        return [(i.state, i.attempt, i.reason, i.record.waits_for) for i in await engine.items()]
+
     erp = Erp(clock)
     job = Job("book", erp, breaker=Breaker(failures=2), concurrency=1)
     async with Engine([job], store=Rival(tmp_path / "db"), clock=clock) as engine:
         await engine.submit_many(job, range(2))
         await clock.advance("1s")
-        before = [
-            (item.state, item.attempt, item.reason, item.record.waits_for) for item in await engine.items()
-        ]
+        before = await snapshot()
         await clock.advance("10m")
-        after = [
-            (item.state, item.attempt, item.reason, item.record.waits_for) for item in await engine.items()
-        ]
+        after = await snapshot()
         assert (await engine.explain((await engine.items())[0])).until > clock.now() + timedelta(minutes=30)
     assert (after, erp.refused_at) == (before, [0, 0])
 

@@ -197,6 +197,10 @@ class Archive:
     def _has_own_mount(self) -> bool:
         return self.sentinel is self._own_sentinel
 
+    def remove_marker_drafts(self) -> None:
+        if self._has_own_mount:
+            self._own_sentinel.remove_drafts()
+
     def make(self) -> None:
         """Make the archive when it is first needed, or again after someone has removed it."""
         if (entry := self.stat(self.place.path)) is None:

@@ -96,8 +96,7 @@ class FileStore:
             with suppress(OSError, ConfigError):
                 await archive.connect()
                 await archive.sweep(take_all=context.slot.adopt)
-                if archive.sentinel is not self.sentinel:
-                    await context.run_sync(archive.sentinel.remove_drafts)
+                await context.run_sync(archive.remove_marker_drafts)
         context.slot.memory["swept"], self._next_sweep = True, context.clock.monotonic() + SWEEP_INTERVAL
 
     # For attempts.
