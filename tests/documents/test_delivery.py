@@ -1,6 +1,7 @@
 """`Deliver`. The fault simulator and the kill tests have its crashes."""
 
 import os
+import shutil
 from datetime import timedelta
 
 import pytest
@@ -9,19 +10,6 @@ from support.flows import drop, files_in, states
 from jobflow import ConfigError, Deliver, Engine, Job, RetryPolicy, load_jobs
 from jobflow.files.systems import LocalFileSystem
 from jobflow.stores import SQLiteStore
-
-
-def failing_at_first(out, times):
-    """A job whose first renames into place fail."""
-    errors = [ConnectionError("cut off")] * times
-
-    class Faltering(LocalFileSystem):
-        def publish(self, source, target):
-            if errors:
-                raise errors.pop()
-            super().publish(source, target)
-
-    return Job("deliver", Deliver(str(out), filesystem=Faltering()))
 
 
 @pytest.fixture
@@ -105,17 +93,6 @@ async def test_nor_do_they_part_if_a_name_is_taken_after_it_was_chosen(out, cloc
     assert files_in(out) == {taken: b"theirs", f"a.{item.id}.pdf": b"scan", f"a.{item.id}.txt": b"text"}
 
 
-@pytest.mark.parametrize("taken", ["a.pdf", "a.txt"])
-async def test_nor_if_it_is_taken_while_the_delivery_waits_for_its_retry(out, clock, taken):
-    job = failing_at_first(out, times=1)
-    async with Engine([job], store=":memory:", clock=clock) as engine:
-        item = await engine.submit(job, files={"a.pdf": b"scan", "a.txt": b"text"})
-        await engine.drain()
-        drop(out, taken, "theirs")
-        await engine.drain(retries=True)
-    assert files_in(out) == {taken: b"theirs", f"a.{item.id}.pdf": b"scan", f"a.{item.id}.txt": b"text"}
-
-
 @pytest.mark.parametrize("marker", [None, ".ok"])
 @pytest.mark.parametrize("move", [os.rename, os.link])
 async def test_a_file_that_an_earlier_attempt_delivered_keeps_its_name(out, clock, move, marker):
@@ -136,8 +113,21 @@ async def test_a_file_that_an_earlier_attempt_delivered_keeps_its_name(out, cloc
     assert files_in(out) == {"a.pdf": b"scan", "a.txt": b"text", **markers}
 
 
-async def test_drafts_go_after_their_record_but_another_stores_stay(out, tmp_path, clock):
-    job = failing_at_first(out, times=2)
+@pytest.mark.parametrize("is_copy", [False, True])
+async def test_drafts_go_after_their_record_but_another_stores_stay(out, tmp_path, clock, is_copy):
+    errors = [ConnectionError("cut off")] * 2
+
+    class Faltering(LocalFileSystem):
+        def publish(self, source, target):
+            if errors:
+                raise errors.pop()
+            super().publish(source, target)
+
+    job = Job("deliver", Deliver(str(out), filesystem=Faltering()))
+    if is_copy:
+        async with Engine([job], store=tmp_path / "theirs", clock=clock):
+            pass
+        shutil.copy(tmp_path / "theirs", tmp_path / "ours")
     theirs, ours = (Engine([job], store=tmp_path / name, clock=clock) for name in ("theirs", "ours"))
     for engine, content in ((theirs, b"waiting"), (ours, b"cancelled")):
         item = await engine.submit(job, files={"a": content})

@@ -21,8 +21,9 @@ from typing import NamedTuple
 
 from jobflow.files.listing import make_folder_and_parents, remove_tree
 from jobflow.files.names import OURS, digest, fitted, folders_of, join, parent, tagged
+from jobflow.files.spool import owner_of
 from jobflow.files.systems import Place
-from jobflow.files.transfer import is_second_name, publish
+from jobflow.files.transfer import publish
 from jobflow.model.builtin import Step
 from jobflow.model.files import File
 from jobflow.model.history import last_entry
@@ -30,13 +31,13 @@ from jobflow.model.item import Item
 from jobflow.model.journal import Journal
 from jobflow.protocols.store import Record, Transition
 from jobflow.runtime.ids import random_hex
-from jobflow.state.scopes import DELIVERIES, MOUNTS, ItemId, KnownMount
+from jobflow.state.scopes import DELIVERIES, ERASED, MOUNTS, ItemId, KnownMount
 from jobflow.values.errors import FolderUnavailableError, StateError, StoreUnavailableError
 
 logger = logging.getLogger(__name__)
 
 DRAFTS = f"{OURS}-delivery"
-_TRY = re.compile(r"(?P<item>\w+)-(?P<version>\d+)-(?P<store>\w+)-\w{8}")
+_TRY = re.compile(r"(?P<item>\w+)-(?P<version>\d+)-(?P<owner>\w+)-\w{8}")
 
 
 class Plan(NamedTuple):
@@ -75,8 +76,8 @@ class Delivery:
             if not (files := await step.run_sync(named_files)):
                 return
             await step.patiently(self._require_mount)
-            store = await step.patiently(step.store.open)
-            plan = await step.run_sync(self._write, files, store.id)
+            owner = owner_of(await step.patiently(step.store.open))
+            plan = await step.run_sync(self._write, files, owner)
             plan = await step.patiently(partial(self._named, plan))
             try:
                 await step.save(plan)
@@ -135,9 +136,9 @@ class Delivery:
             not self._filesystem.renames or self._filesystem.stat(join(self._drafts, plan.folder)) is not None
         )
 
-    def _write(self, files: Mapping[str, File], store_id: str) -> Plan:
+    def _write(self, files: Mapping[str, File], owner: str) -> Plan:
         filesystem, record = self._filesystem, self._item.record
-        folder = join(self._drafts, name := f"{record.id}-{record.version}-{store_id}-{random_hex(4)}")
+        folder = join(self._drafts, name := f"{record.id}-{record.version}-{owner}-{random_hex(4)}")
         try:
             for _ in range(5):
                 with suppress(OSError):  # another delivery may just have removed the empty parent
@@ -173,10 +174,14 @@ class Delivery:
         return self._filesystem.stat(join(self._place.path, name)) is not None
 
     def _publish(self, plan: Plan, is_new: bool) -> Plan:
-        """Gives the plan as over, or with other names if one has been taken since `_named` found it free."""
+        """Gives the plan as over, or with another name for a file whose own has been taken meanwhile.
+
+        If the plan `is_new`, the files still to go keep that file's stem. Under an older plan, another
+        attempt may be delivering any of them, and a second name could deliver it twice.
+        """
         folder, root = join(self._drafts, plan.folder), self._place.path
-        would_part = any(self._item.id not in name and self._is_taken(name) for name in plan.names[1:])
-        if would_part and (is_new or self._may_rename_from(0, plan)):
+        # `_named` found them free, but the commit since then may have taken long.
+        if is_new and any(self._item.id not in name and self._is_taken(name) for name in plan.names[1:]):
             return plan._replace(names=self._tagged(plan.names))
         for ending, names in (("", plan.names), (".marker", self._markers(plan.names, plan.marker))):
             for number, name in enumerate(names):
@@ -189,7 +194,7 @@ class Delivery:
                     if ending or self._item.id in name or not self._is_taken(name):
                         raise FileExistsError(errno.EEXIST, "A file is in the way", join(root, name))
                     logger.info("%r cannot be delivered under that name, and gets another", name)
-                    end = len(names) if is_new or self._may_rename_from(number, plan) else number + 1
+                    end = len(names) if is_new else number + 1
                     return plan._replace(
                         names=[*names[:number], *self._tagged(names)[number:end], *names[end:]]
                     )
@@ -199,19 +204,6 @@ class Delivery:
             )
         self._require(plan)
         return plan._replace(is_over=True)
-
-    def _may_rename_from(self, start: int, plan: Plan) -> bool:
-        """Whether the files from `start` on may get other names, under a plan that others may have begun.
-
-        Not if one has gone, even halfway. Nor if they have markers: another attempt may deliver a file at any
-        moment, and its marker must have the name that it got.
-        """
-        folder, root = join(self._drafts, plan.folder), self._place.path
-        return not plan.marker and all(
-            self._is_there(plan, draft := f"{folder}/{number}")
-            and not is_second_name(self._filesystem, draft, join(root, name), is_own_name=True)
-            for number, name in enumerate(plan.names[start:], start)
-        )
 
     def _is_there(self, plan: Plan, draft: str) -> bool:
         """Twice, since the mount may have been away for the first look, and be back by now."""
@@ -227,7 +219,7 @@ class Delivery:
             )
 
     async def _sweep(self) -> None:
-        """Delete the drafts that attempts at any item of this store have left, and that nothing needs."""
+        """Delete the drafts that attempts at any item have left, and that nothing needs."""
         step = self._step
         with suppress(OSError, StoreUnavailableError):
             listed = await step.run_sync(self._filesystem.list, self._drafts)
@@ -235,8 +227,9 @@ class Delivery:
             records = await step.store.get([match["item"] for match in tries]) if tries else {}
             for match in tries:
                 folder, record = match[0], records.get(match["item"])
-                if record is None:  # pruned, erased or another store's
-                    is_garbage = match["store"] == (await step.store.open()).id
+                if record is None:  # it was pruned or erased, or is another store's
+                    is_ours = match["owner"] == owner_of(await step.store.open())
+                    is_garbage = is_ours or bool(await ERASED.read(step.store, [match["item"]]))
                 else:
                     is_past = record.version > int(match["version"])
                     is_garbage = is_past and all(plan.folder != folder for plan in _plans(record))

@@ -94,7 +94,7 @@ def publish(
             make_folders(filesystem, folder, parent(name))
             return Published(_publish(filesystem, source, target, is_own_name))
     except FileExistsError:
-        if not is_second_name(filesystem, source, target, is_own_name):
+        if not _is_second_name(filesystem, source, target, is_own_name):
             return None
         logger.info("Finishing the move to %r, which was cut off halfway", name)
         filesystem.sync([parent(target)])
@@ -115,7 +115,7 @@ def _publish(filesystem: FileSystem, source: str, target: str, is_own_name: bool
         return filesystem.move(source, target)
 
 
-def is_second_name(filesystem: FileSystem, source: str, target: str, is_own_name: bool) -> bool:
+def _is_second_name(filesystem: FileSystem, source: str, target: str, is_own_name: bool) -> bool:
     """Whether a link, or a copy, was made and the source not yet removed. Inode numbers may not show it."""
     ours, theirs = filesystem.stat(source), filesystem.stat(target)
     if ours is None or theirs is None or theirs.kind != "file" or ours.size != theirs.size:
