@@ -150,6 +150,8 @@ def test_a_code_is_the_same_as_text_and_as_a_number(key, code):
         ("amqp://me:12/secret@broker/a", "amqp://me:***@broker/a"),
         ("amqp://me:7?secret@broker", "amqp://me:***@broker"),
         ("ftp://a.b:1234567/secret@host", "ftp://a.b:***@host"),
+        ("postgresql://db:5432/app?password=P@ss", "postgresql://db:5432/app?password=***"),
+        ("postgresql://me:pw@db/app?password=P@ss", "postgresql://me:***@db/app?password=***"),
         ("sftp://files.example:2222/in/scan@2x.pdf", "sftp://files.example:2222/in/scan@2x.pdf"),
         ("http://localhost:8080/?to=a@b", "http://localhost:8080/?to=a@b"),
         ("http://erp:8080/book", "http://erp:8080/book"),

@@ -23,9 +23,10 @@ NO_TAGS = "{}"
 
 # A password may hold a slash or an @ that nobody escaped. Only after a host's full name are digits a port.
 _HOST_AND_PORT = r"(?:[^\s/:.]*\.[^\s/:]*|localhost):\d{1,5}[/?#]"
+_PARAMETER = r"[?&;](?:password|passwd|pwd)="
 _PASSWORD = re.compile(
-    rf"(://(?!{_HOST_AND_PORT})[^\s/:]{{0,256}}:)(?:(?!://)\S)+(?=@)"
-    r"""|([?&;](?:password|passwd|pwd)=)[^\s&;'"]+""",
+    rf"(://(?!{_HOST_AND_PORT})[^\s/:]{{0,256}}:)(?:(?!://|{_PARAMETER})\S)+(?=@)"
+    rf"""|({_PARAMETER})[^\s&;'"]+""",
     re.IGNORECASE,
 )
 
