@@ -275,10 +275,11 @@ async def test_a_deadlock_is_retried(store, admin, host, schema):
 
 
 @one_backend
+@pytest.mark.timeout(180)
 async def test_the_store_and_its_watcher_outlast_a_crash_of_the_server(store, other, postgres_server):
     await add(store, record("1"))
     await other.open()
-    async with watching(store) as calls:
+    async with watching(store, patience=150) as calls:  # after a crash, the server syncs each of its files
         postgres_server.stop("immediate")
         with pytest.raises(StoreUnavailableError, match="is unavailable"):
             await add(store, record("refused"))

@@ -54,10 +54,10 @@ def output_of(child):
 
 
 @asynccontextmanager
-async def watching(store):
+async def watching(store, patience=20):
     """A semaphore that is released at each call from `watch`. The call that it starts with is used up."""
     calls = anyio.Semaphore(0)
-    with anyio.fail_after(20):
+    with anyio.fail_after(patience):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(store.watch, "watcher", lambda *_: calls.release())
             await calls.acquire()
