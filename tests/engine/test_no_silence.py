@@ -150,14 +150,20 @@ def test_a_code_is_the_same_as_text_and_as_a_number(key, code):
         ("amqp://me:12/secret@broker/a", "amqp://me:***@broker/a"),
         ("amqp://me:7?secret@broker", "amqp://me:***@broker"),
         ("ftp://a.b:1234567/secret@host", "ftp://a.b:***@host"),
-        ("postgresql://db:5432/app?password=P@ss", "postgresql://db:5432/app?password=***"),
-        ("postgresql://me:pw@db/app?password=P@ss", "postgresql://me:***@db/app?password=***"),
-        ("sftp://files.example:2222/in/scan@2x.pdf", "sftp://files.example:2222/in/scan@2x.pdf"),
-        ("http://localhost:8080/?to=a@b", "http://localhost:8080/?to=a@b"),
+        ("imap://me@corp.example:12/secret@host", "imap://me@corp.example:***@host"),
+        ("postgresql://db/app?password=P@ss&user=me", "postgresql://db/app?password=***&user=me"),
+        ("postgresql://db:5432/app?password=P@ss", "postgresql://db:***"),
+        ("postgresql://me:pw@db/app?password=it's", "postgresql://me:***@db/app?password=***"),
+        ("postgresql://me:secret;pwd=x@db/app", "postgresql://me:***"),
+        ("sqlserver://db;password=secret:12/c@d;a=1", "sqlserver://db;password=***;a=1"),
+        ("sqlserver://db;password='a b;''c; d';a=1", "sqlserver://db;password=***;a=1"),
+        ('sqlserver://db;PWD="a b";a=1', "sqlserver://db;PWD=***;a=1"),
+        ("sqlserver://db;password={a;b};a=1", "sqlserver://db;password=***;a=1"),
+        ("No route to 'mysql://db?passwd=secret'", "No route to 'mysql://db?passwd=***'"),
         ("http://erp:8080/book", "http://erp:8080/book"),
     ],
 )
-async def test_a_password_is_masked_even_if_it_starts_like_a_port(url, shown):
+async def test_a_password_is_masked_however_it_is_written(url, shown):
     def connect():
         raise Fail(url)
 

@@ -21,13 +21,11 @@ MAX_TAG_LENGTH = 500
 NO_DATA = "null"
 NO_TAGS = "{}"
 
-# A password may hold a slash or an @ that nobody escaped. Only after a host's full name are digits a port.
-_HOST_AND_PORT = r"(?:[^\s/:.]*\.[^\s/:]*|localhost):\d{1,5}[/?#]"
-_PARAMETER = r"[?&;](?:password|passwd|pwd)="
-_PASSWORD = re.compile(
-    rf"(://(?!{_HOST_AND_PORT})[^\s/:]{{0,256}}:)(?:(?!://|{_PARAMETER})\S)+(?=@)"
-    rf"""|({_PARAMETER})[^\s&;'"]+""",
-    re.IGNORECASE,
+# A password may hold a slash or an @ that nobody escaped, so a port that an @ follows may be one too.
+_PASSWORD_OF_USER = re.compile(r"://[^\s/:]{0,256}:((?:(?!://)\S)+)@")
+_QUOTED = r"""\\?(?:'[^'\n]*'|"[^"\n]*"|\{[^{}\n]*\})"""
+_PASSWORD_PARAMETER = re.compile(
+    rf"""[?&;](?:password|passwd|pwd)=((?:{_QUOTED})*(?:[^\s&;]*[^\s&;'"])?)""", re.IGNORECASE
 )
 
 # ASCII, so that NUL and the lone surrogates of undecodable file names fit any database.
@@ -155,7 +153,14 @@ def storable(text: str, limit: int | None = None) -> str:
 
 def without_passwords(text: str) -> str:
     """Mask the password in each URL, as drivers and HTTP clients quote them in their errors."""
-    return _PASSWORD.sub(lambda match: f"{match[1] or match[2]}***", text)
+    matches = [*_PASSWORD_OF_USER.finditer(text), *_PASSWORD_PARAMETER.finditer(text)]
+    shown, masked_to = [], 0
+    # Where the two readings overlap, either may be right, so all of both is masked.
+    for start, end in sorted(match.span(1) for match in matches if match[1]):
+        if start > masked_to:
+            shown.append(text[masked_to:start])
+        masked_to = max(masked_to, end)
+    return "***".join([*shown, text[masked_to:]])
 
 
 def describe_error(error: BaseException) -> str:
