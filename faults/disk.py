@@ -184,7 +184,7 @@ class MountedDisk:
         paths = [path.removeprefix(self._prefix) for path in paths]
         return self._gate.file_call(name, paths, lambda: function(*paths), changes=changes)
 
-    def _entry(self, name, node):
+    def entry(self, name, node):
         if isinstance(node, Directory):
             return Entry(name, "folder") if self.renames or any(self._disk.files(node)) else None
         size, number = len(node.content), node.number if self._stable_inodes else next(self._numbers)
@@ -199,7 +199,7 @@ class MountedDisk:
     def list(self, folder):
         def entries(folder):
             if isinstance(node := self._disk.find(folder), Directory):
-                return list(filter(None, itertools.starmap(self._entry, node.entries.items())))
+                return list(filter(None, itertools.starmap(self.entry, node.entries.items())))
             if self._disk.bucket:
                 return []
             raise os_error(errno.ENOTDIR if node else errno.ENOENT, folder)
@@ -208,7 +208,7 @@ class MountedDisk:
 
     def stat(self, path):
         def entry(path):
-            return (node := self._disk.find(path)) and self._entry(path.rpartition("/")[2], node)
+            return (node := self._disk.find(path)) and self.entry(path.rpartition("/")[2], node)
 
         return self._call("stat", entry, path, changes=False)
 
@@ -268,7 +268,7 @@ class MountedDisk:
 
         def copy(source, target):
             file, there = self._file(source), self._disk.find(target)
-            entry = self._entry("", file)
+            entry = self.entry("", file)
             if expected and (entry.fingerprint, entry.modified) != (expected.fingerprint, expected.modified):
                 raise FileChangedError(source)
             if replace or not isinstance(there, File):
@@ -283,7 +283,7 @@ class MountedDisk:
 
         self._call("copy", copy, source, target)
         self._call("delete if the same", delete, source)
-        return self._entry(target.rpartition("/")[2], copied[1]) if self._forthcoming or not replace else None
+        return self.entry(target.rpartition("/")[2], copied[1]) if self._forthcoming or not replace else None
 
     def move(self, source, target, expected=None):
         if self._disk.bucket:
@@ -313,7 +313,7 @@ class MountedDisk:
     def remove(self, path, expected=None):
         def unlink(path):
             if isinstance(file := self._disk.find(path), File):
-                entry = self._entry("", file)
+                entry = self.entry("", file)
                 if expected and (entry.fingerprint, entry.modified) != (
                     expected.fingerprint,
                     expected.modified,

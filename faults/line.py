@@ -13,7 +13,7 @@ from functools import partial
 import attrs
 
 from faults import checks
-from faults.disk import Disk
+from faults.disk import Disk, MountedDisk
 from faults.ledger import is_private
 from faults.people import carry, put_foreign
 from faults.scheduler import Process
@@ -31,7 +31,9 @@ from jobflow import (
     StateError,
     StoreUnavailableError,
 )
+from jobflow.files.spool import MANIFEST, Manifest, Move, Unique
 from jobflow.pollers import Destination
+from jobflow.values.data import to_json
 
 MARKER = ".ok"
 RATE, SPAN = 2, 3
@@ -80,9 +82,23 @@ class Line(World):
             self.disk.mount("/shared")
         if "squat" in self.scenario.habits:
             put_foreign(self, self._erp, "/erp/page")
+        if self.random.random() < 0.25:
+            self._leave_a_forgotten_upload()
         for _ in range(20):
             self.scheduler.after(self.random.uniform(0, STORM * 1.5), self._receive)
         self.start("uploader")
+
+    def _leave_a_forgotten_upload(self):
+        """As a restore of the store does. It must end in `failed`, with a new record."""
+        unique = Unique("f" * 8 + self._store_id, "0" * 29, "s0")
+        self.disk.make_folders(folder := f"/shared/.jobflow/jobflow%2Efiles/{unique}")
+        file, _ = self.disk.create(f"{folder}/a.json", content := self._new("upload"))
+        entry = MountedDisk(self.disk, None, "", self.scenario).entry("a.json", file)
+        manifest, _ = self.disk.create(f"{folder}/{MANIFEST}", to_json(Manifest([Move("", entry)])).encode())
+        self.disk.sync(file)
+        self.disk.sync(manifest)
+        self.disk.sync_all()
+        self.ledger.owed[content] = 1
 
     def start(self, host):
         if host != "uploader":

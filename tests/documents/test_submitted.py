@@ -18,6 +18,7 @@ from jobflow import (
     Hold,
     Job,
     Poller,
+    StateError,
     blocking,
 )
 from jobflow.pollers import Folder, Immediately
@@ -100,7 +101,7 @@ async def test_a_missing_file_or_a_taken_key_leaves_no_copies(tmp_path, files):
         with pytest.raises(FileNotFoundError):
             await client.submit("read", files={"a": b"1", "b": tmp_path / "missing"})
         first, second = [await client.submit("read", files={"a": content}, key=1) for content in (b"2", b"3")]
-    assert (second.id, list(filed_in(files).values())) == (first.id, [b"2"])
+    assert (second.id, [path.read_bytes() for path in files.rglob("a")]) == (first.id, [b"2"])
 
 
 async def test_the_files_of_a_transaction_that_rolled_back_are_swept(tmp_path, files, clock):
@@ -118,6 +119,42 @@ async def test_the_files_of_a_transaction_that_rolled_back_are_swept(tmp_path, f
         await clock.advance("25h")
         await engine.drain()
     assert list(filed_in(files)) == ["done/kept"]
+
+
+@pytest.mark.parametrize("source", ["submit", "blocking", "poller"])
+@pytest.mark.parametrize("is_bucket", [False, True])
+async def test_files_that_came_after_a_backup_outlast_a_restore(tmp_path, files, clock, source, is_bucket):
+    class Portal(Poller):
+        async def poll(self, context):
+            return [Found(key=1, files=upload)]
+
+    store, upload, job = tmp_path / "db", {"a": b"1", "in/b": b"2"}, Job("read", read)
+    files = f"memory://{files}" if is_bucket else files
+    async with Engine([job], store=store, files=files, clock=clock) as engine:
+        await engine.submit("read", files={"early": b"0"})
+        await engine.drain()
+    backup = store.read_bytes()
+    if source == "poller":
+        await Engine([Job("read", read, poller=Portal())], store=store, clock=clock, run=[]).drain()
+    elif source == "blocking":
+        with blocking.Client(store) as client:
+            client.submit("read", files=upload)
+    else:
+        async with Client(store, clock=clock) as client:
+            await client.submit("read", files=upload)
+    store.write_bytes(backup)
+
+    async with Engine([job], store=store, clock=clock) as engine:
+        await engine.drain()
+        [item] = await engine.items(state="cancelled")
+        await clock.advance("25h")
+        await engine.drain()
+        assert (await engine.audit()).faults == []
+        with pytest.raises(StateError, match="Move it"):
+            await engine.retry(item)
+        await engine.move(item, to="read")
+        await engine.drain()
+        assert (await engine.item(item)).data == {"a": "1", "in/b": "2"}
 
 
 async def test_a_failed_item_comes_back_with_its_files(store, files):

@@ -84,7 +84,7 @@ class Homes:
         return home.files
 
     async def receive(
-        self, arrivals: Sequence[tuple[Record, Mapping[str, Source]]], *, host_may_lock: bool = False
+        self, arrivals: Sequence[tuple[Record, Mapping[str, Source]]], *, host_commits: bool = False
     ) -> "Received":
         """Copy the files of new records into the shared home."""
         home, now = await self.require_shared(), self._clock.time()
@@ -94,7 +94,7 @@ class Homes:
         except StoreUnavailableError:
             # The store cannot hear of a new folder while the host's own transaction has SQLite's write lock.
             # The first engine that finds the folder's marker tells it.
-            if not (host_may_lock and await home.run_sync(home.files.sentinel.accept_if_new)):
+            if not (host_commits and await home.run_sync(home.files.sentinel.accept_if_new)):
                 raise
         staging = await home.files.staging(Pending(began=int(now)))
 
@@ -107,7 +107,7 @@ class Homes:
                 raise
             return records
 
-        return Received(await home.run_sync(write), staging, home)
+        return Received(await home.run_sync(write), staging, home, host_commits)
 
     def retire(self) -> None:
         for home in self._homes.values():
@@ -144,13 +144,17 @@ def _first_usable(default: Place | None, known: KnownFolder) -> Place | None:
 class Received:
     """New records whose files are on disk, and which are yet to be added."""
 
-    def __init__(self, records: Sequence[Record], staging: Staging, home: Home) -> None:
+    def __init__(self, records: Sequence[Record], staging: Staging, home: Home, host_commits: bool) -> None:
         self.records = records
         self._staging = staging
         self._home = home
+        self._host_commits = host_commits
 
     async def keep_only(self, stored: Iterable[str]) -> None:
-        """Delete the files of all but these ids. The others had keys that were taken."""
+        """Keep the files of these ids, and delete the others, whose keys were taken."""
         ids = set(stored)
+        kept = [FileSet.of(record).unique for record in self.records if record.id in ids]
+        if kept and not self._host_commits:  # the host may yet roll back
+            await self._home.run_sync(self._staging.confirm, kept)
         if spare := [FileSet.of(record).unique for record in self.records if record.id not in ids]:
             await self._home.run_sync(self._staging.discard, spare)

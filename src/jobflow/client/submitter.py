@@ -80,9 +80,7 @@ class Submitter:
     async def receive(self, record: Record, files: Mapping[str, Source], connection: object) -> Received:
         """Copy a new record's files, if its job takes items."""
         await self.prepare(record.job, [record])
-        receive = partial(
-            self._session.homes.receive, [(record, files)], host_may_lock=connection is not None
-        )
+        receive = partial(self._session.homes.receive, [(record, files)], host_commits=connection is not None)
         return await self._session.do(receive)
 
     async def add(self, job: str, records: Sequence[Record], connection: object = None) -> Sequence[Record]:

@@ -1,7 +1,8 @@
 """Writing files into a spool ahead of the commit that gives them to an item. It all blocks.
 
 Until that commit they are nobody's. The label of their folder says when it can no longer come, so that a
-sweep may delete them: see `Pending`.
+sweep may delete them: see `Pending`. A submit writes a manifest after its commit. That keeps its files from
+a sweep if the store forgets the item, as after a restore.
 """
 
 import errno
@@ -12,9 +13,10 @@ from contextlib import suppress
 from typing import IO, Any, BinaryIO, NamedTuple, cast
 
 from jobflow.files.listing import remove_tree
-from jobflow.files.spool import Spool, Unique, ref_of
+from jobflow.files.spool import Manifest, Move, Spool, Unique, ref_of
 from jobflow.model.fileset import FileRef, FileSet, Role
 from jobflow.model.sources import Source, opened
+from jobflow.protocols.filesystem import Entry
 from jobflow.protocols.store import Record
 from jobflow.runtime.ids import random_hex
 from jobflow.values.errors import ConfigError
@@ -73,7 +75,7 @@ class Staging:
         self._home = home
         self._label = pending.label
         self._folders: list[str] = []
-        self._written: dict[str, list[str]] = {}  # by the item's folder
+        self._written: dict[str, list[Entry]] = {}  # by the item's folder
 
     def new_item(self, item_id: str, sources: Mapping[str, Source]) -> FileSet:
         unique = str(Unique(self._spool.owner, item_id, self._label))
@@ -100,12 +102,18 @@ class Staging:
             raise FileNotFoundError(errno.ENOENT, "The copy was deleted as soon as it was made", name)
         if entry.size != content.count:
             raise OSError(errno.EIO, f"The copy has {entry.size} of {content.count} bytes", name)
-        self._written.setdefault(unique, []).append(name)
+        self._written.setdefault(unique, []).append(entry)
         return ref_of(entry, role)
 
     def sync(self) -> None:
         """Call it before the commit."""
-        self._spool.sync(self._written)
+        self._spool.sync({unique: [e.name for e in entries] for unique, entries in self._written.items()})
+
+    def confirm(self, uniques: Iterable[str]) -> None:
+        """Call it after the commit of new items. It cannot fail, or the caller would submit them again."""
+        for unique in uniques:
+            with suppress(OSError):  # an engine may have filed the item already
+                self._spool.write_manifest(unique, Manifest([Move("", e) for e in self._written[unique]]))
 
     def discard(self, uniques: Iterable[str] | None = None) -> None:
         """Delete all, or some items' folders, if their commit is sure not to come. A sweep finds the rest."""

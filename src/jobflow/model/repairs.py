@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jobflow.model import rules
-from jobflow.model.fileset import TRANSITIONS
+from jobflow.model.fileset import SHARED_HOME, TRANSITIONS
 from jobflow.model.history import CLAIM_ENTRIES, last_entry, read_history, with_entry
 from jobflow.model.item import NOT_DUE, UNFINISHED, claimant
 from jobflow.model.journal import Journal
@@ -79,6 +79,8 @@ def _with_files_back(record: Record, action: str, now: float) -> Record:
 def retried(record: Record, order: Order, routes: Routes, now: float) -> Record:
     """Run the step again now, with a fresh count of attempts unless it was merely waiting."""
     _require(record, "retried", "failed", "cancelled", "held", "waiting")
+    if record.job == SHARED_HOME:
+        raise StateError(f"Item {record.id} cannot be retried: its job is not known. Move it to one.")
     entry = routes.entry(record.job)
     if entry and entry.state in FINAL_STATES:
         raise StateError(f"Item {record.id} cannot be retried: {record.job!r} is {entry.state}.")
