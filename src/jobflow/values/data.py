@@ -23,10 +23,9 @@ NO_TAGS = "{}"
 
 # A password may hold a slash or an @ that nobody escaped, so a port that an @ follows may be one too.
 _PASSWORD_OF_USER = re.compile(r"://[^\s/:]{0,256}:((?:(?!://)\S)+)@")
-_QUOTED = r"""\\?(?:'[^'\n]*'|"[^"\n]*"|\{[^{}\n]*\})"""
-_PASSWORD_PARAMETER = re.compile(
-    rf"""[?&;](?:password|passwd|pwd)=((?:{_QUOTED})*(?:[^\s&;]*[^\s&;'"])?)""", re.IGNORECASE
-)
+_QUOTED = r"""\\?(?:'[^'\n]*'|"[^"\n]*"|\{(?:[^}\n]|\}\})*\}?)"""
+_NAMED = r"[?&;] ?\w{0,32}(?:password|passwd|pwd)="
+_PASSWORD_PARAMETER = re.compile(rf"""{_NAMED}((?:{_QUOTED})*(?:[^\s&;]*[^\s&;'"])?)""", re.IGNORECASE)
 
 # ASCII, so that NUL and the lone surrogates of undecodable file names fit any database.
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=unstructure).encode
