@@ -14,6 +14,8 @@ from pathlib import Path
 import psycopg
 import pytest
 
+from jobflow import blocking
+
 SUBMIT = """
 from jobflow.django import get_client, submit
 from shop.models import Order
@@ -22,6 +24,16 @@ for job in {jobs}:
     item = get_client().wait(submit(job, job), timeout=30)
     order.refresh_from_db()
     print(item.error or order.booked)
+"""
+
+UPLOAD = """
+from django.db import transaction
+from jobflow.django import submit
+submit("book", files={"plain": b"1"})
+for name in ("committed", "rolled back"):
+    with transaction.atomic():
+        submit("book", files={name: b"1"})
+        transaction.set_rollback(name == "rolled back")
 """
 
 
@@ -103,6 +115,20 @@ def test_no_attempt_fails_after_the_database_has_restarted(settings, postgres, p
         assert project.book(*jobs) == ["booked"] * 5
         postgres_server.restart()
         assert project.book(*jobs) == ["booked"] * 5
+
+
+def test_committed_uploads_outlast_a_restore(sqlite, tmp_path):
+    project, store = Project(tmp_path, sqlite), tmp_path / "db.sqlite3"
+    with blocking.Client(store, files=project.folder / "uploads") as client:
+        client.submit("early", files={"early": b"0"})
+    backup = store.read_bytes()
+    project.manage("shell", "-c", UPLOAD)
+    for journal in tmp_path.glob("db.sqlite3-[ws]*"):
+        journal.unlink()
+    store.write_bytes(backup)
+    with blocking.Engine([], store=store) as engine:
+        engine.drain()
+        assert {item.file.name for item in engine.items(state="cancelled")} == {"plain", "committed"}
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="there, a worker can be signalled only through a console")

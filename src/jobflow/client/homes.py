@@ -149,12 +149,17 @@ class Received:
         self._staging = staging
         self._home = home
         self._host_commits = host_commits
+        self._kept: list[str] = []
 
     async def keep_only(self, stored: Iterable[str]) -> None:
         """Keep the files of these ids, and delete the others, whose keys were taken."""
         ids = set(stored)
-        kept = [FileSet.of(record).unique for record in self.records if record.id in ids]
-        if kept and not self._host_commits:  # the host may yet roll back
-            await self._home.run_sync(self._staging.confirm, kept)
+        self._kept = [FileSet.of(record).unique for record in self.records if record.id in ids]
         if spare := [FileSet.of(record).unique for record in self.records if record.id not in ids]:
             await self._home.run_sync(self._staging.discard, spare)
+        if not self._host_commits:  # or it may yet roll back
+            await self._home.run_sync(self.confirm)
+
+    def confirm(self) -> None:
+        """Call it once the records are committed. It blocks."""
+        self._staging.confirm(self._kept)

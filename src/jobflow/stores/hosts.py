@@ -57,6 +57,17 @@ def is_async(connection: object) -> bool:
     return inspect.iscoroutinefunction(commit) or _is(connection, "asyncpg", "Connection")
 
 
+def on_commit(connection: Any, call: Callable[[], None]) -> None:
+    """Call it when the host has committed. Only Django tells of that, and only if it manages the commit."""
+    if _is_django(connection) and (connection.in_atomic_block or connection.get_autocommit()):
+        connection.on_commit(call, robust=True)
+
+
+def _is_django(connection: object) -> bool:
+    is_proxy = _is(connection, "django.utils.connection", "ConnectionProxy")
+    return is_proxy or _is(connection, "django.db.backends.base.base", "BaseDatabaseWrapper")
+
+
 def _is(value: object, module: str, *classes: str) -> bool:
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(value, tuple(getattr(loaded, name) for name in classes))
@@ -68,9 +79,7 @@ def _host_of(connection: Any) -> Host | None:
     if _is(connection, "sqlalchemy.engine", "Connection"):
         driver = connection.connection.driver_connection
         return Host(connection.dialect.name, partial(_sqlalchemy, connection), driver)
-    if _is(connection, "django.db.backends.base.base", "BaseDatabaseWrapper") or _is(
-        connection, "django.utils.connection", "ConnectionProxy"
-    ):
+    if _is_django(connection):
         connection.ensure_connection()
         return Host(connection.vendor, partial(_django, connection), connection.connection)
     if _is(connection, "sqlite3", "Connection"):
