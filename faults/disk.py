@@ -207,10 +207,10 @@ class MountedDisk:
         return self._call("list", entries, folder, changes=False)
 
     def stat(self, path):
-        def entry(path):
+        def look_up(path):
             return (node := self._disk.find(path)) and self.entry(path.rpartition("/")[2], node)
 
-        return self._call("stat", entry, path, changes=False)
+        return self._call("stat", look_up, path, changes=False)
 
     def open(self, path):
         def read(path):

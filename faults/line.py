@@ -31,7 +31,9 @@ from jobflow import (
     StateError,
     StoreUnavailableError,
 )
+from jobflow.files.names import job_folder
 from jobflow.files.spool import MANIFEST, Manifest, Move, Unique
+from jobflow.model.fileset import SHARED_HOME
 from jobflow.pollers import Destination
 from jobflow.values.data import to_json
 
@@ -91,7 +93,7 @@ class Line(World):
     def _leave_a_forgotten_upload(self):
         """As a restore of the store does. It must end in `failed`, with a new record."""
         unique = Unique("f" * 8 + self._store_id, "0" * 29, "s0")
-        self.disk.make_folders(folder := f"/shared/.jobflow/jobflow%2Efiles/{unique}")
+        self.disk.make_folders(folder := f"/shared/.jobflow/{job_folder(SHARED_HOME)}/{unique}")
         file, _ = self.disk.create(f"{folder}/a.json", content := self._new("upload"))
         entry = MountedDisk(self.disk, None, "", self.scenario).entry("a.json", file)
         manifest, _ = self.disk.create(f"{folder}/{MANIFEST}", to_json(Manifest([Move("", entry)])).encode())

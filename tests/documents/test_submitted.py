@@ -101,7 +101,8 @@ async def test_a_missing_file_or_a_taken_key_leaves_no_copies(tmp_path, files):
         with pytest.raises(FileNotFoundError):
             await client.submit("read", files={"a": b"1", "b": tmp_path / "missing"})
         first, second = [await client.submit("read", files={"a": content}, key=1) for content in (b"2", b"3")]
-    assert (second.id, [path.read_bytes() for path in files.rglob("a")]) == (first.id, [b"2"])
+    copies = [content for name, content in filed_in(files).items() if not name.endswith("/.jobflow-manifest")]
+    assert (second.id, copies) == (first.id, [b"2"])
 
 
 async def test_the_files_of_a_transaction_that_rolled_back_are_swept(tmp_path, files, clock):

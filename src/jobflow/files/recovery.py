@@ -92,15 +92,15 @@ async def find_orphans(spool: Spool, context: FileContext, *, take_all: bool) ->
                 logger.info("Dropping the files in %s, whose item was erased", name)
                 await context.run_sync(remove_tree, spool.filesystem, spool.path_of(name))
                 continue
-            if (write := pending.get(name)) and not _has_had(record, unique):
-                if write.maker or not await context.run_sync(spool.manifest, name):
-                    if not write.may_commit(makers.get(write.maker or ""), context.clock.time()):
-                        logger.info("Dropping the files in %s, which were never committed", name)
-                        await context.run_sync(remove_tree, spool.filesystem, spool.path_of(name))
-                    continue
-                # A submit has committed it: either just now, or to a store that was restored since.
-                if await context.store.get([unique.item]):
-                    continue
+            write = None if _has_had(record, unique) else pending.get(name)
+            if write and (write.maker or not await context.run_sync(spool.manifest, name)):
+                if not write.may_commit(makers.get(write.maker or ""), context.clock.time()):
+                    logger.info("Dropping the files in %s, which were never committed", name)
+                    await context.run_sync(remove_tree, spool.filesystem, spool.path_of(name))
+                continue
+            # A submit with a manifest was committed: either just now, or to a store that was restored since.
+            if write and await context.store.get([unique.item]):
+                continue
             if is_adoptable(unique.owner):
                 is_unrecorded = name in ours and record is None and not unique.generation
                 orphans.append(Orphan(name, is_unrecorded, record is not None))
