@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 import smbclient
+from smbprotocol.open import Open
 from support.flows import filed_in, nothing, problems, states
 from support.relay import Relay
 from support.servers import PASSWORD, Port
@@ -98,6 +99,17 @@ def test_a_wrong_password_or_share_is_no_missing_file(smb_server, change, messag
     place = locate(url, storage_options={"password": change.get("password", PASSWORD)})
     with pytest.raises(OSError, match=message):
         place.filesystem.stat(f"{place.path}/a")
+
+
+def test_small_reads_take_few_round_trips_and_a_look_fetches_little(smb_server, monkeypatch):
+    smb_server.put("a", bytes(4 << 20))
+    place, asked, read = locate(smb_server.url, storage_options=smb_server.storage_options), [], Open.read
+    monkeypatch.setattr(Open, "read", lambda file, at, size: asked.append(size >> 10) or read(file, at, size))
+    with place.filesystem.open(f"{place.path}/a") as file:
+        file.read(4)
+        file.seek(1 << 20)
+        assert sum(map(len, iter(lambda: file.read(4096), b""))) == 3 << 20
+    assert asked == [256, 256, 1024, 1024, 768]
 
 
 def test_a_fingerprint_has_the_whole_time_and_a_share_is_one_for_all_accounts(smb_server):

@@ -256,6 +256,23 @@ async def test_a_large_file_is_never_held_in_memory(inbox, other_device, clock):
     assert peak < size / 4
 
 
+async def test_a_small_file_is_checked_hashed_and_copied_without_a_large_buffer(inbox, other_device, clock):
+    """Large buffers that come and go would leave ever more holes in the heap."""
+    job = Job("read", nothing, poller=Folder(inbox, done=other_device, deduplicate=True))
+    engine = Engine([job], store=":memory:", clock=clock)
+    drop(inbox, "first.json", b"[1]")
+    await engine.drain()  # which imports all that is needed
+    drop(inbox, "second.json", b"[2]")
+    tracemalloc.start()
+    try:
+        await engine.drain()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (other_device / "second.json").read_bytes() == b"[2]"
+    assert peak < 1 << 20
+
+
 async def test_looks_that_hang_on_some_files_hold_up_no_other(inbox, disk):
     released, hanging = threading.Event(), set()
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import chain, islice, repeat
 from typing import NamedTuple
 
-from jobflow.files.formats.content import CHUNK, Content, CutShortError, Ending, TooComplexError
+from jobflow.files.formats.content import Content, CutShortError, Ending, TooComplexError
 
 #: A gzip file may unpack to this many bytes, and 100 more for each of its own.
 MAX_UNPACKED = 4 << 30
@@ -53,7 +53,7 @@ def png(content: Content) -> Ending:
 def gzip(content: Content) -> Ending:
     """Only unpacking finds the end of a member. What is unpacked is dropped at once."""
     member, end, room = zlib.decompressobj(wbits=31), 0, MAX_UNPACKED + 100 * content.size
-    for data in content.chunks(CHUNK // 64):  # which unpacks to 17 MB at the most
+    for data in content.chunks(16_384):  # which unpacks to 17 MB at the most
         while data:
             if member.eof:
                 if not b"\x1f\x8b\x08".startswith(data[:3]):

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import BinaryIO
 
-CHUNK = 1 << 20
+from jobflow.files.systems.local import CHUNK
+
 MAX_READS = 1_000_000
-_HEAD, _SHORT_PADDING = 4096, 1024
+_HEAD, _SHORT_PADDING, _MIB = 4096, 1024, 1 << 20
 
 
 class Ending(Enum):
@@ -38,7 +39,7 @@ class Content:
         self.size = len(head) if len(head) < _HEAD else stream.seek(0, io.SEEK_END)
         self.encoding = json.detect_encoding(head)  # by a byte order mark, or by the zeros of UTF-16
         self._head_as_text = head.decode(self.encoding, "ignore").encode()
-        self._reads_left, self._bytes_left = MAX_READS, 4 * self.size + CHUNK
+        self._reads_left, self._bytes_left = MAX_READS, 4 * self.size + _MIB
 
     def starts_like(self, pattern: bytes) -> bool:
         """As bytes, or as Unicode text with no byte order mark."""
@@ -48,7 +49,7 @@ class Content:
     def peek(self, offset: int, count: int) -> bytes:
         """Up to `count` bytes."""
         self._reads_left -= 1
-        if self._reads_left < 0 or self._bytes_left < 0 or count > 8 * CHUNK:
+        if self._reads_left < 0 or self._bytes_left < 0 or count > 8 * _MIB:
             raise TooComplexError("it has too many parts")
         self._stream.seek(min(offset, self.size))
         self._bytes_left -= len(data := self._stream.read(count))
@@ -73,7 +74,7 @@ class Content:
             at = len(data)
             while (at := data.rfind(mark, 0, at + len(mark) - 1)) >= 0:
                 yield start + at
-            end, step = start, CHUNK
+            end, step = start, _MIB
 
     def end_of_last(self, mark: bytes, after: int = 0) -> int:
         for offset in self.backwards(mark, after):

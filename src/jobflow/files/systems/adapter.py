@@ -19,7 +19,6 @@ from typing import Any, BinaryIO, TypeVar
 from fsspec import AbstractFileSystem
 
 from jobflow.files.systems.failures import Guard, changed, not_a_file, os_error, same_version
-from jobflow.files.systems.local import CHUNK
 from jobflow.files.systems.streams import Download, content_hash, reader
 from jobflow.protocols.filesystem import Entry, Kind
 
@@ -30,6 +29,7 @@ _KINDS: dict[str, Kind] = {"file": "file", "directory": "folder", "link": "link"
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "modified", "modificationTime")
 _TAG_KEYS = ("ETag", "etag", "md5Hash")
 _LISTING_TRIES = 3
+_BLOCK = 1 << 20
 _MEANS_MORE_IN_A_URL = re.compile("[;#?%]")
 
 
@@ -102,7 +102,7 @@ class FsspecAdapter:
     def write(self, path: str, content: BinaryIO) -> None:
         file = self._call("open", path, "wb")
         try:
-            while chunk := content.read(CHUNK):
+            while chunk := content.read(_BLOCK):
                 self._run(lambda: file.write(chunk))
         except BaseException:
             # Closing commits what was written so far.

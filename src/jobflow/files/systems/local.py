@@ -30,7 +30,8 @@ from jobflow.files.systems.windows import even_if_read_only
 from jobflow.files.systems.windows_names import from_windows, to_windows
 from jobflow.protocols.filesystem import Entries, Entry, Kind
 
-CHUNK = 1 << 20
+#: Python allocates all that a read asks for, even of a small file. Larger reads fragment a long-lived heap.
+CHUNK = 1 << 16
 
 _KINDS: dict[int, Kind] = {S_IFREG: "file", S_IFDIR: "folder", S_IFLNK: "link"}
 _AT_FDCWD = -100

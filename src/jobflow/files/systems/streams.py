@@ -13,8 +13,8 @@ from jobflow.protocols.filesystem import FileSystem
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-_BUFFER = 1 << 18
-_LARGEST_READ = 1 << 20
+# Each read may be a round trip. The first after a seek is smaller, since it is often a mere look at a header.
+_FIRST_READ, _LARGEST_READ = 1 << 18, 1 << 20
 
 
 class Download(NamedTuple):
@@ -26,8 +26,8 @@ class Download(NamedTuple):
 
 def reader(start: Callable[[int], Download], size: int) -> BinaryIO:
     """A file of `size` bytes. `start(offset)` begins a download, and raises if the file has changed."""
-    if size > _BUFFER:
-        return io.BufferedReader(_Reader(start, size), _BUFFER)
+    if size > _FIRST_READ:
+        return io.BufferedReader(_Reader(start, size), _LARGEST_READ)
     with _Reader(start, size) as small:  # at once, so that no seek costs another download
         return io.BytesIO(small.readall())
 
@@ -40,7 +40,7 @@ class _Reader(io.RawIOBase):
     def __init__(self, start: Callable[[int], Download], size: int) -> None:
         self._start = start
         self._size = size
-        self._position = 0
+        self._position = self._sought = 0
         self._download = start(0)  # started at once, so that errors are raised by `open`
 
     def readable(self) -> bool:
@@ -58,12 +58,12 @@ class _Reader(io.RawIOBase):
             raise OSError(errno.EINVAL, "Cannot seek to before the start of a file")
         if position != self._position:
             self._stop()
-            self._position = position
+            self._position = self._sought = position
         return position
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
         view = memoryview(buffer).cast("B")
-        data = self._read(min(len(view), _LARGEST_READ))
+        data = self._read(min(len(view), _FIRST_READ if self._position == self._sought else _LARGEST_READ))
         view[: len(data)] = data
         return len(data)
 
