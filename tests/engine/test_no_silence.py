@@ -161,7 +161,11 @@ def test_a_code_is_the_same_as_text_and_as_a_number(key, code):
         ("sqlserver://db; Password={a;{b}}c;d};a=1", "sqlserver://db; Password=***;a=1"),
         ("postgresql://db/app?sslpassword=secret", "postgresql://db/app?sslpassword=***"),
         ("No route to 'mysql://db?passwd=secret'", "No route to 'mysql://db?passwd=***'"),
+        ("sftp://me:correct horse@nas/in", "sftp://me:***@nas/in"),
+        ("amqp://me:a://b@broker", "amqp://me:***@broker"),
         ("http://erp:8080/book", "http://erp:8080/book"),
+        ("http://erp:8080 is down, says it@corp.example", "http://erp:8080 is down, says it@corp.example"),
+        ("http://erp: no answer for it@corp.example", "http://erp: no answer for it@corp.example"),
     ],
 )
 async def test_a_password_is_masked_however_it_is_written(url, shown):

@@ -23,6 +23,8 @@ NO_TAGS = "{}"
 
 # A password may hold a slash or an @ that nobody escaped, so a port that an @ follows may be one too.
 _PASSWORD_OF_USER = re.compile(r"://[^\s/:]{0,256}:((?:(?!://)\S)+)@")
+# It may hold spaces too, unless it starts like a port or a path.
+_PASSPHRASE_OF_USER = re.compile(r"://[^\s/:\[]{1,256}:(?!\d+\b|[/\\\s])([^\n@]{1,256})@")
 _QUOTED = r"""\\?(?:'[^'\n]*'|"[^"\n]*"|\{(?:[^}\n]|\}\})*\}?)"""
 _NAMED = r"[?&;] ?\w{0,32}(?:password|passwd|pwd)="
 _PASSWORD_PARAMETER = re.compile(rf"""{_NAMED}((?:{_QUOTED})*(?:[^\s&;]*[^\s&;'"])?)""", re.IGNORECASE)
@@ -152,9 +154,10 @@ def storable(text: str, limit: int | None = None) -> str:
 
 def without_passwords(text: str) -> str:
     """Mask the password in each URL, as drivers and HTTP clients quote them in their errors."""
-    matches = [*_PASSWORD_OF_USER.finditer(text), *_PASSWORD_PARAMETER.finditer(text)]
+    readings = _PASSWORD_OF_USER, _PASSPHRASE_OF_USER, _PASSWORD_PARAMETER
+    matches = [match for reading in readings for match in reading.finditer(text)]
     shown, masked_to = [], 0
-    # Where the two readings overlap, either may be right, so all of both is masked.
+    # Where two readings overlap, either may be right, so all of both is masked.
     for start, end in sorted(match.span(1) for match in matches if match[1]):
         if start > masked_to:
             shown.append(text[masked_to:start])
