@@ -34,6 +34,10 @@ for name in ("committed", "rolled back"):
     with transaction.atomic():
         submit("book", files={name: b"1"})
         transaction.set_rollback(name == "rolled back")
+with transaction.atomic():
+    savepoint = transaction.savepoint()
+    submit("book", files={"undone": b"1"})
+    transaction.savepoint_rollback(savepoint)
 """
 
 

@@ -158,6 +158,26 @@ async def test_files_that_came_after_a_backup_outlast_a_restore(tmp_path, files,
         assert (await engine.item(item)).data == {"a": "1", "in/b": "2"}
 
 
+async def test_the_first_files_ever_submitted_outlast_a_restore(tmp_path, files):
+    store = tmp_path / "db"
+    await Engine([], store=store, files=files).drain()
+    assert not files.exists()
+    backup = store.read_bytes()
+    async with Client(store, files=files) as client:
+        await client.submit("read", files={"a": b"1"})
+    store.write_bytes(backup)
+    async with Engine([], store=store, files=files) as engine:
+        await engine.drain()
+        assert [item.file.read_bytes() for item in await engine.items(state="cancelled")] == [b"1"]
+
+
+async def test_a_drain_files_a_cancelled_upload_in_the_folder_that_the_client_chose(store, files):
+    async with Client(store, files=files) as client:
+        await client.cancel(await client.submit("read", files={"a": b"1"}))
+    await Engine([], store=store).drain()
+    assert filed_in(files)["failed/a"] == b"1"
+
+
 async def test_a_failed_item_comes_back_with_its_files(store, files):
     def once(item):
         if not item.history:

@@ -1,6 +1,6 @@
 """How one client or engine reaches the files of items, wherever they are."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -149,17 +149,19 @@ class Received:
         self._staging = staging
         self._home = home
         self._host_commits = host_commits
-        self._kept: list[str] = []
 
     async def keep_only(self, stored: Iterable[str]) -> None:
         """Keep the files of these ids, and delete the others, whose keys were taken."""
         ids = set(stored)
-        self._kept = [FileSet.of(record).unique for record in self.records if record.id in ids]
         if spare := [FileSet.of(record).unique for record in self.records if record.id not in ids]:
             await self._home.run_sync(self._staging.discard, spare)
         if not self._host_commits:  # or it may yet roll back
-            await self._home.run_sync(self.confirm)
+            await self._confirm(ids)
 
-    def confirm(self) -> None:
-        """Call it once the records are committed. It blocks."""
-        self._staging.confirm(self._kept)
+    async def confirm_stored(self) -> None:
+        """Call it once the host has committed, which it may have done without the records."""
+        await self._confirm(await self._home.store.get([record.id for record in self.records]))
+
+    async def _confirm(self, ids: Container[str]) -> None:
+        uniques = [FileSet.of(record).unique for record in self.records if record.id in ids]
+        await self._home.run_sync(self._staging.confirm, uniques)

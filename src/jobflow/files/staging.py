@@ -7,6 +7,7 @@ a sweep if the store forgets the item, as after a restore.
 
 import errno
 import io
+import logging
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -20,6 +21,8 @@ from jobflow.protocols.filesystem import Entry
 from jobflow.protocols.store import Record
 from jobflow.runtime.ids import random_hex
 from jobflow.values.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 #: The seconds within which a submit must commit, even in a transaction of the host's.
 SUBMIT_WITHIN = 86_400
@@ -112,8 +115,12 @@ class Staging:
     def confirm(self, uniques: Iterable[str]) -> None:
         """Call it after the commit of new items. It cannot fail, or the caller would submit them again."""
         for unique in uniques:
-            with suppress(OSError):  # an engine may have filed the item already
+            try:
                 self._spool.write_manifest(unique, Manifest([Move("", e) for e in self._written[unique]]))
+            except FileNotFoundError:
+                pass  # an engine has filed the item already
+            except OSError as error:
+                logger.warning("A restore of the store would lose the files in %s: %s", unique, error)
 
     def discard(self, uniques: Iterable[str] | None = None) -> None:
         """Delete all, or some items' folders, if their commit is sure not to come. A sweep finds the rest."""

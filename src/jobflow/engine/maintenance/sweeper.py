@@ -25,13 +25,16 @@ class Sweeper(Service):
 
     async def flush(self) -> None:
         runtime, homes = self._runtime, self._runtime.session.homes
-        if not (await FOLDERS.get(runtime.store, SHARED_HOME)).value.id or not await homes.find():
+        if not await homes.find():
             return
         home = await homes.require_shared()
         assert isinstance(home.files, FileStore)
         home.slot = Slot(runtime.clock.now(), runtime.clock.time(), requested=True)
+        known = (await FOLDERS.get(runtime.store, SHARED_HOME)).value
         try:
-            await home.files.sweep()
+            # A restored store may be older than the folder. One that was never used is not to be made.
+            if known.id or await home.run_sync(home.files.sentinel.read):
+                await home.files.sweep()
         except OvertakenError:
             pass
         except (OSError, ConfigError) as error:
