@@ -58,6 +58,14 @@ class Ledger:
             self._scheduler.fail("deleted too soon", f"{content!r} at {path}")
         self.owed[content] -= 1
 
+    def lose_records(self):
+        for content, paths in self.places().items():
+            # Only the record said which of a file's two copies counted, or that its second link did not.
+            self.allows_doubles |= len(paths) > 1
+            # A power cut has undone its deletion, and now nothing says that its time was up.
+            if self.owed.get(content) == 0 and "withdrawn" in paths[0]:
+                self.owed[content] = 1
+
     def check_nothing_is_lost(self):
         places = self.places()
         for content, count in self.owed.items():

@@ -264,7 +264,6 @@ class World:
             for process in list(self.scheduler.processes):
                 self._kill(process)
             self.store_was_lost = True
-            # Only the record said which of a file's two copies counted, or that its second link did not.
-            self.ledger.allows_doubles |= any(len(paths) > 1 for paths in self.ledger.places().values())
+            self.ledger.lose_records()
             self.struck += ["lost store"] * self.scenario.fault_count
             self._new_store()
