@@ -21,12 +21,13 @@ MAX_TAG_LENGTH = 500
 NO_DATA = "null"
 NO_TAGS = "{}"
 
+_USER = r"(?:[^\s/:]{1,256}/(?=[^\s/:]{2}))?[^\s/:]{0,256}:"  # perhaps as DOMAIN/user
 # A password may hold a slash or an @ that nobody escaped, so a port that an @ follows may be one too.
-_PASSWORD_OF_USER = re.compile(r"://[^\s/:]{0,256}:((?:(?!://)\S)+)@")
+_PASSWORD_OF_USER = re.compile(rf"://{_USER}((?:(?!://)\S)+)@")
 # It may hold spaces too, unless it starts like a port or a path.
-_PASSPHRASE_OF_USER = re.compile(r"://[^\s/:\[]{1,256}:(?!\d+\b|[/\\\s])([^\n@]{1,256})@")
+_PASSPHRASE_OF_USER = re.compile(rf"://(?!\[){_USER}(?!\d+\b|[/\\\s])([^\n@]{{1,256}})@")
 _QUOTED = r"""\\?(?:'[^'\n]*'|"[^"\n]*"|\{(?:[^}\n]|\}\})*\}?)"""
-_NAMED = r"[?&;] ?\w{0,32}(?:password|passwd|pwd)="
+_NAMED = r"[?&;] ?[\w.%\[\]-]{0,64}(?:password|passwd|pwd)(?:\]|%5D)?="
 _PASSWORD_PARAMETER = re.compile(rf"""{_NAMED}((?:{_QUOTED})*(?:[^\s&;]*[^\s&;'"])?)""", re.IGNORECASE)
 
 # ASCII, so that NUL and the lone surrogates of undecodable file names fit any database.

@@ -12,6 +12,9 @@ DEFAULT_TIMEOUT = 30
 
 _SERVER_OPTIONS = ("endpoint_url", "base_url", "account_name", "account_host", "host", "port")
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[\w:.%]+)\]|(?P<host>[\w.-]*))(?::(?P<port>[0-9]{1,5})?)?")
+#: These servers may have Windows accounts, which people also write as `DOMAIN/user`.
+_WITH_DOMAINS = ("smb", "sftp", "ssh", "ftp", "ftps")
+_USER_AND_PASSWORD = re.compile(r"[^/@:]{2,}:.*@", re.S)  # one letter would be a Windows drive
 
 
 class Url(NamedTuple):
@@ -28,12 +31,14 @@ def split_url(scheme: str, rest: str, options: Mapping[str, Any]) -> Url:
     login, _, server = authority.rpartition("@")
     username, _, password = login.partition(":")
     match = _HOST_AND_PORT.fullmatch(server)
-    # With a raw slash in the password, its two halves would pass for a host and a path, and be shown.
-    cut_password = "@" in path and (password or (not login and ":" in server and "username" not in options))
-    if not match or cut_password or int(match["port"] or 0) > 65_535:
+    # With a raw slash in the login, its two halves would pass for a host and a path, and be shown.
+    after_domain = scheme in _WITH_DOMAINS and _USER_AND_PASSWORD.match(path)
+    may_be_login = server.endswith(":") or (not login and (":" in server or after_domain))
+    cut_login = "@" in path and (password or (may_be_login and "username" not in options))
+    if not match or cut_login or int(match["port"] or 0) > 65_535:
         raise ConfigError(
             f"The {scheme}:// location cannot be read as {scheme}://user:password@host:port/path. If the "
-            "password has a '/' or the path has an '@', give username and password in storage_options."
+            "login has a '/' or the path has an '@', give username and password in storage_options."
         )
     found = {"username": unquote(username), "password": unquote(password), "port": int(match["port"] or 0)}
     given = {name: value for name, value in options.items() if value is not None}
