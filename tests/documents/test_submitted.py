@@ -158,15 +158,17 @@ async def test_files_that_came_after_a_backup_outlast_a_restore(tmp_path, files,
         assert (await engine.item(item)).data == {"a": "1", "in/b": "2"}
 
 
-async def test_the_first_files_ever_submitted_outlast_a_restore(tmp_path, files):
+async def test_the_first_files_ever_submitted_outlast_a_restore(tmp_path, files, clock):
     store = tmp_path / "db"
-    await Engine([], store=store, files=files).drain()
+    await Engine([], store=store, files=files, clock=clock).drain()
     assert not files.exists()
     backup = store.read_bytes()
-    async with Client(store, files=files) as client:
+    async with Client(store, files=files, clock=clock) as client:
         await client.submit("read", files={"a": b"1"})
     store.write_bytes(backup)
-    async with Engine([], store=store, files=files) as engine:
+    await clock.advance("1d")
+    assert len((await Engine([], store=store, files=files, clock=clock).audit()).stranded) == 1
+    async with Engine([], store=store, files=files, clock=clock) as engine:
         await engine.drain()
         assert [item.file.read_bytes() for item in await engine.items(state="cancelled")] == [b"1"]
 

@@ -68,6 +68,15 @@ class Homes:
             )
         return home
 
+    async def shared_if_used(self) -> Home | None:
+        """Its marker counts too, since a restored store may be older than the folder."""
+        await self.find()
+        if (home := self.shared) is None:
+            return None
+        known = (await FOLDERS.get(self._store, SHARED_HOME)).value
+        assert isinstance(home.files, FileStore)
+        return home if known.id or await home.run_sync(home.files.sentinel.read) else None
+
     def files_in(self, name: str) -> ItemFiles:
         if name == SHARED_HOME and (shared := self.shared):
             return shared.files

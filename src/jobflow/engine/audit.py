@@ -13,7 +13,7 @@ from jobflow.client.session import Session
 from jobflow.config import build_job
 from jobflow.display.blocks import Block, Marked, Table, counted
 from jobflow.display.printable import Printable
-from jobflow.files.census import Census, Discrepancy, Site, site_of
+from jobflow.files.census import Census, Discrepancy, Site, reaching, site_of
 from jobflow.files.homes import shared_places
 from jobflow.files.spool import owner_of
 from jobflow.files.view import view_of
@@ -113,9 +113,11 @@ class Auditor:
         jobs = self._with_stored(in_code)
         stored_as = session.catalog.stored_as
         sites = [site._replace(stored_as=stored_as(job.name)) for job in jobs if (site := site_of(job))]
-        if (await FOLDERS.get(session.store, SHARED_HOME)).value.id and (root := await session.homes.find()):
-            _, done, failed = shared_places(root)
-            sites.append(Site(SHARED_HOME, root, {"done": done, "failed": failed}, None, None))
+        if root := await session.homes.find():
+            with reaching(root):
+                if await session.homes.shared_if_used():
+                    _, done, failed = shared_places(root)
+                    sites.append(Site(SHARED_HOME, root, {"done": done, "failed": failed}, None, None))
 
         in_motion = await self._engines_run()
         counts, lines = await self._look(sites, owner)

@@ -148,7 +148,7 @@ class Census:
     def _list_inbox(
         self, site: Site, view: FolderView, views: Iterable[FolderView], ours: Iterable[Place]
     ) -> None:
-        with _reaching(site.root):
+        with reaching(site.root):
             for entry in view.entries(view.excluded(views, ours)):
                 name = leaf(entry.name)
                 if view.patterns.matches(name) and not view.ignores(name) and not site.is_marker(name):
@@ -160,7 +160,7 @@ class Census:
         def is_spool(folder: str) -> bool:
             return "/" in folder or ("." not in folder and folder not in others)
 
-        with _reaching(root), suppress(FileNotFoundError):
+        with reaching(root), suppress(FileNotFoundError):
             for entry in walk(root.filesystem, join(root.path, OURS), is_spool):
                 parts = entry.name.split("/", 2)
                 if len(parts) < 3:
@@ -181,7 +181,7 @@ class Census:
         def enter(folder: str) -> bool:
             return leaf(folder) != OURS and join(place.real_address, folder) not in apart
 
-        with _reaching(place):
+        with reaching(place):
             try:
                 for entry in walk(place.filesystem, place.path, enter):
                     name = leaf(entry.name)
@@ -314,7 +314,7 @@ def _is_set_up(site: Site, known: KnownFolder | None) -> bool:
     places = places if known_id else ()
     if site.view is None and root.address not in places and root.filesystem.stat(root.path) is None:
         return False
-    with _reaching(root):
+    with reaching(root):
         found = read_text(root.filesystem, join(root.path, MARKER))
     if found is None and root.address in places:
         raise FolderUnavailableError(f"The folder {root.address!r} has no {MARKER}. Is it mounted?")
@@ -326,7 +326,7 @@ def _is_set_up(site: Site, known: KnownFolder | None) -> bool:
 
 
 @contextmanager
-def _reaching(place: Place) -> Iterator[None]:
+def reaching(place: Place) -> Iterator[None]:
     try:
         yield
     except OSError as error:

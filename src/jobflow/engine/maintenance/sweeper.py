@@ -5,8 +5,6 @@ from jobflow.engine.shared.service import Service
 from jobflow.files.intake import OvertakenError
 from jobflow.files.store import SWEEP_INTERVAL, FileStore
 from jobflow.model.context import Slot
-from jobflow.model.fileset import SHARED_HOME
-from jobflow.state.scopes import FOLDERS
 from jobflow.values.data import describe_error
 from jobflow.values.errors import ConfigError
 
@@ -24,16 +22,11 @@ class Sweeper(Service):
         await self._runtime.clock.wait(SWEEP_INTERVAL, pace="routine")
 
     async def flush(self) -> None:
-        runtime, homes = self._runtime, self._runtime.session.homes
-        if not await homes.find():
-            return
-        home = await homes.require_shared()
-        assert isinstance(home.files, FileStore)
-        home.slot = Slot(runtime.clock.now(), runtime.clock.time(), requested=True)
-        known = (await FOLDERS.get(runtime.store, SHARED_HOME)).value
+        runtime = self._runtime
         try:
-            # A restored store may be older than the folder. One that was never used is not to be made.
-            if known.id or await home.run_sync(home.files.sentinel.read):
+            if home := await runtime.session.homes.shared_if_used():
+                assert isinstance(home.files, FileStore)
+                home.slot = Slot(runtime.clock.now(), runtime.clock.time(), requested=True)
                 await home.files.sweep()
         except OvertakenError:
             pass
