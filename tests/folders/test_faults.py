@@ -242,16 +242,20 @@ async def test_a_copy_is_on_disk_before_the_original_is_deleted(
     assert (unsynced, filed_in(other_device)) == ([set()], {"done/sub/a": b"content"})
 
 
+async def peak_memory_of_drain(engine):
+    tracemalloc.start()
+    try:
+        await engine.drain()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 async def test_a_large_file_is_never_held_in_memory(inbox, other_device, clock):
     size = 64 << 20
     os.truncate(drop(inbox, "large"), size)
     job = Job("read", nothing, poller=Folder(inbox, done=other_device, deduplicate=True))
-    tracemalloc.start()
-    try:
-        await Engine([job], store=":memory:", clock=clock).drain()
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
+    peak = await peak_memory_of_drain(Engine([job], store=":memory:", clock=clock))
     assert (other_device / "large").stat().st_size == size
     assert peak < size / 4
 
@@ -263,12 +267,7 @@ async def test_a_small_file_is_checked_hashed_and_copied_without_a_large_buffer(
     drop(inbox, "first.json", b"[1]")
     await engine.drain()  # which imports all that is needed
     drop(inbox, "second.json", b"[2]")
-    tracemalloc.start()
-    try:
-        await engine.drain()
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
+    peak = await peak_memory_of_drain(engine)
     assert (other_device / "second.json").read_bytes() == b"[2]"
     assert peak < 1 << 20
 
