@@ -21,11 +21,12 @@ MAX_TAG_LENGTH = 500
 NO_DATA = "null"
 NO_TAGS = "{}"
 
-_USER = r"(?:[^\s/:]{1,256}/(?=[^\s/:]{2}))?[^\s/:]{0,256}:"  # perhaps as DOMAIN/user
+_DOMAIN = r"(?:smb|ssh|ftps?)://[\w.-]{1,64}//?(?![A-Za-z]:/)(?:\w{1,64} )?"  # as in OFFICE/Mail Room
+_USER = rf"(?:{_DOMAIN}|://(?!\[))[^\s/:]{{0,256}}:"
 # A password may hold a slash or an @ that nobody escaped, so a port that an @ follows may be one too.
-_PASSWORD_OF_USER = re.compile(rf"://{_USER}((?:(?!://)\S)+)@")
+_PASSWORD_OF_USER = re.compile(rf"{_USER}((?:(?!://)\S)+)@")
 # It may hold spaces too, unless it starts like a port or a path.
-_PASSPHRASE_OF_USER = re.compile(rf"://(?!\[){_USER}(?!\d+\b|[/\\\s])([^\n@]{{1,256}})@")
+_PASSPHRASE_OF_USER = re.compile(rf"{_USER}(?!\d+\b|[/\\\s])([^\n@]{{1,256}})@")
 _QUOTED = r"""\\?(?:'[^'\n]*'|"[^"\n]*"|\{(?:[^}\n]|\}\})*\}?)"""
 _NAMED = r"[?&;] ?[\w.%\[\]-]{0,64}(?:password|passwd|pwd)(?:\]|%5D)?="
 _PASSWORD_PARAMETER = re.compile(rf"""{_NAMED}((?:{_QUOTED})*(?:[^\s&;]*[^\s&;'"])?)""", re.IGNORECASE)

@@ -14,7 +14,7 @@ _SERVER_OPTIONS = ("endpoint_url", "base_url", "account_name", "account_host", "
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[\w:.%]+)\]|(?P<host>[\w.-]*))(?::(?P<port>[0-9]{1,5})?)?")
 #: These servers may have Windows accounts, which people also write as `DOMAIN/user`.
 _WITH_DOMAINS = ("smb", "sftp", "ssh", "ftp", "ftps")
-_USER_AND_PASSWORD = re.compile(r"[^/@:]{2,}:.*@", re.S)  # one letter would be a Windows drive
+_USER_AND_PASSWORD = re.compile(r"/?(?![A-Za-z]:/)[^/:]+:.*@", re.S)  # `C:/` would be a Windows drive
 
 
 class Url(NamedTuple):
@@ -31,18 +31,26 @@ def split_url(scheme: str, rest: str, options: Mapping[str, Any]) -> Url:
     login, _, server = authority.rpartition("@")
     username, _, password = login.partition(":")
     match = _HOST_AND_PORT.fullmatch(server)
-    # With a raw slash in the login, its two halves would pass for a host and a path, and be shown.
-    after_domain = scheme in _WITH_DOMAINS and _USER_AND_PASSWORD.match(path)
-    may_be_login = server.endswith(":") or (not login and (":" in server or after_domain))
-    cut_login = "@" in path and (password or (may_be_login and "username" not in options))
+    cut_login = "@" in path and _may_be_cut_login(scheme, login, server, path, options)
     if not match or cut_login or int(match["port"] or 0) > 65_535:
         raise ConfigError(
             f"The {scheme}:// location cannot be read as {scheme}://user:password@host:port/path. If the "
-            "login has a '/' or the path has an '@', give username and password in storage_options."
+            "login has a '/' or the path has an '@', give username and password in storage_options, and "
+            "take them out of the URL."
         )
     found = {"username": unquote(username), "password": unquote(password), "port": int(match["port"] or 0)}
     given = {name: value for name, value in options.items() if value is not None}
     return Url(match["v6"] or match["host"], f"/{path}", {k: v for k, v in found.items() if v} | given)
+
+
+def _may_be_cut_login(scheme: str, login: str, server: str, path: str, options: Mapping[str, Any]) -> bool:
+    """With a raw slash in a login, its two halves would pass for a host and a path, and be shown."""
+    if login.partition(":")[2]:  # me:pa@ss/word@host
+        return True
+    if not login and scheme in _WITH_DOMAINS and _USER_AND_PASSWORD.match(path):  # OFFICE/me:password@host
+        return True
+    # me@corp.example:/word@host, or me:12/word@host
+    return "username" not in options and (server.endswith(":") if login else ":" in server)
 
 
 def server_origin(scheme: str, host: str, options: Mapping[str, Any], usual_port: int) -> str:
