@@ -40,6 +40,16 @@ with transaction.atomic():
     transaction.savepoint_rollback(savepoint)
 """
 
+OUTAGE_AFTER_COMMIT = """
+from django.db import connection, transaction
+from jobflow.django import get_client, submit
+with transaction.atomic():
+    transaction.on_commit(lambda: connection.cursor().execute("ALTER TABLE jobflow_records RENAME TO away"))
+    submit("book", files={"a": b"1"})
+    transaction.on_commit(lambda: connection.cursor().execute("ALTER TABLE away RENAME TO jobflow_records"))
+print("submitted", get_client().count())
+"""
+
 
 class Project:
     def __init__(self, folder, database):
@@ -133,6 +143,12 @@ def test_committed_uploads_outlast_a_restore(sqlite, tmp_path):
     with blocking.Engine([], store=store) as engine:
         engine.drain()
         assert {item.file.name for item in engine.items(state="cancelled")} == {"plain", "committed"}
+
+
+def test_an_outage_just_after_the_commit_fails_neither_the_upload_nor_later_hooks(sqlite, tmp_path):
+    project = Project(tmp_path, sqlite)
+    project.manage("migrate")
+    assert "submitted 1" in project.manage("shell", "-c", OUTAGE_AFTER_COMMIT)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="there, a worker can be signalled only through a console")

@@ -121,7 +121,8 @@ class Client:
         received = self._loop.run(partial(submitter.receive, record, named, connection))
         [item] = self._add(record.job, received.records, connection)
         self._loop.run(partial(received.keep_only, [item.id]))
-        hosts.on_commit(connection, partial(self._loop.run, received.confirm_stored))
+        # Not a partial, since Django needs the name of a hook to log its failure.
+        hosts.on_commit(connection, lambda: self._loop.run(received.confirm_stored))
         return item
 
     @_blocking_form_of(AsyncClient.submit_many)
