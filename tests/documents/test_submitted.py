@@ -180,6 +180,28 @@ async def test_a_drain_files_a_cancelled_upload_in_the_folder_that_the_client_ch
     assert filed_in(files)["failed/a"] == b"1"
 
 
+async def test_an_unreadable_folder_for_uploads_holds_up_no_other_files(store, files, inbox, clock):
+    job = Job("read", nothing, poller=Folder(inbox, ready=Immediately()))
+    drop(inbox, "a")
+    await Engine([job], store=store, clock=clock, run=[]).drain()
+    async with Client(store, files=files, clock=clock) as client:
+        await client.submit("other", files={"b": b"1"})
+        [item] = await client.items(job="read")
+    files.rename(files.with_name("away"))
+    files.symlink_to(files)
+    async with Client(store, clock=clock) as client:
+        await client.cancel(item)
+    async with Engine([job], store=store, clock=clock) as engine:
+        await clock.advance("1m")
+        assert filed_in(inbox)["failed/a"] == b"content"
+        assert any(repr(files.name)[1:] in problem.message for problem in (await engine.status()).problems)
+        with pytest.raises(FolderUnavailableError, match="cannot be read"):
+            await engine.audit()
+        assert len(await engine.items()) == 2
+        await engine.erase(item)
+    assert "failed/a" not in filed_in(inbox)
+
+
 async def test_a_failed_item_comes_back_with_its_files(store, files):
     def once(item):
         if not item.history:

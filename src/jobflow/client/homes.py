@@ -22,7 +22,8 @@ from jobflow.protocols.clock import Clock
 from jobflow.protocols.store import Record, Store
 from jobflow.runtime.threads import Threads
 from jobflow.state.scopes import FOLDERS, KnownFolder
-from jobflow.values.errors import ConfigError, StoreUnavailableError
+from jobflow.values.data import describe_error
+from jobflow.values.errors import ConfigError, FolderUnavailableError, StoreUnavailableError
 
 
 class Homes:
@@ -59,6 +60,11 @@ class Homes:
                 self.place, self._is_settled = found, True
         return self.place
 
+    async def find_if_readable(self) -> None:
+        """For work on the files of every home, which an outage of this one must not hold up."""
+        with suppress(FolderUnavailableError):
+            await self.find()
+
     async def require_shared(self) -> Home:
         await self.find()
         if (home := self.shared) is None:
@@ -69,7 +75,7 @@ class Homes:
         return home
 
     async def shared_if_used(self) -> Home | None:
-        """Its marker counts too, since a restored store may be older than the folder."""
+        """The shared home, if the store knows it or it has a marker, which outlasts a restore."""
         await self.find()
         if (home := self.shared) is None:
             return None
@@ -137,9 +143,13 @@ def _first_usable(default: Place | None, known: KnownFolder) -> Place | None:
     """A path that exists here and was not replaced by another folder, or else a URL."""
 
     def is_usable(place: Place) -> bool:
-        if place.filesystem.stat(place.path) is None:
-            return False
-        return known.id is None or MountSentinel(place).read() in (None, "", known.id)
+        try:
+            if place.filesystem.stat(place.path) is None:
+                return False
+            return known.id is None or MountSentinel(place).read() in (None, "", known.id)
+        except OSError as error:
+            message = f"The folder {place.address!r} cannot be read. {describe_error(error)}"
+            raise FolderUnavailableError(message) from error
 
     places = [default] if default else []
     for address in known.addresses:
