@@ -168,6 +168,8 @@ def test_a_code_is_the_same_as_text_and_as_a_number(key, code):
         ("smb://CORP/Mail Room:secret@nas/scans", "smb://CORP/Mail Room:***@nas/scans"),
         ("s3://bucket/10:30/scan@2x.pdf", "s3://bucket/10:30/scan@2x.pdf"),
         ("http://erp/orders:search refuses it@corp", "http://erp/orders:search refuses it@corp"),
+        ("sftp://[me]:secret@nas/in", "sftp://[me]:***@nas/in"),
+        ("redis://[::1]:6379/a@b", "redis://[::1]:6379/a@b"),
         ("redis://:correct horse@cache", "redis://:***@cache"),
         ("http://erp/login?user[password]=secret&a=1", "http://erp/login?user[password]=***&a=1"),
         ("http://erp/login?user%5Bpassword%5D=secret", "http://erp/login?user%5Bpassword%5D=***"),

@@ -22,7 +22,7 @@ NO_DATA = "null"
 NO_TAGS = "{}"
 
 _DOMAIN = r"(?:smb|ssh|ftps?)://[\w.-]{1,64}//?(?![A-Za-z]:/)(?:\w{1,64} )?"  # as in OFFICE/Mail Room
-_USER = rf"(?:{_DOMAIN}|://(?!\[))[^\s/:]{{0,256}}:"
+_USER = rf"(?:{_DOMAIN}|://(?!\[[\da-fA-F]*:))[^\s/:]{{0,256}}:"
 # A password may hold a slash or an @ that nobody escaped, so a port that an @ follows may be one too.
 _PASSWORD_OF_USER = re.compile(rf"{_USER}((?:(?!://)\S)+)@")
 # It may hold spaces too, unless it starts like a port or a path.
