@@ -194,12 +194,17 @@ async def test_an_unreadable_folder_for_uploads_holds_up_no_other_files(store, f
     async with Engine([job], store=store, clock=clock) as engine:
         await clock.advance("1m")
         assert filed_in(inbox)["failed/a"] == b"content"
-        assert any(repr(files.name)[1:] in problem.message for problem in (await engine.status()).problems)
-        with pytest.raises(FolderUnavailableError, match="cannot be read"):
+        assert any(str(files) in problem.message for problem in (await engine.status()).problems)
+        with pytest.raises(FolderUnavailableError, match="cannot be audited"):
             await engine.audit()
-        assert len(await engine.items()) == 2
         await engine.erase(item)
-    assert "failed/a" not in filed_in(inbox)
+        assert "failed/a" not in filed_in(inbox)
+        [upload] = await engine.items(job="other")
+        with pytest.raises(OSError, match="symbolic links"):
+            upload.file.read_bytes()
+        files.unlink()
+        files.with_name("away").rename(files)
+        assert upload.file.read_bytes() == b"1"
 
 
 async def test_a_failed_item_comes_back_with_its_files(store, files):

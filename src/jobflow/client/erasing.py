@@ -13,7 +13,7 @@ from jobflow.client.session import Session
 from jobflow.display.blocks import Block, counted
 from jobflow.display.printable import Printable
 from jobflow.model import repairs
-from jobflow.model.fileset import SHARED_HOME, FileSet, FileState, home_of
+from jobflow.model.fileset import FileSet, FileState, home_of
 from jobflow.model.filestore import Lifetimes
 from jobflow.model.item import Item
 from jobflow.protocols.store import Record, Where
@@ -104,10 +104,9 @@ async def carry_out(session: Session, item_id: str, trace: Trace) -> list[str]:
 
 async def _delete_files(session: Session, records: Sequence[Record]) -> bool:
     """Take one step towards deleting each record's files. Returns whether any got further."""
+    await session.homes.find()
     has_moved = False
     for home in dict.fromkeys(map(home_of, records)):
-        if home == SHARED_HOME:
-            await session.homes.find()
         batch = [record for record in records if home_of(record) == home]
         results = await session.files_in(home).finalize(batch, lambda _: Lifetimes(None, None))
         stored = await session.store.get([record.id for record in batch])

@@ -22,8 +22,7 @@ from jobflow.protocols.clock import Clock
 from jobflow.protocols.store import Record, Store
 from jobflow.runtime.threads import Threads
 from jobflow.state.scopes import FOLDERS, KnownFolder
-from jobflow.values.data import describe_error
-from jobflow.values.errors import ConfigError, FolderUnavailableError, StoreUnavailableError
+from jobflow.values.errors import ConfigError, StoreUnavailableError
 
 
 class Homes:
@@ -53,17 +52,12 @@ class Homes:
     async def find(self) -> Place | None:
         """The shared home's place. If none was given and the default is unused, one that the store knows."""
         if not self._is_settled and (known := (await FOLDERS.get(self._store, SHARED_HOME)).value).addresses:
-            found = await self._threads.run(_first_usable, self.place, known)
+            found, is_usable = await self._threads.run(_best_place, self.place, known)
             if found is not None and not self._is_settled:
                 if found is not self.place and (unused := self._homes.pop(SHARED_HOME, None)):
                     unused.retire()
-                self.place, self._is_settled = found, True
+                self.place, self._is_settled = found, is_usable
         return self.place
-
-    async def find_if_readable(self) -> None:
-        """For work on the files of every home, which an outage of this one must not hold up."""
-        with suppress(FolderUnavailableError):
-            await self.find()
 
     async def require_shared(self) -> Home:
         await self.find()
@@ -139,25 +133,30 @@ def _places(addresses: Iterable[str]) -> list[Place]:
     return [root, *shared]
 
 
-def _first_usable(default: Place | None, known: KnownFolder) -> Place | None:
-    """A path that exists here and was not replaced by another folder, or else a URL."""
+def _best_place(current: Place | None, known: KnownFolder) -> tuple[Place | None, bool]:
+    """A path that exists here and was not replaced by another folder, or else a URL.
+
+    Failing both, a path that cannot be read, so that errors name it. The flag is false for that one.
+    """
+    unreadable: list[Place] = []
 
     def is_usable(place: Place) -> bool:
         try:
             if place.filesystem.stat(place.path) is None:
                 return False
             return known.id is None or MountSentinel(place).read() in (None, "", known.id)
-        except OSError as error:
-            message = f"The folder {place.address!r} cannot be read. {describe_error(error)}"
-            raise FolderUnavailableError(message) from error
+        except OSError:
+            unreadable.append(place)
+            return False
 
-    places = [default] if default else []
+    places = [current] if current else []
     for address in known.addresses:
         with suppress(ConfigError):  # as for want of an extra
             places.append(locate(address))
     urls = [place for place in places if "://" in place.address]
     present = (place for place in places if place not in urls and is_usable(place))
-    return next(chain(present, urls), None)
+    usable = next(chain(present, urls), None)
+    return usable or next(iter(unreadable), None), usable is not None
 
 
 class Received:

@@ -139,7 +139,7 @@ class Session:
         """With all that reading their parts and files needs to know."""
         families = await families_of(self.store, records)
         if families or any(record.files for record in records):
-            await self.homes.find_if_readable()
+            await self.homes.find()
         progress: dict[str, Progress] = {}
         if stations := {record.station or "" for record in records if record.state == "running"}:
             reports = {note.name: note.value for note in await REPORTS.read(self.store, stations)}

@@ -107,7 +107,7 @@ class Finalizer(Service):
     async def catch_up(self) -> bool:
         """Queue the work that nobody is doing. Returns whether another engine is busy with some."""
         runtime, elsewhere = self._runtime, False
-        await runtime.session.homes.find_if_readable()  # a client may have chosen the shared one
+        await runtime.session.homes.find()  # a client may have chosen the folder for submitted files
         now, monotonic = runtime.clock.time() + ROUNDING, runtime.clock.monotonic()
         homes = {context.job.name for context in self._loader.files_contexts()}
         homes = {home for home in homes if home in self._mounts.served or home not in runtime.jobs}

@@ -53,7 +53,7 @@ class Stocktaking(Service):
         store = self._runtime.store
         if not any(note.value.id for note in await FOLDERS.read(store)):
             return
-        await self._runtime.session.homes.find_if_readable()
+        await self._runtime.session.homes.find()
         async for page in pages(
             store, Where(states=[*UNFINISHED, "failed"], file_states=[*SPOOLED, FileState.FILED])
         ):
