@@ -73,9 +73,9 @@ def core(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Every test, with every extra, but only some on trio. The `s3` extra holds dateutil at 2.9."""
+    """Every test of jobflow, but only some on trio. With every extra, and `s3` holds dateutil at 2.9."""
     install(session, "test")
-    session.run("pytest", *PARALLEL, "-k", f"not trio or {ON_TRIO}", *session.posargs)
+    session.run("pytest", *PARALLEL, "-m", "not sabotage", "-k", f"not trio or {ON_TRIO}", *session.posargs)
 
 
 @nox.session(python=PYTHONS, default=False)
@@ -122,3 +122,10 @@ def soak(session: nox.Session) -> None:
     install(session, "test-core", ["postgres", "watch"])
     for store in ("sqlite", "postgres"):
         session.run("python", "-m", "soak", "--store", store, *session.posargs)
+
+
+@nox.session(default=False)
+def sabotage(session: nox.Session) -> None:
+    """Break jobflow's rules on purpose, and require the fault simulator and the soak to notice."""
+    install(session, "test")
+    session.run("pytest", *PARALLEL, "-m", "sabotage", *session.posargs)

@@ -26,6 +26,7 @@ def test_no_fault_loses_hides_doubles_or_strands_a_file(first):
     assert set(FAULTS) <= reached.keys()
 
 
+@pytest.mark.sabotage
 @pytest.mark.parametrize("rule", BREACHES)
 def test_breaking_a_rule_is_caught(rule):
     broken, kept = (partial(aim_at, rule, broken=each) for each in (True, False))

@@ -44,6 +44,7 @@ def test_without_the_right_to_mount_the_disk_is_filled_by_a_limit():
     assert "RLIMIT_FSIZE" in result.stdout
 
 
+@pytest.mark.sabotage
 @pytest.mark.parametrize(
     ("breach", "faults", "finding"),
     [
@@ -58,6 +59,7 @@ def test_the_soak_fails_when_a_rule_is_broken(breach, faults, finding):
     assert_fails_with(soak(SABOTAGE, breach, faults=faults, patience=0.5), finding)
 
 
+@pytest.mark.sabotage
 def test_the_soak_fails_when_order_is_ignored_and_deliveries_repeat():
     result = soak(SABOTAGE, "order_is_ignored_and_deliveries_repeat", faults=4)
     assert_fails_with(result, "out of order: ", "delivered twice: ")
