@@ -89,7 +89,7 @@ def everywhere(session: nox.Session) -> None:
 def kills(session: nox.Session) -> None:
     """The kill and pause tests at every step, where `tests` tries a sample."""
     install(session, "test")
-    parts = ("tests/kills", "tests/remote/test_kills.py")
+    parts = ("tests/kills", "tests/remote/test_kills.py", "tests/upgrade")
     session.run(
         "pytest", *PARALLEL, "--timeout=0", *parts, *session.posargs, env={"JOBFLOW_TEST_THOROUGH": "1"}
     )
