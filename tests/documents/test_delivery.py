@@ -144,6 +144,27 @@ async def test_drafts_go_after_their_record_but_another_stores_stay(out, tmp_pat
     assert files_in(out) == {"a": b"waiting", "b": b"later"}
 
 
+async def test_if_the_receiver_removes_the_drafts_only_an_operators_retry_delivers_anew(out, clock):
+    to_remove = [out / ".jobflow-delivery"]
+
+    class Swept(LocalFileSystem):
+        def publish(self, source, target):
+            if to_remove:
+                shutil.rmtree(to_remove.pop())
+            super().publish(source, target)
+
+    job = Job("deliver", Deliver(str(out), filesystem=Swept()), retry=RetryPolicy(retries=2))
+    async with Engine([job], store=":memory:", clock=clock) as engine:
+        item = await engine.submit(job, files={"a.pdf": b"scan"})
+        await engine.drain(retries=True)
+        item = await engine.item(item)
+        assert (item.state, files_in(out)) == ("failed", {})
+        assert "may not have been delivered" in item.error
+        await engine.retry(item)
+        await engine.drain()
+        assert (await states(engine), files_in(out)) == (["done"], {"a.pdf": b"scan"})
+
+
 async def test_files_that_the_template_gives_one_name_are_numbered(deliver, out):
     await deliver(Deliver(out, name="scan{suffix}"), files={"a.pdf": b"1", "b.pdf": b"2"})
     assert files_in(out) == {"scan.pdf": b"1", "scan (2).pdf": b"2"}

@@ -1,5 +1,6 @@
 """Files that come with `submit` or `Found`."""
 
+import errno
 import io
 import sqlite3
 from contextlib import closing
@@ -21,6 +22,7 @@ from jobflow import (
     StateError,
     blocking,
 )
+from jobflow.files.systems import LocalFileSystem
 from jobflow.pollers import Folder, Immediately
 from jobflow.stores import SQLiteStore
 
@@ -171,6 +173,23 @@ async def test_the_first_files_ever_submitted_outlast_a_restore(tmp_path, files,
     async with Engine([], store=store, files=files, clock=clock) as engine:
         await engine.drain()
         assert [item.file.read_bytes() for item in await engine.items(state="cancelled")] == [b"1"]
+
+
+async def test_a_disk_that_fills_after_the_commit_fails_no_submit(store, files, monkeypatch, caplog):
+    write = LocalFileSystem.write
+
+    def write_all_but_manifests(self, path, content):
+        if path.endswith("-manifest"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(self, path, content)
+
+    async with Engine([Job("read", read)], store=store, files=files) as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr(LocalFileSystem, "write", write_all_but_manifests)
+            item = await engine.submit("read", files={"a": b"1"})
+        await engine.drain()
+        assert ((await engine.item(item)).data, filed_in(files)) == ({"a": "1"}, {"done/a": b"1"})
+    assert "A restore of the store would lose the files" in caplog.text
 
 
 async def test_a_drain_files_a_cancelled_upload_in_the_folder_that_the_client_chose(store, files):
