@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import count
+from traceback import format_exception
 from typing import Any, Protocol
 
 from jobflow.values.errors import ConfigError, StoreUnavailableError, missing_extra
@@ -24,7 +25,7 @@ from jobflow.model import events
 from jobflow.model.item import Item
 from jobflow.model.outcomes import Pause, Snooze
 from jobflow.values import checks
-from jobflow.values.data import describe_error
+from jobflow.values.data import describe_error, without_passwords
 
 __all__ = ["instrument"]
 
@@ -97,7 +98,7 @@ class _Spans:
                 raise
             except BaseException as error:
                 if not item.should_stop:
-                    span.record_exception(error)
+                    span.record_exception(error, _masked(error))
                     span.set_attribute("error.type", type(error).__name__)
                     span.set_status(trace.StatusCode.ERROR, describe_error(error))
                 raise
@@ -105,6 +106,12 @@ class _Spans:
                 if item.should_stop:
                     span.set_attribute("error.type", "stopped")
                     span.set_status(trace.StatusCode.ERROR, "It timed out or was told to stop.")
+
+
+def _masked(error: BaseException) -> dict[str, str]:
+    """These replace the attributes of an exception's event that may quote a password."""
+    texts = {"exception.message": str(error), "exception.stacktrace": "".join(format_exception(error))}
+    return {name: without_passwords(text) for name, text in texts.items()}
 
 
 def _backlog(overview: Overview, job: str) -> float:

@@ -174,6 +174,12 @@ def test_a_code_is_the_same_as_text_and_as_a_number(key, code):
         ("http://erp/login?user[password]=secret&a=1", "http://erp/login?user[password]=***&a=1"),
         ("http://erp/login?user%5Bpassword%5D=secret", "http://erp/login?user%5Bpassword%5D=***"),
         ("http://erp/?db.password=secret&db-pwd=secret", "http://erp/?db.password=***&db-pwd=***"),
+        (
+            "http://erp/?password[0]=a&password_again=b&c=1",
+            "http://erp/?password[0]=***&password_again=***&c=1",
+        ),
+        ("host=db password=secret user=me", "host=db password=*** user=me"),
+        ("Password='a b';Server=db", "Password=***;Server=db"),
         ("sftp://nas/C:/in/scan@2x.pdf", "sftp://nas/C:/in/scan@2x.pdf"),
         ("http://erp:8080/book", "http://erp:8080/book"),
         ("http://erp:8080 is down, says it@corp.example", "http://erp:8080 is down, says it@corp.example"),

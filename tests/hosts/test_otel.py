@@ -72,6 +72,19 @@ async def test_each_attempt_has_a_span_that_is_linked_to_the_submitter(telemetry
     assert second.status.is_ok
 
 
+async def test_a_span_holds_no_password_that_an_error_quotes(telemetry):
+    def connect(item):
+        raise OSError(f"Cannot reach {item.data}") from ValueError(item.data)
+
+    async with telemetry.watch(Engine([Job("connect", connect)], store=":memory:")) as engine:
+        await engine.submit("connect", "postgresql://me:hunter2@db/x")
+        await engine.drain()
+    [span] = telemetry.spans("process connect")
+    assert span.events[0].attributes["exception.message"] == "Cannot reach postgresql://me:***@db/x"
+    assert "in connect" in span.events[0].attributes["exception.stacktrace"]
+    assert "hunter2" not in span.to_json()
+
+
 async def test_a_timeout_is_an_error_and_a_snooze_is_not(telemetry, clock):
     def later():
         raise Snooze("1h")

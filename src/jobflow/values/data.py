@@ -28,7 +28,7 @@ _PASSWORD_OF_USER = re.compile(rf"{_USER}((?:(?!://)\S)+)@")
 # It may hold spaces too, unless it starts like a port or a path.
 _PASSPHRASE_OF_USER = re.compile(rf"{_USER}(?!\d+\b|[/\\\s])([^\n@]{{1,256}})@")
 _QUOTED = r"""\\?(?:'[^'\n]*'|"[^"\n]*"|\{(?:[^}\n]|\}\})*\}?)"""
-_NAMED = r"[?&;] ?[\w.%\[\]-]{0,64}(?:password|passwd|pwd)(?:\]|%5D)?="
+_NAMED = r"(?:password|passwd|pwd)[\w.%\[\]-]{0,64}="
 _PASSWORD_PARAMETER = re.compile(rf"""{_NAMED}((?:{_QUOTED})*(?:[^\s&;]*[^\s&;'"])?)""", re.IGNORECASE)
 
 # ASCII, so that NUL and the lone surrogates of undecodable file names fit any database.
@@ -155,7 +155,7 @@ def storable(text: str, limit: int | None = None) -> str:
 
 
 def without_passwords(text: str) -> str:
-    """Mask the password in each URL, as drivers and HTTP clients quote them in their errors."""
+    """Mask the password in each URL or connection string, as drivers and clients quote them in errors."""
     readings = _PASSWORD_OF_USER, _PASSPHRASE_OF_USER, _PASSWORD_PARAMETER
     matches = [match for reading in readings for match in reading.finditer(text)]
     shown, masked_to = [], 0
