@@ -160,6 +160,25 @@ async def test_files_that_came_after_a_backup_outlast_a_restore(tmp_path, files,
         assert (await engine.item(item)).data == {"a": "1", "in/b": "2"}
 
 
+async def test_files_that_the_hosts_own_connection_committed_outlast_a_restore(tmp_path, files, clock):
+    store, jobs = tmp_path / "db", [Job.manual("check")]
+    await Engine(jobs, store=store, files=files, clock=clock).drain()
+    backup = store.read_bytes()
+    async with Engine(jobs, store=store, files=files, clock=clock) as engine:
+        with closing(sqlite3.connect(store)) as connection:
+            for name, end in {"kept": connection.commit, "dropped": connection.rollback}.items():
+                await engine.submit("check", files={name: b"1"}, connection=connection)
+                end()
+        await clock.advance("11m")
+    store.write_bytes(backup)
+    await clock.advance("25h")
+    async with Engine(jobs, store=store, files=files, clock=clock) as engine:
+        await engine.drain()
+        assert [item.file.name for item in await engine.items(state="cancelled")] == ["kept"]
+        await engine.drain()
+    assert set(filed_in(files)) == {"failed/kept", "failed/kept.reason.txt"}
+
+
 async def test_the_first_files_ever_submitted_outlast_a_restore(tmp_path, files, clock):
     store = tmp_path / "db"
     await Engine([], store=store, files=files, clock=clock).drain()

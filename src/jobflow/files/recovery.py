@@ -25,7 +25,7 @@ from jobflow.files.spool import (
     is_same_store,
     ref_of,
 )
-from jobflow.files.staging import Pending
+from jobflow.files.staging import Pending, confirm_late
 from jobflow.files.transfer import spare_name
 from jobflow.model.fileset import OUTPUT, SPOOLED, FileRef, FileSet
 from jobflow.model.filestore import FileContext
@@ -73,6 +73,7 @@ async def find_orphans(spool: Spool, context: FileContext, *, take_all: bool) ->
         for batch in batches:
             await _unpack(spool, context, batch)
         names = await context.run_sync(spool.uniques)
+    spool.confirmed.intersection_update(names)
     for start in range(0, len(names), _PAGE):
         page = {name: Unique.parse(name) for name in names[start : start + _PAGE]}
         ours = {
@@ -84,7 +85,9 @@ async def find_orphans(spool: Spool, context: FileContext, *, take_all: bool) ->
         records = await context.store.get(list(ours.values()))
         for name, unique in page.items():
             record = records.get(ours.get(name, ""))
-            if accounts_for(record, name):
+            if record and accounts_for(record, name):
+                if name in pending and not pending[name].maker and name not in spool.confirmed:
+                    await context.run_sync(confirm_late, spool, FileSet.of(record))
                 continue
             if name in ours and (
                 record.waits_for == "erasure" if record else await _is_erased(context, unique)

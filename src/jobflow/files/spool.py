@@ -132,6 +132,8 @@ class Spool:
         self.owner = ""  # known once the store is open
         #: Whether files may lie here without a record, so that it must be swept before the next take.
         self.needs_recovery = True
+        #: The folders of submits in which a sweep has found the manifest, so that later ones need not look.
+        self.confirmed: set[str] = set()
         self._new_id = new_ids()
 
     def path_of(self, unique: str, name: str = "") -> str:

@@ -1,8 +1,8 @@
 """Writing files into a spool ahead of the commit that gives them to an item. It all blocks.
 
 Until that commit they are nobody's. The label of their folder says when it can no longer come, so that a
-sweep may delete them: see `Pending`. A submit writes a manifest after its commit. That keeps its files from
-a sweep if the store forgets the item, as after a restore.
+sweep may delete them: see `Pending`. A submit writes a manifest after its commit, or else the first sweep
+that sees its record does. That keeps its files if the store forgets the item, as after a restore.
 """
 
 import errno
@@ -115,15 +115,30 @@ class Staging:
     def confirm(self, uniques: Iterable[str]) -> None:
         """Call it after the commit of new items. It cannot fail, or the caller would submit them again."""
         for unique in uniques:
-            try:
-                self._spool.write_manifest(unique, Manifest([Move("", e) for e in self._written[unique]]))
-            except FileNotFoundError:
-                pass  # an engine has filed the item already
-            except OSError as error:
-                logger.warning("A restore of the store would lose the files in %s: %s", unique, error)
+            _confirm(self._spool, unique, self._written[unique])
 
     def discard(self, uniques: Iterable[str] | None = None) -> None:
         """Delete all, or some items' folders, if their commit is sure not to come. A sweep finds the rest."""
         for folder in self._folders if uniques is None else map(self._spool.path_of, uniques):
             with suppress(OSError):
                 remove_tree(self._spool.filesystem, folder)
+
+
+def confirm_late(spool: Spool, files: FileSet) -> None:
+    """For a submit that did not see its own commit: the host made it, or the process died first."""
+    if spool.manifest(files.unique):
+        spool.confirmed.add(files.unique)
+        return
+    entries = [entry for ref in files.inputs if (entry := spool.stat(files.unique, ref.name))]
+    if len(entries) == len(files.inputs):  # or the item is being filed
+        logger.info("Confirming the files in %s, which were committed", files.unique)
+        _confirm(spool, files.unique, entries)
+
+
+def _confirm(spool: Spool, unique: str, entries: Iterable[Entry]) -> None:
+    try:
+        spool.write_manifest(unique, Manifest([Move("", entry) for entry in entries]))
+    except FileNotFoundError:
+        pass  # an engine has filed the item already
+    except OSError as error:
+        logger.warning("A restore of the store would lose the files in %s: %s", unique, error)
