@@ -1,5 +1,6 @@
 """`Deliver`. The fault simulator and the kill tests have its crashes."""
 
+import io
 import os
 import shutil
 from datetime import timedelta
@@ -91,6 +92,45 @@ async def test_nor_do_they_part_if_a_name_is_taken_after_it_was_chosen(out, cloc
         item = await engine.submit("deliver", files={"a.pdf": b"scan", "a.txt": b"text"})
         await engine.drain()
     assert files_in(out) == {taken: b"theirs", f"a.{item.id}.pdf": b"scan", f"a.{item.id}.txt": b"text"}
+
+
+async def test_a_name_that_is_taken_halfway_is_an_error_until_an_operator_retries(out, clock):
+    class Crowded(LocalFileSystem):
+        def publish(self, source, target):
+            super().publish(source, target)
+            if target.endswith("a.pdf"):
+                drop(out, "a.txt", "theirs")
+
+    job = Job("deliver", Deliver(str(out), marker=".ok", filesystem=Crowded()))
+    async with Engine([job], store=":memory:", clock=clock) as engine:
+        item = await engine.submit(job, files={"a.pdf": b"scan", "a.txt": b"text"})
+        await engine.drain(retries=True)
+        assert "A file is in the way" in (await engine.item(item)).error
+        assert await states(engine) == ["failed"]
+        assert sorted(os.listdir(out)) == [".jobflow-delivery", "a.pdf", "a.txt"]
+        await engine.retry(item)
+        await engine.drain()
+    ours = {"a.pdf": b"scan", f"a.{item.id}.txt": b"text"}
+    assert files_in(out) == {"a.txt": b"theirs", **ours, **{f"{name}.ok": b"" for name in ours}}
+
+
+@pytest.mark.parametrize("is_cut_off", [False, True])
+async def test_where_a_rename_may_replace_a_file_the_names_hold_the_items_id(out, clock, is_cut_off):
+    errors = [ConnectionError("cut off")] * is_cut_off
+
+    class Replacing(LocalFileSystem):
+        def publish(self, source, target):
+            raise errors.pop() if errors else io.UnsupportedOperation
+
+        def move(self, source, target, expected=None):
+            drop(out, "a.pdf", "theirs")
+            super().move(source, target)
+
+    job = Job("deliver", Deliver(str(out), filesystem=Replacing()))
+    async with Engine([job], store=":memory:", clock=clock) as engine:
+        item = await engine.submit(job, files={"a.pdf": b"scan", "a.txt": b"text"})
+        await engine.drain(retries=True)
+    assert files_in(out) == {"a.pdf": b"theirs", f"a.{item.id}.pdf": b"scan", f"a.{item.id}.txt": b"text"}
 
 
 @pytest.mark.parametrize("marker", [None, ".ok"])
@@ -200,7 +240,11 @@ async def test_nothing_is_delivered_into_a_bare_mount_point(out, other_device, c
 async def test_it_delivers_to_a_server(server, anyio_backend):
     server.put("in/a.pdf", b"theirs")
     handler = Deliver(
-        f"{server.url}/in", name="{data}{name}", marker=".ok", storage_options=server.storage_options
+        f"{server.url}/in",
+        name="{data}{name}",
+        marker=".ok",
+        sole_writer=True,
+        storage_options=server.storage_options,
     )
     async with Engine([Job("deliver", handler, concurrency=2)], store=":memory:") as engine:
         await engine.submit("deliver", "new-", files={"a.pdf": b"1"})
@@ -212,8 +256,9 @@ async def test_it_delivers_to_a_server(server, anyio_backend):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_items_that_deliver_to_one_name_at_once_all_arrive(ftp_server, anyio_backend):
-    handler = Deliver(ftp_server.url, storage_options=ftp_server.storage_options)
+@pytest.mark.parametrize("sole_writer", [False, True])
+async def test_items_that_deliver_to_one_name_at_once_all_arrive(ftp_server, anyio_backend, sole_writer):
+    handler = Deliver(ftp_server.url, sole_writer=sole_writer, storage_options=ftp_server.storage_options)
     async with Engine([Job("deliver", handler, concurrency=4)], store=":memory:") as engine:
         await engine.set_state("deliver", "hold")
         for number in range(24):
@@ -221,6 +266,7 @@ async def test_items_that_deliver_to_one_name_at_once_all_arrive(ftp_server, any
         await engine.set_state("deliver", "active")
         assert (await engine.drain()).done == 24
     assert sorted(map(int, ftp_server.files().values())) == [number // 2 for number in range(24)]
+    assert ("0" in ftp_server.files()) == sole_writer
 
 
 async def test_a_handler_may_deliver_to_several_places(deliver, out):

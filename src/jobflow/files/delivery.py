@@ -53,13 +53,16 @@ class Plan(NamedTuple):
 class Delivery:
     """One attempt at a delivery. Apart from the async ones, its methods block."""
 
-    def __init__(self, place: Place, marker: str | None, item: Item, step: Step) -> None:
+    def __init__(
+        self, place: Place, marker: str | None, item: Item, step: Step, *, is_sole_writer: bool
+    ) -> None:
         self._place = place
         self._filesystem = place.filesystem
         self._drafts = join(place.path, DRAFTS)
         self._marker = marker
         self._item = item
         self._step = step
+        self._is_sole_writer = is_sole_writer
 
     async def run(self, named_files: Callable[[], Mapping[str, File]]) -> None:
         step = self._step
@@ -174,11 +177,7 @@ class Delivery:
         return self._filesystem.stat(join(self._place.path, name)) is not None
 
     def _publish(self, plan: Plan, is_new: bool) -> Plan:
-        """Gives the plan as over, or with another name for a file whose own has been taken meanwhile.
-
-        If the plan `is_new`, the files still to go keep that file's stem. Under an older plan, another
-        attempt may be delivering any of them, and a second name could deliver it twice.
-        """
+        """Gives the plan as over, or with other names where a file cannot have its own."""
         folder, root = join(self._drafts, plan.folder), self._place.path
         # `_named` found them free, but the commit since then may have taken long.
         if is_new and any(self._item.id not in name and self._is_taken(name) for name in plan.names[1:]):
@@ -186,24 +185,40 @@ class Delivery:
         for ending, names in (("", plan.names), (".marker", self._markers(plan.names, plan.marker))):
             for number, name in enumerate(names):
                 draft = f"{folder}/{number}{ending}"
+                is_unique = bool(ending) or self._item.id in name
                 if not self._is_there(plan, draft) or publish(
-                    self._filesystem, draft, root, name, is_own_name=True
+                    self._filesystem, draft, root, name, is_own_name=is_unique or self._is_sole_writer
                 ):
                     continue
                 if self._is_there(plan, draft) and not (ending and self._is_taken(name)):
-                    if ending or self._item.id in name or not self._is_taken(name):
+                    if is_unique:
                         raise FileExistsError(errno.EEXIST, "A file is in the way", join(root, name))
-                    logger.info("%r cannot be delivered under that name, and gets another", name)
-                    end = len(names) if is_new else number + 1
-                    return plan._replace(
-                        names=[*names[:number], *self._tagged(names)[number:end], *names[end:]]
-                    )
+                    return self._renamed(plan, number, is_new)
             # Before the markers, so that no power cut leaves one without its file.
             self._filesystem.sync(
                 dict.fromkeys([folder, *(each for name in names for each in folders_of(root, name))])
             )
         self._require(plan)
         return plan._replace(is_over=True)
+
+    def _renamed(self, plan: Plan, number: int, is_new: bool) -> Plan:
+        """The plan with the item's id in that file's name, and in all if none has gone yet.
+
+        Under an older plan another attempt may be delivering any file, and a second name could double it.
+        """
+        names, spares = plan.names, self._tagged(plan.names)
+        is_untouched = len(names) == 1 or (is_new and number == 0)
+        if not (is_untouched or self._is_operators_retry()) and self._is_taken(names[number]):
+            raise FileExistsError(
+                errno.EEXIST,
+                "A file is in the way, and the item's other files may have arrived under their own names. "
+                "Move it, or retry the item to add its id to this name",
+                join(self._place.path, names[number]),
+            )
+        logger.info("%r cannot be delivered under that name, and gets another", names[number])
+        return plan._replace(
+            names=spares if is_untouched else [*names[:number], spares[number], *names[number + 1 :]]
+        )
 
     def _is_there(self, plan: Plan, draft: str) -> bool:
         """Twice, since the mount may have been away for the first look, and be back by now."""

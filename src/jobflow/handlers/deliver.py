@@ -31,6 +31,8 @@ class Deliver:
             `data[...]` and `tags[...]`, or a function of the item and the file. Default: "{name}".
         marker: An ending such as ".done". Once all the files are there, each gets an empty file with that
             added to its name. Default: none.
+        sole_writer: Says that no other program writes to `location`. Where a rename may replace a file, as on
+            FTP, names then need not hold the item's id. Default: False.
         storage_options: Settings for a URL's filesystem, such as credentials. Default: none.
         filesystem: An fsspec filesystem or a `FileSystem` that `location` is on. Default: chosen from
             `location`.
@@ -40,6 +42,7 @@ class Deliver:
     pattern: tuple[str, ...] = attrs.field(default=("*",), converter=split_patterns)
     name: str | Callable[[Item, File], str] = attrs.field(default="{name}", kw_only=True)
     marker: str | None = attrs.field(default=None, kw_only=True)
+    sole_writer: bool = attrs.field(default=False, kw_only=True)
     storage_options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
     filesystem: object = attrs.field(default=None, kw_only=True)
     place: Place = attrs.field(init=False)
@@ -53,13 +56,15 @@ class Deliver:
             naming.check_template(self.name)
         else:
             checks.function(self.name, "name")
+        checks.flag(self.sole_writer, "sole_writer")
         if self.marker is not None:
             check_suffix(self.marker, "marker")
 
     async def __call__(self, item: Item) -> None:
         if item.run is None or (step := item.run.new_step()) is None:
             raise Fail("Deliver works only in the engine's own process. Leave out its job's run_in.")
-        await Delivery(self.place, self.marker, item, step).run(lambda: self._named_files(item))
+        delivery = Delivery(self.place, self.marker, item, step, is_sole_writer=self.sole_writer)
+        await delivery.run(lambda: self._named_files(item))
 
     def _named_files(self, item: Item) -> dict[str, File]:
         patterns, namer, files = Patterns(self.pattern, ignore_case=True), Namer(), {}
