@@ -24,9 +24,7 @@ from jobflow import (
     Deliver,
     Fail,
     Hold,
-    Job,
     Part,
-    RetryPolicy,
     Split,
     StateError,
     StoreUnavailableError,
@@ -39,6 +37,7 @@ from jobflow.values.data import to_json
 
 MARKER = ".ok"
 RATE, SPAN = 2, 3
+_HABITS = {"retry", "cancel", "hold", "put off", "squat", "claim", "work in bulk", "erase"}
 
 
 class Line(World):
@@ -49,6 +48,9 @@ class Line(World):
         random = self.random
         self._erp = Disk(self.scheduler, bucket=random.random() < 0.2)
         self._marker = random.choice([None, MARKER])
+        self._is_sole_writer = random.random() < 0.3
+        self._misses_commits = random.random() < 0.5  # as when the host's own connection commits an upload
+        self._has_scratch = random.random() < 0.3
         self.disks.append(self._erp)
         self._uploads = list(range(random.randint(1, 2)))  # the keys that are yet to be confirmed
         self._uploaded = asyncio.Event()
@@ -69,7 +71,7 @@ class Line(World):
             deduplicate=False,
             arrivals=scenario.arrivals % 2,
             failure_rate=scenario.failure_rate / 3,
-            habits=scenario.habits & {"retry", "cancel", "hold", "squat", "claim", "work in bulk", "erase"},
+            habits=scenario.habits & _HABITS,
             fault_rate=scenario.fault_rate / 3,
             aim=self.random.choice(["", "/erp", "/shared", ".output-", "update", "exchange"]),
         )
@@ -82,7 +84,7 @@ class Line(World):
         super().set_up()
         if not self.disk.bucket:
             self.disk.mount("/shared")
-        if "squat" in self.scenario.habits:
+        if "squat" in self.scenario.habits and self.random.random() < 0.5:
             put_foreign(self, self._erp, "/erp/page")
         if self.random.random() < 0.25:
             self._leave_a_forgotten_upload()
@@ -121,13 +123,18 @@ class Line(World):
         return {"files": self._shared(process, host)}
 
     def jobs_for(self, process, host):
-        erp = self.mounted(self._erp, process, host)
-        job = partial(Job, retry=RetryPolicy(retries=1, delay=1), concurrency=2)
-        then = "report" if self.scenario.steps > 1 else None
+        deliver = Deliver(
+            f"/host{host}/erp",
+            "page, text, last",
+            marker=self._marker,
+            sole_writer=self._is_sole_writer,
+            filesystem=self.mounted(self._erp, process, host),
+        )
+        job, then = self.job, "report" if self.scenario.steps > 1 else None
         return [
             job("first", partial(self._split, process), poller=self.folder(process, host), then=then),
             job("convert", partial(self._convert, process), then="deliver", **self._flow),
-            job("deliver", Deliver(f"/host{host}/erp", marker=self._marker, filesystem=erp)),
+            job("deliver", deliver),
             job("report", partial(self._report, process)),
         ]
 
@@ -137,10 +144,12 @@ class Line(World):
         self.say(process.name, "handles", item.record, *map(repr, contents))
         if broken := set(contents) - self._made - self.ledger.owed.keys():
             self.scheduler.fail("not whole", repr(broken))
+        if self._has_scratch:
+            item.output("scratch", keep=False).write_bytes(scratch := self._new("scratch"))
+            self.seen_by(item.parent or item.id).add(scratch)
         item.output("text").write_bytes(output := self._new("text"))
         self.seen_by(item.parent or item.id).update(contents, [output])
-        if self.random.random() < 0.3:
-            process.block(self.random.uniform(0, 3))
+        self.handlers.take_time(process)
         if not self.handlers.mended and self.random.random() < self.scenario.failure_rate:
             raise self.random.choice([Fail, ValueError])("no")
         self.ledger.handled.update(contents)
@@ -187,11 +196,24 @@ class Line(World):
             with suppress(OSError, StoreUnavailableError):
                 content, key = self._new("upload"), self._uploads[0]
                 tags = {"content": content.decode()}
-                item = await client.submit("first", files={"a.json": content}, key=key, tags=tags)
+                item = await client.submit(
+                    "first", files={"a.json": content}, key=key, tags=tags, priority=key
+                )
                 self.ledger.owed[item.tags["content"].encode()] = 1
                 self._uploads.pop(0)
             await asyncio.sleep(self.random.uniform(0, 8))
         self._uploaded.set()
+
+    def strike(self, process, call, paths, weight):
+        if process.name == "uploader" and self._misses_commits and paths and paths[0].endswith(MANIFEST):
+            return "error"
+        # Another program may take a name at the worst moment, just before a draft is moved to it.
+        is_shared = self.is_stormy and not self._is_sole_writer and "squat" in self.scenario.habits
+        is_delivery = len(paths) == 2 and paths[1] in ("/erp/text", "/erp/page")
+        if is_shared and is_delivery and not self._erp.find(paths[1]) and self.random.random() < 0.5:
+            self.say("stranger", "writes", paths[1])
+            put_foreign(self, self._erp, paths[1])
+        return super().strike(process, call, paths, weight)
 
     def _receive(self):
         """The other system takes each file that it can see, after its marker if it has one."""
@@ -253,6 +275,8 @@ class Line(World):
                 fail("another attempt's output", f"item {item.id}")
             if item.outputs and not (item.data or steps["first", "split"]):
                 fail("a failed attempt's output", f"item {item.id}")
+            if item.state == "done" and "scratch" in item.outputs:
+                fail("kept a scratch file", f"item {item.id}")
             parts = [part for part in items if part.parent == item.id]
             tags = {(part.tags["of"], part.tags["with"]) for part in parts}
             if parts and (len(tags) > 1 or min(tags)[0] != len(parts) or list(item.parts) != parts):

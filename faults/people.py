@@ -6,7 +6,7 @@ from functools import partial
 
 from faults.disk import File
 from faults.ledger import is_private
-from jobflow import Fail, Hold
+from jobflow import Fail, Hold, Pause, Snooze
 
 
 class Senders:
@@ -106,8 +106,7 @@ class Handlers:
                 world.scheduler.fail("split batch", repr(whole))
         if "output" in habits:
             item.file.local_path().with_suffix(".out").write_text("output")
-        if self._random.random() < 0.3:
-            process.block(self._random.uniform(0, 3))
+        self.take_time(process)
         if not self.mended and self._random.random() < world.scenario.failure_rate:
             raise Fail("no") if self._random.random() < 0.8 else ValueError("no")
         if is_last:
@@ -115,6 +114,14 @@ class Handlers:
         if not self.mended and "hold" in habits and self._random.random() < 0.5:
             return Hold("look at it")
         return contents[0].decode()
+
+    def take_time(self, process):
+        """Now and then it outlasts a timeout, or puts off its item or its whole job."""
+        random, is_stormy = self._random, self._world.is_stormy
+        if random.random() < 0.3:
+            process.block(random.uniform(0, 3 if is_stormy else 1))
+        if is_stormy and "put off" in self._world.scenario.habits and random.random() < 0.3:
+            raise random.choice([Snooze, Pause])(2)
 
 
 def meddle(world):

@@ -43,6 +43,8 @@ class Scenario:
     keep: int | None
     keep_failed: int | None
     keep_records: int | None
+    on_crash: str
+    timeout: int | None
     steps: int
     engines: int
 
@@ -68,7 +70,7 @@ class Scenario:
         habits |= {"drop again": 0.4, "swap": 0.2} if batch is None else {}
         habits |= {} if bucket else {"write slowly": 0.4, "write late": 0.25}
         habits |= {"another store": 0.1, "lose the store": 0.06}
-        habits |= {"claim": 0.6, "correct": 0.25, "work in bulk": 0.25, "erase": 0.3}
+        habits |= {"claim": 0.6, "correct": 0.25, "work in bulk": 0.25, "erase": 0.3, "put off": 0.25}
         habits = {habit for habit, share in habits.items() if chance(share) and not in_place}
         deduplicate = batch is None and not in_place and chance(0.15)
         if deduplicate or habits & {"drop again", "lose the store"}:
@@ -90,6 +92,8 @@ class Scenario:
             keep=random.choice([0, 10, 25]) if chance(0.25) and not in_place else None,
             keep_failed=random.choice([4, 12, 25]) if chance(0.3) and not in_place else None,
             keep_records=1 if chance(0.15) and not in_place else None,
+            on_crash="hold" if chance(0.15) else "retry",
+            timeout=2 if chance(0.2) else None,
             steps=random.choice([1, 1, 2]),
             engines=random.choice([2, 2, 3]),
             arrivals=random.randint(1, 4),

@@ -8,6 +8,7 @@ import asyncio
 import contextvars
 import heapq
 import itertools
+import traceback
 from collections import deque
 from contextlib import nullcontext
 from datetime import UTC, datetime
@@ -99,7 +100,12 @@ class Process(asyncio.AbstractEventLoop):
         with use_environment(self):
             self.context = contextvars.copy_context()
         self.task = self.create_task(main(self), context=self.context.copy())
+        self.task.add_done_callback(self._report_crash)
         scheduler.processes.append(self)
+
+    def _report_crash(self, task):
+        if error := task.exception():
+            self.scheduler.fail("bug", "".join(traceback.format_exception(error)))
 
     def take_turn(self):
         random = self.scheduler.random
@@ -196,7 +202,7 @@ class Process(asyncio.AbstractEventLoop):
         return False
 
     def call_exception_handler(self, context):
-        self.scheduler.say(self.name, "loop error:", context["message"])
+        self.scheduler.fail("bug", f"{self.name}: {context['message']} {context.get('exception')!r}")
 
 
 class Clock:

@@ -109,13 +109,21 @@ class World:
     def jobs_for(self, process, host):
         scenario = self.scenario
         handle = partial(self._handle, process)
-        common = {"retry": RetryPolicy(retries=1, delay=1), "concurrency": 2}
-        common["keep_failed"] = scenario.keep_failed or "forever"
         then = "second" if scenario.steps > 1 else None
-        jobs = [
-            Job("first", partial(handle, not then), poller=self.folder(process, host), then=then, **common)
-        ]
-        return [*jobs, Job(then, partial(handle, True), **common)] if then else jobs
+        first = self.job("first", partial(handle, not then), poller=self.folder(process, host), then=then)
+        return [first, self.job(then, partial(handle, True))] if then else [first]
+
+    def job(self, name, handler, **settings):
+        return Job(
+            name,
+            handler,
+            retry=RetryPolicy(retries=1, delay=1),
+            concurrency=2,
+            keep_failed=self.scenario.keep_failed or "forever",
+            on_crash=self.scenario.on_crash,
+            timeout=self.scenario.timeout,
+            **settings,
+        )
 
     def settings_for(self, process, host):
         return {}
