@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+import threading
 from datetime import timedelta
 
 import pytest
@@ -94,6 +95,41 @@ async def test_nor_do_they_part_if_a_name_is_taken_after_it_was_chosen(out, cloc
     assert files_in(out) == {taken: b"theirs", f"a.{item.id}.pdf": b"scan", f"a.{item.id}.txt": b"text"}
 
 
+async def test_two_jobs_that_deliver_to_one_folder_at_once_do_not_collide(out):
+    both = threading.Barrier(2)
+
+    class Replacing(LocalFileSystem):
+        def publish(self, source, target):
+            raise io.UnsupportedOperation
+
+        def move(self, source, target, expected=None):
+            both.wait(30)
+            super().move(source, target)
+
+    jobs = [Job(name, Deliver(str(out), sole_writer=True, filesystem=Replacing())) for name in "xy"]
+    async with Engine(jobs, store=":memory:") as engine:
+        for name in "xy":
+            await engine.submit(name, files={"a.pdf": name.encode()})
+        await engine.drain()
+    assert sorted(files_in(out).values()) == [b"x", b"y"]
+
+
+async def test_a_name_that_is_taken_only_for_a_moment_is_tried_again(out, clock):
+    errors = [FileExistsError()]
+
+    class Crowded(LocalFileSystem):
+        def publish(self, source, target):
+            if target.endswith("a.txt") and errors:
+                raise errors.pop()
+            super().publish(source, target)
+
+    job = Job("deliver", Deliver(str(out), filesystem=Crowded()))
+    async with Engine([job], store=":memory:", clock=clock) as engine:
+        await engine.submit(job, files={"a.pdf": b"scan", "a.txt": b"text"})
+        await engine.drain(retries=True)
+    assert files_in(out) == {"a.pdf": b"scan", "a.txt": b"text"}
+
+
 async def test_a_name_that_is_taken_halfway_is_an_error_until_an_operator_retries(out, clock):
     class Crowded(LocalFileSystem):
         def publish(self, source, target):
@@ -123,14 +159,14 @@ async def test_where_a_rename_may_replace_a_file_the_names_hold_the_items_id(out
             raise errors.pop() if errors else io.UnsupportedOperation
 
         def move(self, source, target, expected=None):
-            drop(out, "a.pdf", "theirs")
+            drop(out, "a.txt", "theirs")
             super().move(source, target)
 
     job = Job("deliver", Deliver(str(out), filesystem=Replacing()))
     async with Engine([job], store=":memory:", clock=clock) as engine:
         item = await engine.submit(job, files={"a.pdf": b"scan", "a.txt": b"text"})
         await engine.drain(retries=True)
-    assert files_in(out) == {"a.pdf": b"theirs", f"a.{item.id}.pdf": b"scan", f"a.{item.id}.txt": b"text"}
+    assert files_in(out) == {"a.txt": b"theirs", f"a.{item.id}.pdf": b"scan", f"a.{item.id}.txt": b"text"}
 
 
 @pytest.mark.parametrize("marker", [None, ".ok"])

@@ -38,6 +38,10 @@ logger = logging.getLogger(__name__)
 
 DRAFTS = f"{OURS}-delivery"
 _TRY = re.compile(r"(?P<item>\w+)-(?P<version>\d+)-(?P<owner>\w+)-\w{8}")
+_TAKEN_HALFWAY = (
+    "A file is in the way, and the item's other files may have arrived under their own names. "
+    "Move it, or retry the item to add its id to this name"
+)
 
 
 class Plan(NamedTuple):
@@ -103,8 +107,12 @@ class Delivery:
         """With names that are free. They are claimed first, since on FTP a rename may replace a file."""
         store, own = self._step.store, self._item.id
         names = [*plan.names, *self._markers(plan.names, plan.marker)]
-        place = self._place.address if "://" in self._place.origin else self._item.job  # hosts' paths differ
-        notes = await DELIVERIES.read_each(store, {digest(f"{place} {name}".casefold()) for name in names})
+        # One job's path may differ between hosts, and several jobs may have one path.
+        places = (
+            [self._place.address] if "://" in self._place.origin else [self._place.address, self._item.job]
+        )
+        keys = {digest(f"{place} {name}".casefold()) for place in places for name in names}
+        notes = await DELIVERIES.read_each(store, keys)
         rivals = await store.get({note.value.item for note in notes.values()} - {"", own})
         if not any(rival.state == "running" or _plans(rival) for rival in rivals.values()):
             claim = Transition(notes=[note.replaced_by(ItemId(own)) for note in notes.values()])
@@ -186,14 +194,22 @@ class Delivery:
             for number, name in enumerate(names):
                 draft = f"{folder}/{number}{ending}"
                 is_unique = bool(ending) or self._item.id in name
-                if not self._is_there(plan, draft) or publish(
-                    self._filesystem, draft, root, name, is_own_name=is_unique or self._is_sole_writer
-                ):
-                    continue
+                is_untouched = len(names) == 1 or (is_new and number == 0)
+                try:
+                    if not self._is_there(plan, draft) or publish(
+                        self._filesystem, draft, root, name, is_own_name=is_unique or self._is_sole_writer
+                    ):
+                        continue
+                except io.UnsupportedOperation:
+                    if is_unique:
+                        raise
+                    return self._renamed(plan, number, is_untouched)
                 if self._is_there(plan, draft) and not (ending and self._is_taken(name)):
                     if is_unique:
                         raise FileExistsError(errno.EEXIST, "A file is in the way", join(root, name))
-                    return self._renamed(plan, number, is_new)
+                    if not (is_untouched or self._is_operators_retry()):
+                        raise FileExistsError(errno.EEXIST, _TAKEN_HALFWAY, join(root, name))
+                    return self._renamed(plan, number, is_untouched)
             # Before the markers, so that no power cut leaves one without its file.
             self._filesystem.sync(
                 dict.fromkeys([folder, *(each for name in names for each in folders_of(root, name))])
@@ -201,20 +217,12 @@ class Delivery:
         self._require(plan)
         return plan._replace(is_over=True)
 
-    def _renamed(self, plan: Plan, number: int, is_new: bool) -> Plan:
-        """The plan with the item's id in that file's name, and in all if none has gone yet.
+    def _renamed(self, plan: Plan, number: int, is_untouched: bool) -> Plan:
+        """The plan with the item's id in that file's name, or in all names if no other file can have gone.
 
-        Under an older plan another attempt may be delivering any file, and a second name could double it.
+        Another attempt may be delivering any file of an older plan, and a second name could double it.
         """
         names, spares = plan.names, self._tagged(plan.names)
-        is_untouched = len(names) == 1 or (is_new and number == 0)
-        if not (is_untouched or self._is_operators_retry()) and self._is_taken(names[number]):
-            raise FileExistsError(
-                errno.EEXIST,
-                "A file is in the way, and the item's other files may have arrived under their own names. "
-                "Move it, or retry the item to add its id to this name",
-                join(self._place.path, names[number]),
-            )
         logger.info("%r cannot be delivered under that name, and gets another", names[number])
         return plan._replace(
             names=spares if is_untouched else [*names[:number], spares[number], *names[number + 1 :]]

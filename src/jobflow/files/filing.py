@@ -299,10 +299,11 @@ class Filing:
                 if is_there():
                     raise OSError(errno.EXDEV, "It must be copied", source)
                 break
-            if done := transfer.publish(
-                archive.filesystem, source, archive.place.path, name, is_own_name=own
-            ):
-                return name, done
+            with suppress(io.UnsupportedOperation):
+                if done := transfer.publish(
+                    archive.filesystem, source, archive.place.path, name, is_own_name=own
+                ):
+                    return name, done
             if not is_there():
                 break
             archive.sentinel.require()

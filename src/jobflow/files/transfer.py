@@ -80,9 +80,10 @@ def discarded_on_error(filesystem: FileSystem, folders: Sequence[str]) -> Iterat
 def publish(
     filesystem: FileSystem, source: str, folder: str, name: str, *, is_own_name: bool
 ) -> Published | None:
-    """Move a file to a name below a folder. None if the name cannot be had, or the source has gone.
+    """Move a file to a name below a folder. None if the name is taken, or the source has gone.
 
-    `is_own_name` says that no other file would ever be given that name.
+    `is_own_name` says that no other file would ever be given that name. Without it, a filesystem that cannot
+    move without replacing raises `io.UnsupportedOperation`.
     """
     target = join(folder, name)
     try:
@@ -100,7 +101,7 @@ def publish(
         filesystem.sync([parent(target)])
         filesystem.remove(source)
         return Published()
-    except (FileNotFoundError, NotADirectoryError, io.UnsupportedOperation):
+    except (FileNotFoundError, NotADirectoryError):
         return None
 
 
