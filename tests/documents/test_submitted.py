@@ -179,6 +179,19 @@ async def test_files_that_the_hosts_own_connection_committed_outlast_a_restore(t
     assert set(filed_in(files)) == {"failed/kept", "failed/kept.reason.txt"}
 
 
+async def test_an_unreadable_manifest_does_not_stop_the_sweep(tmp_path, files, clock):
+    async with Client(tmp_path / "db", files=files, clock=clock) as client:
+        await client.submit("check", files={"waiting": b"1"})
+        with closing(sqlite3.connect(tmp_path / "db")) as connection:
+            await client.submit("check", files={"rolled back": b"2"}, connection=connection)
+    [manifest] = files.rglob(".jobflow-manifest")
+    manifest.unlink()
+    manifest.symlink_to(manifest)
+    await clock.advance("25h")
+    await Engine([Job.manual("check")], store=tmp_path / "db", files=files, clock=clock).drain()
+    assert [path.read_bytes() for path in files.glob(".jobflow/*/*/[!.]*")] == [b"1"]
+
+
 async def test_the_first_files_ever_submitted_outlast_a_restore(tmp_path, files, clock):
     store = tmp_path / "db"
     await Engine([], store=store, files=files, clock=clock).drain()

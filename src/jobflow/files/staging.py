@@ -9,8 +9,8 @@ import errno
 import io
 import logging
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import IO, Any, BinaryIO, NamedTuple, cast
 
 from jobflow.files.listing import remove_tree
@@ -115,7 +115,8 @@ class Staging:
     def confirm(self, uniques: Iterable[str]) -> None:
         """Call it after the commit of new items. It cannot fail, or the caller would submit them again."""
         for unique in uniques:
-            _confirm(self._spool, unique, self._written[unique])
+            with _confirming(unique):
+                self._spool.write_manifest(unique, Manifest([Move("", e) for e in self._written[unique]]))
 
     def discard(self, uniques: Iterable[str] | None = None) -> None:
         """Delete all, or some items' folders, if their commit is sure not to come. A sweep finds the rest."""
@@ -126,18 +127,20 @@ class Staging:
 
 def confirm_late(spool: Spool, files: FileSet) -> None:
     """For a submit that did not see its own commit: the host made it, or the process died first."""
-    if spool.manifest(files.unique):
-        spool.confirmed.add(files.unique)
-        return
-    entries = [entry for ref in files.inputs if (entry := spool.stat(files.unique, ref.name))]
-    if len(entries) == len(files.inputs):  # or the item is being filed
-        logger.info("Confirming the files in %s, which were committed", files.unique)
-        _confirm(spool, files.unique, entries)
+    with _confirming(files.unique):
+        if spool.manifest(files.unique):
+            spool.confirmed.add(files.unique)
+            return
+        moves = [Move("", entry) for ref in files.inputs if (entry := spool.stat(files.unique, ref.name))]
+        if len(moves) == len(files.inputs):  # or the item is being filed
+            logger.info("Confirming the files in %s, which were committed", files.unique)
+            spool.write_manifest(files.unique, Manifest(moves))
 
 
-def _confirm(spool: Spool, unique: str, entries: Iterable[Entry]) -> None:
+@contextmanager
+def _confirming(unique: str) -> Iterator[None]:
     try:
-        spool.write_manifest(unique, Manifest([Move("", entry) for entry in entries]))
+        yield
     except FileNotFoundError:
         pass  # an engine has filed the item already
     except OSError as error:
