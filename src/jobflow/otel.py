@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import count
-from traceback import format_exception
 from typing import Any, Protocol
 
 from jobflow.values.errors import ConfigError, StoreUnavailableError, missing_extra
@@ -25,7 +24,7 @@ from jobflow.model import events
 from jobflow.model.item import Item
 from jobflow.model.outcomes import Pause, Snooze
 from jobflow.values import checks
-from jobflow.values.data import describe_error, without_passwords
+from jobflow.values.data import describe_error, masked_traceback
 
 __all__ = ["instrument"]
 
@@ -110,8 +109,8 @@ class _Spans:
 
 def _masked(error: BaseException) -> dict[str, str]:
     """These replace the attributes of an exception's event that may quote a password."""
-    texts = {"exception.message": str(error), "exception.stacktrace": "".join(format_exception(error))}
-    return {name: without_passwords(text) for name, text in texts.items()}
+    message = describe_error(error).partition(": ")[2]
+    return {"exception.message": message, "exception.stacktrace": masked_traceback(error)}
 
 
 def _backlog(overview: Overview, job: str) -> float:

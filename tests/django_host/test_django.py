@@ -110,7 +110,7 @@ def postgres(postgres_server):
 @pytest.mark.parametrize(("database", "workers"), [("sqlite", "2"), ("postgres", "1")])
 def test_the_projects_own_tests_pass_on_its_test_database(database, workers, request, tmp_path):
     project = Project(tmp_path, request.getfixturevalue(database))
-    assert "Ran 8 tests" in project.manage("test", "--noinput", "--parallel", workers)
+    assert "Ran 9 tests" in project.manage("test", "--noinput", "--parallel", workers)
     assert not (tmp_path / "db.sqlite3").exists()
     assert not (project.folder / "uploads").exists()
 

@@ -179,6 +179,8 @@ def test_a_code_is_the_same_as_text_and_as_a_number(key, code):
             "http://erp/?password[0]=***&password_again=***&c=1",
         ),
         ("host=db password=secret user=me", "host=db password=*** user=me"),
+        ("host=db password = secret user=me", "host=db password = *** user=me"),
+        (r"password='it\'s a secret' user=me", "password=*** user=me"),
         ("Password='a b';Server=db", "Password=***;Server=db"),
         ("sftp://nas/C:/in/scan@2x.pdf", "sftp://nas/C:/in/scan@2x.pdf"),
         ("http://erp:8080/book", "http://erp:8080/book"),

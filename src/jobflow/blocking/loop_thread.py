@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
+from jobflow.values.data import describe_error
 from jobflow.values.errors import StateError
 
 logger = logging.getLogger("jobflow.blocking")
@@ -124,7 +125,7 @@ class LoopThread:
                 portal.call(self._close)
         except Exception as error:
             if opened.done():
-                logger.warning("The store could not be closed", exc_info=True)
+                logger.warning("The store could not be closed. %s", describe_error(error))
             else:
                 opened.set_exception(error)
 

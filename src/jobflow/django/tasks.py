@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -22,7 +21,7 @@ from jobflow.model.item import Item
 from jobflow.model.job import Job
 from jobflow.model.outcomes import Pause, Snooze
 from jobflow.model.retry import RetryPolicy
-from jobflow.values.data import encode_data
+from jobflow.values.data import encode_data, masked_traceback
 from jobflow.values.errors import NotFoundError
 from jobflow.values.times import from_timestamp
 
@@ -93,7 +92,7 @@ def run_task(item: Item) -> dict[str, Any]:
         raise
     except Exception as error:
         item.tags[_ERROR_CLASS] = path = f"{type(error).__module__}.{type(error).__qualname__}"
-        result.errors.append(TaskError(exception_class_path=path, traceback=traceback.format_exc()))
+        result.errors.append(TaskError(exception_class_path=path, traceback=masked_traceback(error)))
         signals.task_finished.send(sender, task_result=_ended(result, TaskResultStatus.FAILED))
         raise
     signals.task_finished.send(sender, task_result=_ended(result, TaskResultStatus.SUCCESSFUL, value))

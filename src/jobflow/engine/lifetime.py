@@ -9,6 +9,7 @@ import anyio
 
 from jobflow.engine.session import EngineSession
 from jobflow.engine.shared.hooks import Hooks
+from jobflow.engine.shared.logs import log_error
 from jobflow.engine.supervisor import Supervisor
 from jobflow.protocols.loops import start_unowned
 from jobflow.values.errors import ungrouped
@@ -77,7 +78,7 @@ class Lifetime:
         except* Exception as errors:
             self._failure = ungrouped(errors)
             if self._supervisor is not None:
-                logger.error("The engine has stopped working", exc_info=self._failure)
+                log_error(logging.ERROR, self._failure, "The engine has stopped working")
         except* KeyboardInterrupt:
             # trio gives Ctrl-C to whichever task is running. From here, it goes to the host's main task.
             if "trio" not in type(self._task).__module__:

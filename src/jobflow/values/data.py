@@ -3,6 +3,7 @@
 import json
 import re
 import reprlib
+import traceback
 from collections.abc import Mapping
 from math import isfinite
 from typing import NamedTuple, TypeAlias
@@ -27,8 +28,8 @@ _USER = rf"(?:{_DOMAIN}|://(?!\[[\da-fA-F]*:))[^\s/:]{{0,256}}:"
 _PASSWORD_OF_USER = re.compile(rf"{_USER}((?:(?!://)\S)+)@")
 # It may hold spaces too, unless it starts like a port or a path.
 _PASSPHRASE_OF_USER = re.compile(rf"{_USER}(?!\d+\b|[/\\\s])([^\n@]{{1,256}})@")
-_QUOTED = r"""\\?(?:'[^'\n]*'|"[^"\n]*"|\{(?:[^}\n]|\}\})*\}?)"""
-_NAMED = r"(?:password|passwd|pwd)[\w.%\[\]-]{0,64}="
+_QUOTED = r"""\\?(?:'(?:\\'(?=[^'\n]*')|[^'\n])*'|"[^"\n]*"|\{(?:[^}\n]|\}\})*\}?)"""
+_NAMED = r"(?:password|passwd|pwd)[\w.%\[\]-]{0,64}(?: = ?|=)"
 _PASSWORD_PARAMETER = re.compile(rf"""{_NAMED}((?:{_QUOTED})*(?:[^\s&;]*[^\s&;'"])?)""", re.IGNORECASE)
 
 # ASCII, so that NUL and the lone surrogates of undecodable file names fit any database.
@@ -165,6 +166,10 @@ def without_passwords(text: str) -> str:
             shown.append(text[masked_to:start])
         masked_to = max(masked_to, end)
     return "***".join([*shown, text[masked_to:]])
+
+
+def masked_traceback(error: BaseException) -> str:
+    return without_passwords("".join(traceback.format_exception(error)))
 
 
 def describe_error(error: BaseException) -> str:

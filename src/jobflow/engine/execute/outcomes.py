@@ -1,7 +1,6 @@
 """The record that follows an attempt, from how its handler ended."""
 
 import logging
-import traceback
 from typing import Any
 
 from jobflow.engine.execute.attempt import Attempt
@@ -10,7 +9,7 @@ from jobflow.engine.shared.runtime import Runtime
 from jobflow.model import outages, parts, rules
 from jobflow.model.outcomes import Fail, Goto, Hold, Pause, Retry, Snooze, Split
 from jobflow.protocols.store import Record
-from jobflow.values.data import describe_error, storable, without_passwords
+from jobflow.values.data import describe_error, masked_traceback, storable, without_passwords
 from jobflow.values.errors import ConfigError, ungrouped
 from jobflow.values.times import format_duration
 
@@ -46,7 +45,7 @@ def after_error(runtime: Runtime, attempt: Attempt, record: Record, error: BaseE
         record = outages.refunded(gate, record)
     trace = None
     if error.__traceback__:
-        trace = storable(without_passwords("".join(traceback.format_exception(error))), MAX_TRACEBACK)
+        trace = storable(masked_traceback(error), MAX_TRACEBACK)
     if isinstance(error, Fail):
         summary, to, delay = storable(without_passwords(str(error)), 2000) or "Fail", error.to, None
     else:

@@ -14,3 +14,8 @@ async def attempt(context):
 @task
 def divide(a, b):
     return a / b
+
+
+@task
+def connect(url):
+    raise OSError(url)

@@ -113,3 +113,19 @@ class Tasks(TransactionTestCase):
         assert tasks.attempt.get_result(attempt.id).task.priority == 5
         with self.assertRaises(TaskResultDoesNotExist):  # noqa: PT027
             dropped.refresh()
+
+    def test_the_error_that_a_signal_carries_has_no_password(self):
+        from django.tasks.signals import task_finished
+
+        from shop import tasks
+
+        results = []
+
+        def finished(task_result, **_):
+            results.append(task_result)
+
+        task_finished.connect(finished)
+        self.addCleanup(task_finished.disconnect, finished)
+        tasks.connect.enqueue("postgresql://me:hunter2@db/x")
+        get_engine().drain()
+        assert results[0].errors[0].traceback.endswith("OSError: postgresql://me:***@db/x\n")
