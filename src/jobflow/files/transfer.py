@@ -142,8 +142,9 @@ def put_back(filesystem: FileSystem, source: str, entry: Entry, folder: str, nam
     for candidate in (name, next(spares), next(spares), leaf(next(spares))):
         # It may have been put back before. Its record could not work out a spare of that spare name.
         is_spare = _mark(entry.fingerprint) in leaf(candidate)
-        if publish(filesystem, source, folder, candidate, is_own_name=is_spare):
-            return filesystem.sync([*folders_of(folder, candidate), parent(source)])
+        with suppress(io.UnsupportedOperation):
+            if publish(filesystem, source, folder, candidate, is_own_name=is_spare):
+                return filesystem.sync([*folders_of(folder, candidate), parent(source)])
         if filesystem.stat(source) is None:
             return None
     raise FileExistsError(errno.EEXIST, "There is no free name to put it back under", source)
