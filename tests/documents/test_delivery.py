@@ -114,8 +114,9 @@ async def test_two_jobs_that_deliver_to_one_folder_at_once_do_not_collide(out):
     assert sorted(files_in(out).values()) == [b"x", b"y"]
 
 
-async def test_a_name_that_is_taken_only_for_a_moment_is_tried_again(out, clock):
-    errors = [FileExistsError()]
+@pytest.mark.parametrize("refusal", [FileExistsError, io.UnsupportedOperation])
+async def test_a_name_that_is_refused_only_for_a_moment_is_tried_again(out, clock, refusal):
+    errors = [refusal()]
 
     class Crowded(LocalFileSystem):
         def publish(self, source, target):
@@ -152,7 +153,7 @@ async def test_a_name_that_is_taken_halfway_is_an_error_until_an_operator_retrie
 
 @pytest.mark.parametrize("is_cut_off", [False, True])
 async def test_where_a_rename_may_replace_a_file_the_names_hold_the_items_id(out, clock, is_cut_off):
-    errors = [ConnectionError("cut off")] * is_cut_off
+    errors, endings = [ConnectionError("cut off")] * is_cut_off, ["pdf", "txt", "pdf.xml", "ocr.txt"]
 
     class Replacing(LocalFileSystem):
         def publish(self, source, target):
@@ -164,9 +165,9 @@ async def test_where_a_rename_may_replace_a_file_the_names_hold_the_items_id(out
 
     job = Job("deliver", Deliver(str(out), filesystem=Replacing()))
     async with Engine([job], store=":memory:", clock=clock) as engine:
-        item = await engine.submit(job, files={"a.pdf": b"scan", "a.txt": b"text"})
+        item = await engine.submit(job, files={f"a.{ending}": b"ours" for ending in endings})
         await engine.drain(retries=True)
-    assert files_in(out) == {"a.txt": b"theirs", f"a.{item.id}.pdf": b"scan", f"a.{item.id}.txt": b"text"}
+    assert files_in(out) == {"a.txt": b"theirs", **{f"a.{item.id}.{ending}": b"ours" for ending in endings}}
 
 
 @pytest.mark.parametrize("marker", [None, ".ok"])
@@ -273,21 +274,19 @@ async def test_nothing_is_delivered_into_a_bare_mount_point(out, other_device, c
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_it_delivers_to_a_server(server, anyio_backend):
+@pytest.mark.parametrize("sole_writer", [False, True])
+async def test_it_delivers_to_a_server(server, anyio_backend, sole_writer):
     server.put("in/a.pdf", b"theirs")
     handler = Deliver(
-        f"{server.url}/in",
-        name="{data}{name}",
-        marker=".ok",
-        sole_writer=True,
-        storage_options=server.storage_options,
+        f"{server.url}/in", marker=".ok", sole_writer=sole_writer, storage_options=server.storage_options
     )
     async with Engine([Job("deliver", handler, concurrency=2)], store=":memory:") as engine:
-        await engine.submit("deliver", "new-", files={"a.pdf": b"1"})
-        late = await engine.submit("deliver", "a", files={"x": b"2"})
-        await engine.drain()
-        assert (await engine.item(late)).state == "done"
-    expected = {"a.pdf": b"theirs", "new-a.pdf": b"1", "new-a.pdf.ok": b"", "ax": b"2", "ax.ok": b""}
+        taken = await engine.submit("deliver", files={"a.pdf": b"1"})
+        free = await engine.submit("deliver", files={"b.pdf": b"2"})
+        assert (await engine.drain()).done == 2
+    may_replace = server.url.startswith("ftp") and not sole_writer
+    delivered = {f"a.{taken.id}.pdf": b"1", f"b.{free.id}.pdf" if may_replace else "b.pdf": b"2"}
+    expected = {"a.pdf": b"theirs", **delivered, **{f"{name}.ok": b"" for name in delivered}}
     assert server.files() == {f"in/{name}": content for name, content in expected.items()}
 
 

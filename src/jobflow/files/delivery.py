@@ -38,9 +38,9 @@ logger = logging.getLogger(__name__)
 
 DRAFTS = f"{OURS}-delivery"
 _TRY = re.compile(r"(?P<item>\w+)-(?P<version>\d+)-(?P<owner>\w+)-\w{8}")
-_TAKEN_HALFWAY = (
-    "A file is in the way, and the item's other files may have arrived under their own names. "
-    "Move it, or retry the item to add its id to this name"
+_HALFWAY = (
+    "The item's other files may have arrived under their own names. "
+    "Remove the cause, or retry the item to add its id to this name"
 )
 
 
@@ -104,8 +104,11 @@ class Delivery:
         await self._sweep()
 
     async def _named(self, plan: Plan) -> Plan:
-        """With names that are free. They are claimed first, since on FTP a rename may replace a file."""
+        """With names that are free. They are claimed first, since a sole writer's rename may replace."""
         store, own = self._step.store, self._item.id
+        may_replace = not (self._is_sole_writer or getattr(self._filesystem, "publishes", True))
+        if may_replace and any(own not in name for name in plan.names):
+            return plan._replace(names=self._tagged(plan.names))
         names = [*plan.names, *self._markers(plan.names, plan.marker)]
         # One job's path may differ between hosts, and several jobs may have one path.
         places = (
@@ -186,53 +189,69 @@ class Delivery:
 
     def _publish(self, plan: Plan, is_new: bool) -> Plan:
         """Gives the plan as over, or with other names where a file cannot have its own."""
-        folder, root = join(self._drafts, plan.folder), self._place.path
+        names, own = plan.names, self._item.id
         # `_named` found them free, but the commit since then may have taken long.
-        if is_new and any(self._item.id not in name and self._is_taken(name) for name in plan.names[1:]):
-            return plan._replace(names=self._tagged(plan.names))
-        for ending, names in (("", plan.names), (".marker", self._markers(plan.names, plan.marker))):
-            for number, name in enumerate(names):
-                draft = f"{folder}/{number}{ending}"
-                is_unique = bool(ending) or self._item.id in name
+        if is_new and any(own not in name and self._is_taken(name) for name in names[1:]):
+            return plan._replace(names=self._tagged(names))
+        for number, name in enumerate(names):
+            try:
+                self._move(plan, f"{number}", name, is_own_name=own in name or self._is_sole_writer)
+            except FileExistsError as refusal:
+                # In an older plan, another attempt may be moving any file, and a second name could double it.
                 is_untouched = len(names) == 1 or (is_new and number == 0)
-                try:
-                    if not self._is_there(plan, draft) or publish(
-                        self._filesystem, draft, root, name, is_own_name=is_unique or self._is_sole_writer
-                    ):
-                        continue
-                except io.UnsupportedOperation:
-                    if is_unique:
-                        raise
-                    return self._renamed(plan, number, is_untouched)
-                if self._is_there(plan, draft) and not (ending and self._is_taken(name)):
-                    if is_unique:
-                        raise FileExistsError(errno.EEXIST, "A file is in the way", join(root, name))
-                    if not (is_untouched or self._is_operators_retry()):
-                        raise FileExistsError(errno.EEXIST, _TAKEN_HALFWAY, join(root, name))
-                    return self._renamed(plan, number, is_untouched)
-            # Before the markers, so that no power cut leaves one without its file.
-            self._filesystem.sync(
-                dict.fromkeys([folder, *(each for name in names for each in folders_of(root, name))])
-            )
+                return self._renamed(plan, number, refusal, is_untouched)
+            except io.UnsupportedOperation as refusal:
+                # What refuses this attempt refuses the others too, so drafts that are there now will stay.
+                is_untouched = all(self._is_there(plan, f"{each}") for each in range(len(names)))
+                return self._renamed(plan, number, refusal, is_untouched)
+        self._sync(plan, names)  # before the markers, so that no power cut leaves one without its file
+        self._mark(plan)
         self._require(plan)
         return plan._replace(is_over=True)
 
-    def _renamed(self, plan: Plan, number: int, is_untouched: bool) -> Plan:
-        """The plan with the item's id in that file's name, or in all names if no other file can have gone.
+    def _mark(self, plan: Plan) -> None:
+        markers = self._markers(plan.names, plan.marker)
+        for number, name in enumerate(markers):
+            try:
+                self._move(plan, f"{number}.marker", name, is_own_name=True)
+            except FileExistsError:
+                if not self._is_taken(name):  # one that is there already will do
+                    raise
+        if markers:
+            self._sync(plan, markers)
 
-        Another attempt may be delivering any file of an older plan, and a second name could double it.
-        """
+    def _move(self, plan: Plan, draft: str, name: str, *, is_own_name: bool) -> None:
+        """Give a draft its name, unless an earlier attempt has."""
+        source, root = join(self._drafts, f"{plan.folder}/{draft}"), self._place.path
+        if (
+            self._is_there(plan, draft)
+            and not publish(self._filesystem, source, root, name, is_own_name=is_own_name)
+            and self._is_there(plan, draft)
+        ):
+            raise FileExistsError(errno.EEXIST, "A file is in the way", join(root, name))
+
+    def _sync(self, plan: Plan, names: Collection[str]) -> None:
+        targets = (folder for name in names for folder in folders_of(self._place.path, name))
+        self._filesystem.sync(dict.fromkeys([join(self._drafts, plan.folder), *targets]))
+
+    def _renamed(self, plan: Plan, number: int, refusal: OSError, is_untouched: bool) -> Plan:
+        """The plan with the item's id in all names. Once a file may have gone, it takes an operator."""
         names, spares = plan.names, self._tagged(plan.names)
+        if self._item.id in names[number]:
+            raise refusal
+        if not is_untouched:
+            if not self._is_operators_retry():
+                raise type(refusal)(f"{refusal}. {_HALFWAY}") from refusal
+            spares = [*names[:number], spares[number], *names[number + 1 :]]
         logger.info("%r cannot be delivered under that name, and gets another", names[number])
-        return plan._replace(
-            names=spares if is_untouched else [*names[:number], spares[number], *names[number + 1 :]]
-        )
+        return plan._replace(names=spares)
 
     def _is_there(self, plan: Plan, draft: str) -> bool:
         """Twice, since the mount may have been away for the first look, and be back by now."""
-        if self._filesystem.stat(draft) is None:
+        path = join(self._drafts, f"{plan.folder}/{draft}")
+        if self._filesystem.stat(path) is None:
             self._require(plan)
-        return self._filesystem.stat(draft) is not None
+        return self._filesystem.stat(path) is not None
 
     def _require(self, plan: Plan) -> None:
         if not self._exists(plan):
