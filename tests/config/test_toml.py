@@ -305,6 +305,14 @@ def test_a_password_in_the_file_is_refused_and_not_shown(load):
     assert "hunter2" not in str(errors)
 
 
+@pytest.mark.parametrize("setting", ["poller", "schedule"])
+@pytest.mark.parametrize("password", ["hunter2" * 20, 'hunter2"'])
+def test_nor_is_one_that_a_hint_would_cut_or_escape(load, setting, password):
+    with pytest.raises(ConfigError, match=f"jobs.a.{setting}") as refusal:
+        load(JOB + f"{setting} = 'ftp://me:{password}@localhost/in'")
+    assert "hunter2" not in str(refusal.value)
+
+
 def test_a_mailbox_loads_with_its_password_from_the_environment(load, monkeypatch, tmp_path):
     monkeypatch.setenv("MAIL_PASSWORD", "hunter2")
     (job,) = load(

@@ -22,9 +22,14 @@ def format_place(place: Place) -> str:
     return text.removeprefix(".")
 
 
+def abridged(text: str) -> str:
+    """For a message. None of a long text is kept, since a secret that is cut short could not be masked."""
+    return text if len(text) <= 80 else "<a long text>"
+
+
 def without(secrets: Iterable[str], message: str) -> str:
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
-        for spelling in (secret, repr(secret)[1:-1]):
+        for spelling in (secret, repr(secret)[1:-1], json.dumps(secret, ensure_ascii=False)[1:-1]):
             # Not inside a word: a secret as short as "a" would otherwise leave nothing to read.
             message = re.sub(rf"(?<![^\W_]){re.escape(spelling)}(?![^\W_])", "***", message, flags=re.I)
     return message

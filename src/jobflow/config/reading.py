@@ -14,7 +14,7 @@ from jobflow.config import surroundings
 from jobflow.config.credentials import credentials_in_text, names_a_secret
 from jobflow.config.forms import Form, Setting, settings_of
 from jobflow.config.making import Gap, gap_among, make
-from jobflow.config.problems import Place, Problems
+from jobflow.config.problems import Place, Problems, abridged
 from jobflow.config.registry import FAMILIES, Registry
 from jobflow.config.scalars import describe, read_scalar
 from jobflow.model.condition import AllOf, AnyOf, Condition, Not
@@ -81,7 +81,7 @@ class Reader:
             return gap_among(members) or form.collection(members)
         if isinstance(value, str) and not form.takes_text:
             if form.family and (example := self._example_for(value, form.family)):
-                raise ConfigError(f"{value!r:.80} names no kind. Write {example}.")
+                raise ConfigError(f"{abridged(value)!r} names no kind. Write {example}.")
             if form.family or (form.tagged and (value in form.classes or not self._is_function(value, form))):
                 return self._tagged({value: {}}, form, place)
             if form.error:
@@ -97,9 +97,10 @@ class Reader:
         """What was most likely meant by text that is not the name of a kind, even misspelt."""
         if closest(text.lower(), self.registry.names(FAMILIES[family]), 0.8):
             return None
-        quoted = json.dumps(text[:80], ensure_ascii=False)
+        text = abridged(text)
+        quoted = json.dumps(text, ensure_ascii=False)
         for form, looks in _SCHEDULE_TEXTS.items() if family is Schedule else ():
-            if re.fullmatch(looks, text[:80]):
+            if re.fullmatch(looks, text):
                 return form.replace("?", quoted)
         return f"poller.folder = {quoted}" if FAMILIES[family] == "pollers" else None
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 import attrs
 
 from jobflow.config import plugins
+from jobflow.config.problems import abridged
 from jobflow.model.condition import Condition
 from jobflow.model.job import Handler, Job
 from jobflow.model.poller import Poller
@@ -135,7 +136,7 @@ class Registry:
         if group != "objects" and not self._installed[group]:
             fix += " The built-in kinds are entry points too, and none was found: install jobflow-engine."
         nearest = did_you_mean(name.lower(), [*known, *_RESERVED.get(group, ())])
-        return f"There is no {subject} named {name!r:.80}.{nearest or fix}"
+        return f"There is no {subject} named {abridged(name)!r}.{nearest or fix}"
 
     def __repr__(self) -> str:
         groups = attrs.asdict(self, recurse=False).items()
