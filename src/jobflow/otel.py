@@ -24,7 +24,8 @@ from jobflow.model import events
 from jobflow.model.item import Item
 from jobflow.model.outcomes import Pause, Snooze
 from jobflow.values import checks
-from jobflow.values.data import describe_error, masked_traceback
+from jobflow.values.data import describe_error
+from jobflow.values.passwords import masked_traceback
 
 __all__ = ["instrument"]
 

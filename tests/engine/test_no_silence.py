@@ -1,6 +1,7 @@
 """Work that would stop or repeat says so, and what jobflow says is true."""
 
 import logging
+from dataclasses import dataclass
 
 import pytest
 from support.flows import drop, files_in, nothing, problems
@@ -17,10 +18,12 @@ from jobflow import (
     Retry,
     RetryPolicy,
     StateError,
+    blocking,
     load_jobs,
 )
 from jobflow.pollers import Folder, Immediately, Query
 from jobflow.schedules import Every
+from jobflow.stores import SQLiteStore
 
 
 @pytest.fixture
@@ -181,6 +184,18 @@ def test_a_code_is_the_same_as_text_and_as_a_number(key, code):
         ("host=db password=secret user=me", "host=db password=*** user=me"),
         ("host=db password = secret user=me", "host=db password = *** user=me"),
         (r"password='it\'s a secret' user=me", "password=*** user=me"),
+        ("host=db password= secret user=me", "host=db password= *** user=me"),
+        ("password  =  secret\nuser      =  me", "password  =  ***\nuser      =  me"),
+        ("password\t=\t'a secret' user=me", "password\t=\t*** user=me"),
+        (r"password=a\ secret user=me", "password=*** user=me"),
+        (r"password='a b\\' user=me sslpassword='c secret'", "password=***"),
+        (r"password  = 'it\'s a secret' user=me", "password  = *** user=me"),
+        (r"password='it\'s pwd=x secret' user=me", "password=*** user=me"),
+        ("DB_PASSWORD= SMTP_PASSWORD='a secret' A=1", "DB_PASSWORD= *** A=1"),
+        ("password=\n secret user=me", "password=\n *** user=me"),
+        (r"password\t=\tsecret user=me", r"password\t=\t*** user=me"),
+        ("db_password   =\nsmtp_password = secret", "db_password   =\n*** = ***"),
+        ("password= sslpassword = secret", "password= *** = ***"),
         ("Password='a b';Server=db", "Password=***;Server=db"),
         ("sftp://nas/C:/in/scan@2x.pdf", "sftp://nas/C:/in/scan@2x.pdf"),
         ("http://erp:8080/book", "http://erp:8080/book"),
@@ -196,6 +211,20 @@ async def test_a_password_is_masked_however_it_is_written(url, shown):
         item = await engine.submit("book")
         await engine.drain()
         assert (await engine.item(item)).error == shown
+
+
+@pytest.mark.parametrize(
+    "text", ["host=db user=app dbname=invoices password=secret", "postgresql://accounting:secret@db/app"]
+)
+async def test_nor_does_it_show_in_a_value_that_is_cut_short(text):
+    @dataclass
+    class Sync:
+        sources: list[str]
+
+    async with Engine([Job("sync", nothing, data=Sync)], store=":memory:") as engine:
+        with pytest.raises(ConfigError, match=r"\*\*\*.* is not a valid list") as refusal:
+            await engine.submit("sync", {"sources": f"{'x' * 99} {text}"})
+    assert "secret" not in str(refusal.value)
 
 
 async def test_a_failure_is_logged_with_its_traceback_and_leaks_nothing(inbox, caplog):
@@ -219,3 +248,32 @@ async def test_a_failure_is_logged_with_its_traceback_and_leaks_nothing(inbox, c
             False,
         )
     assert "terc" not in logging.Formatter().formatException(record.exc_info) + item.error
+
+
+@pytest.fixture
+def unclosable_store(monkeypatch):
+    """A URL, since a `Store` object is left open for its owner. Its error quotes a password."""
+    close = SQLiteStore.close
+
+    async def close_and_fail(self):
+        await close(self)
+        raise OSError("No route to postgresql://me:secret@db/app")
+
+    monkeypatch.setattr(SQLiteStore, "close", close_and_fail)
+    return ":memory:"
+
+
+async def test_an_engine_that_breaks_says_so_and_leaks_nothing(unclosable_store, caplog):
+    with pytest.raises(OSError, match="No route"):
+        async with Engine([Job("book", nothing)], store=unclosable_store):
+            pass
+    assert "The engine has stopped working" in caplog.text
+    assert ("me:***@db" in caplog.text, "me:secret" in caplog.text) == (True, False)
+
+
+def test_a_store_that_cannot_be_closed_is_logged_and_leaks_nothing(unclosable_store, caplog):
+    with blocking.Client(unclosable_store):
+        pass
+    assert caplog.messages == ["The store could not be closed"]
+    assert "in close_and_fail" in caplog.text
+    assert ("me:***@db" in caplog.text, "me:secret" in caplog.text) == (True, False)

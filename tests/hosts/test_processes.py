@@ -114,6 +114,13 @@ async def test_the_traceback_shows_the_handlers_line_and_an_interrupt_stays_in_t
 
 
 @asyncio_only
+async def test_a_password_is_masked_before_a_long_traceback_is_cut(caplog):
+    [item] = await run(in_process(heavy.act), "leaky")
+    assert item.error == "OSError: ftp://me:***@nas"
+    assert "hunter2" not in item.attempts[-1].traceback + caplog.text
+
+
+@asyncio_only
 async def test_an_error_arrives_even_if_its_attributes_raise():
     [item] = await run(in_process(heavy.touchy), None)
     assert item.error == "Touchy: slow down"

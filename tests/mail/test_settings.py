@@ -14,7 +14,7 @@ SETTINGS = {"host": "127.0.0.1", "username": "me", "password": "hunter2", "folde
     ("changes", "expected"),
     [
         ({"host": "imaps://me:hunter2@127.0.0.1"}, "host is not a server's name"),
-        ({"host": "127.0.0.1:993"}, "give port="),
+        ({"host": "127.0.0.1:993"}, "give the port"),
         ({"port": 70_000}, "is not a port"),
         ({"tls": False}, "Use one of 'implicit', 'starttls', 'none'"),
         ({"tls": "none", "ca_file": "ca.pem"}, "has no effect"),

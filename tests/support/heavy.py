@@ -102,6 +102,8 @@ def act(item):
             raise Jammed(2, 7)
         case "wordy":
             raise Wordy("a.pdf")
+        case "leaky":
+            raise OSError(f"ftp://me:{'2retnuh'[::-1] * 1000}@nas")
         case "http":
             raise urllib.error.HTTPError("invoice", 429, "Slow down", {}, None)
         case "interrupt":

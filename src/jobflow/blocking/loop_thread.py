@@ -13,10 +13,8 @@ from typing import Any, Generic, TypeVar
 import anyio
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from jobflow.values.data import describe_error
+from jobflow.engine.shared.logs import log_error
 from jobflow.values.errors import StateError
-
-logger = logging.getLogger("jobflow.blocking")
 
 T = TypeVar("T")
 
@@ -125,7 +123,7 @@ class LoopThread:
                 portal.call(self._close)
         except Exception as error:
             if opened.done():
-                logger.warning("The store could not be closed. %s", describe_error(error))
+                log_error(logging.WARNING, error, "The store could not be closed")
             else:
                 opened.set_exception(error)
 

@@ -21,8 +21,9 @@ from jobflow.model.item import Item
 from jobflow.model.job import Job
 from jobflow.model.outcomes import Pause, Snooze
 from jobflow.model.retry import RetryPolicy
-from jobflow.values.data import encode_data, masked_traceback
+from jobflow.values.data import encode_data
 from jobflow.values.errors import NotFoundError
+from jobflow.values.passwords import masked_traceback
 from jobflow.values.times import from_timestamp
 
 #: The tag that has the class of an item's last error, which `item.error` gives only in words.

@@ -4,7 +4,7 @@ from jobflow.display.characters import indented, visible
 from jobflow.files.names import fitted
 from jobflow.model.history import read_history
 from jobflow.protocols.store import Record
-from jobflow.values.data import without_passwords
+from jobflow.values.passwords import without_passwords
 from jobflow.values.times import format_instant
 
 SUFFIX = ".reason.txt"

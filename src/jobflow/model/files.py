@@ -2,7 +2,6 @@
 
 import os
 import re
-import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, NoReturn, Protocol
@@ -10,6 +9,7 @@ from typing import BinaryIO, NamedTuple, NoReturn, Protocol
 import attrs
 
 from jobflow.values.errors import ConfigError, JobflowError
+from jobflow.values.passwords import short_repr
 
 
 class File(Protocol):
@@ -70,7 +70,7 @@ def check_file_name(name: str) -> str:
     is_path = isinstance(name, str) and not _NO_NAME.search(name) and len(name) <= 1024
     if not is_path or any(len(part.encode(errors="replace")) > 255 for part in name.split("/")):
         raise ConfigError(
-            f"{reprlib.repr(name)} cannot name a file. Use one such as 'a.pdf' or 'pages/1.png', of up to "
+            f"{short_repr(name)} cannot name a file. Use one such as 'a.pdf' or 'pages/1.png', of up to "
             "255 bytes, with no '..' and no leading '/'."
         )
     if os.name == "nt" and re.search(r'[\\:*?"<>|]', name):

@@ -1,14 +1,12 @@
 """What an item may carry: JSON data, tags, a key and a priority."""
 
 import json
-import re
-import reprlib
-import traceback
 from collections.abc import Mapping
 from math import isfinite
 from typing import NamedTuple, TypeAlias
 
 from jobflow.values.errors import ConfigError
+from jobflow.values.passwords import short_repr, without_passwords
 from jobflow.values.plain import unstructure
 from jobflow.values.typed import stored_form
 
@@ -21,16 +19,6 @@ MAX_TAGS = 100
 MAX_TAG_LENGTH = 500
 NO_DATA = "null"
 NO_TAGS = "{}"
-
-_DOMAIN = r"(?:smb|ssh|ftps?)://[\w.-]{1,64}//?(?![A-Za-z]:/)(?:\w{1,64} )?"  # as in OFFICE/Mail Room
-_USER = rf"(?:{_DOMAIN}|://(?!\[[\da-fA-F]*:))[^\s/:]{{0,256}}:"
-# A password may hold a slash or an @ that nobody escaped, so a port that an @ follows may be one too.
-_PASSWORD_OF_USER = re.compile(rf"{_USER}((?:(?!://)\S)+)@")
-# It may hold spaces too, unless it starts like a port or a path.
-_PASSPHRASE_OF_USER = re.compile(rf"{_USER}(?!\d+\b|[/\\\s])([^\n@]{{1,256}})@")
-_QUOTED = r"""\\?(?:'(?:\\'(?=[^'\n]*')|[^'\n])*'|"[^"\n]*"|\{(?:[^}\n]|\}\})*\}?)"""
-_NAMED = r"(?:password|passwd|pwd)[\w.%\[\]-]{0,64}(?: = ?|=)"
-_PASSWORD_PARAMETER = re.compile(rf"""{_NAMED}((?:{_QUOTED})*(?:[^\s&;]*[^\s&;'"])?)""", re.IGNORECASE)
 
 # ASCII, so that NUL and the lone surrogates of undecodable file names fit any database.
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=unstructure).encode
@@ -83,7 +71,7 @@ def _room_after(value: object, room: int, depth: int) -> int:
     named = isinstance(value, dict)
     for key, member in value.items() if isinstance(value, dict) else enumerate(value):
         if named and not isinstance(key, str):
-            raise _NotJsonError(f"the key {reprlib.repr(key)} is not a string")
+            raise _NotJsonError(f"the key {short_repr(key)} is not a string")
         try:
             room = _room_after(member, room - 1, depth + 1)
         except _NotJsonError as error:
@@ -104,21 +92,21 @@ def check_tag(name: object, value: object) -> None:
     for part in (name, value):
         if isinstance(part, str) and (len(part) > MAX_TAG_LENGTH or storable(part) != part):
             raise ConfigError(
-                f"The tag {reprlib.repr(name)} cannot hold {reprlib.repr(part)}. "
+                f"The tag {short_repr(name)} cannot hold {short_repr(part)}. "
                 f"Use valid text of at most {MAX_TAG_LENGTH} characters."
             )
     if not isinstance(name, str) or not (
         isinstance(value, str) or (isinstance(value, int) and value.bit_length() < 64)
     ):
         raise ConfigError(
-            f"The tag {reprlib.repr(name)}: {reprlib.repr(value)} is not allowed. "
+            f"The tag {short_repr(name)}: {short_repr(value)} is not allowed. "
             "Name a tag with a str, and give it a str, a 64-bit int or a bool."
         )
 
 
 def encode_tags(tags: Mapping[str, Tag] | None) -> str:
     if tags is not None and (not isinstance(tags, Mapping) or len(tags) > MAX_TAGS):
-        raise ConfigError(f"tags={reprlib.repr(tags)} is not allowed. Use a dict of up to {MAX_TAGS} tags.")
+        raise ConfigError(f"tags={short_repr(tags)} is not allowed. Use a dict of up to {MAX_TAGS} tags.")
     if not tags:
         return NO_TAGS
     for name, value in tags.items():
@@ -133,9 +121,9 @@ def encode_key(key: object) -> str:
     elif key is not None and (isinstance(key, int | bytes) or type(key).__str__ is not object.__str__):
         text = storable(str(key))
     else:
-        raise ConfigError(f"key={reprlib.repr(key)} is not allowed. Use a str, an int, a UUID or a tuple.")
+        raise ConfigError(f"key={short_repr(key)} is not allowed. Use a str, an int, a UUID or a tuple.")
     if len(text.encode()) > MAX_KEY_BYTES:
-        raise ConfigError(f"key={reprlib.repr(key)} is over {MAX_KEY_BYTES} bytes. Use a hash of it.")
+        raise ConfigError(f"key={short_repr(key)} is over {MAX_KEY_BYTES} bytes. Use a hash of it.")
     return text
 
 
@@ -153,23 +141,6 @@ def storable(text: str, limit: int | None = None) -> str:
     if limit is not None and len(text) > limit:
         text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
-
-
-def without_passwords(text: str) -> str:
-    """Mask the password in each URL or connection string, as drivers and clients quote them in errors."""
-    readings = _PASSWORD_OF_USER, _PASSPHRASE_OF_USER, _PASSWORD_PARAMETER
-    matches = [match for reading in readings for match in reading.finditer(text)]
-    shown, masked_to = [], 0
-    # Where two readings overlap, either may be right, so all of both is masked.
-    for start, end in sorted(match.span(1) for match in matches if match[1]):
-        if start > masked_to:
-            shown.append(text[masked_to:start])
-        masked_to = max(masked_to, end)
-    return "***".join([*shown, text[masked_to:]])
-
-
-def masked_traceback(error: BaseException) -> str:
-    return without_passwords("".join(traceback.format_exception(error)))
 
 
 def describe_error(error: BaseException) -> str:

@@ -2,13 +2,13 @@
 
 import json
 import os
-import reprlib
 from collections.abc import Mapping, Set
 from datetime import date, time, timedelta
 from enum import Enum
 from typing import Any
 
 from jobflow.values.models import fields_of
+from jobflow.values.passwords import short_repr
 
 
 def unstructure(value: Any) -> Any:
@@ -27,7 +27,7 @@ def unstructure(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if (names := fields_of(type(value))) is None:
-        raise TypeError(f"{reprlib.repr(value)} is a {type(value).__name__}")
+        raise TypeError(f"{short_repr(value)} is a {type(value).__name__}")
     if serializer := getattr(type(value), "__pydantic_serializer__", None):
         return serializer.to_python(value, mode="json", by_alias=False, round_trip=True)
     return {name: plain(getattr(value, name)) for name in names}

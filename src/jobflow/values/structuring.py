@@ -1,7 +1,6 @@
 """A cattrs converter that coerces nothing. By default it would read "false" as True, and 2.9 as 2."""
 
 import json
-import reprlib
 import types
 from collections import abc
 from collections.abc import Callable, Iterator
@@ -33,6 +32,7 @@ from cattrs.gen import make_dict_structure_fn, typeddicts
 
 from jobflow.values import calendar
 from jobflow.values.models import is_model, is_typed_dict, typed_dict_keys
+from jobflow.values.passwords import short_repr
 from jobflow.values.plain import plain
 from jobflow.values.times import duration
 
@@ -51,7 +51,7 @@ class _MisfitError(ValueError):
 
     def __init__(self, value: object, wanted: Any) -> None:
         name = wanted.__name__ if isinstance(wanted, type) else str(wanted).replace("typing.", "")
-        super().__init__(f"{reprlib.repr(value)} is not a valid {name}")
+        super().__init__(f"{short_repr(value)} is not a valid {name}")
 
 
 def _only(*allowed: type, make: Callable[[Any], Any] | None = None) -> Hook:

@@ -1,13 +1,13 @@
 """An item's data as an instance of a user's class."""
 
 import json
-import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from jobflow.values.errors import ConfigError
 from jobflow.values.models import fields_of
+from jobflow.values.passwords import short_repr
 from jobflow.values.plain import plain, unstructure
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ def stored_form(value: object) -> Any:
         with suppress(ConfigError):  # a job that asks for this class will say so
             back = read_data(json.dumps(form), type(value))
     for path, changed in () if back is value else _changes(value, back, type(value).__name__):
-        raise ValueError(f"{path} would be read back as {reprlib.repr(changed)}")
+        raise ValueError(f"{path} would be read back as {short_repr(changed)}")
     return form
 
 

@@ -25,7 +25,8 @@ from jobflow.protocols.clock import ROUNDING
 from jobflow.protocols.store import Claim, Record, Where
 from jobflow.state.codec import Stored
 from jobflow.state.scopes import GATES
-from jobflow.values.data import storable, without_passwords
+from jobflow.values.data import storable
+from jobflow.values.passwords import without_passwords
 from jobflow.values.rates import Rate, rate_of
 
 Finished: TypeAlias = tuple[Attempt, Record | None]

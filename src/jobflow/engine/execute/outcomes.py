@@ -9,8 +9,9 @@ from jobflow.engine.shared.runtime import Runtime
 from jobflow.model import outages, parts, rules
 from jobflow.model.outcomes import Fail, Goto, Hold, Pause, Retry, Snooze, Split
 from jobflow.protocols.store import Record
-from jobflow.values.data import describe_error, masked_traceback, storable, without_passwords
+from jobflow.values.data import describe_error, storable
 from jobflow.values.errors import ConfigError, ungrouped
+from jobflow.values.passwords import masked_traceback, without_passwords
 from jobflow.values.times import format_duration
 
 MAX_TRACEBACK = 8000

@@ -7,7 +7,8 @@ from jobflow.engine.shared.logs import log_error
 from jobflow.model.events import ProblemRaised, ProblemResolved
 from jobflow.model.reports import PollReport, ReportedProblem
 from jobflow.protocols.clock import Clock
-from jobflow.values.data import storable, without_passwords
+from jobflow.values.data import storable
+from jobflow.values.passwords import without_passwords
 
 
 class Health:

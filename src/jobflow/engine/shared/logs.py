@@ -4,7 +4,8 @@ import logging
 import traceback
 
 from jobflow.display.characters import indented
-from jobflow.values.data import describe_error, without_passwords
+from jobflow.values.data import describe_error
+from jobflow.values.passwords import without_passwords
 
 logger = logging.getLogger("jobflow.engine")
 

@@ -133,7 +133,7 @@ class MailSettings:
         if not isinstance(self.host, str) or not _HOST.fullmatch(self.host):
             raise ConfigError(
                 "host is not a server's name. Use one such as 'imap.example.com', "
-                "and give port=, username= and password= on their own.",
+                "and give the port, username and password as settings of their own.",
                 setting="host",
             )
         checks.choice(self.tls, "tls", PORTS)
@@ -147,7 +147,7 @@ class MailSettings:
     def _check_login(self) -> None:
         _check_line(self.username, "username")
         if (self.password is None) == (self.token is None):
-            raise ConfigError("A Mailbox logs in with password= or, for OAuth2, token=. Give exactly one.")
+            raise ConfigError("A Mailbox logs in with a password or, for OAuth2, a token. Give exactly one.")
         if self.password is not None:
             _check_line(self.password, "password")
         elif not callable(self.token):

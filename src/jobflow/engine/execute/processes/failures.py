@@ -11,6 +11,7 @@ import attrs
 
 from jobflow.values.data import describe_error, storable
 from jobflow.values.errors import ungrouped
+from jobflow.values.passwords import masked_traceback
 
 _MAX_TRACEBACK = 6000
 #: What steers the engine: the arguments of `Retry`, `Fail`, `Snooze` and `Pause`.
@@ -41,7 +42,7 @@ class Failure:
             tuple((kind.__module__, kind.__qualname__) for kind in type(error).__mro__) if harmless else (),
             describe_error(error),
             _steering(error),
-            storable("".join(traceback.format_exception(error)), _MAX_TRACEBACK),
+            storable(masked_traceback(error), _MAX_TRACEBACK),
         )
 
     def error(self) -> BaseException:
