@@ -596,3 +596,23 @@ async def test_a_deletion_that_lost_its_claim_puts_the_file_back_and_ends(inbox,
         await clock.advance("1m")
         assert [item.record.finalize_at for item in await engine.items()] == [None]
     assert list(filed_in(inbox)) == ["done/a"]
+
+
+@pytest.mark.parametrize("then", ["held", "done", "removed"])
+async def test_the_item_that_a_clients_retry_gives_follows_its_file(inbox, tmp_path, then):
+    drop(inbox, "a.pdf", "scan")
+
+    def engine(handler):
+        return Engine([Job("read", handler, poller=Folder(inbox, **NOW))], store=tmp_path / "db")
+
+    await engine(reject).drain()
+    async with Client(tmp_path / "db") as client:  # which has never looked at the folder's marker
+        [failed] = await client.items()
+        retried = await client.retry(failed)
+        await engine(lambda: Hold("look") if then == "held" else None).drain()
+        if then == "removed":
+            (inbox / "done/a.pdf").unlink()
+            with pytest.raises(FileNotFoundError, match="no longer where it was filed"):
+                retried.file.read_bytes()
+        else:
+            assert retried.file.read_bytes() == b"scan"

@@ -227,8 +227,8 @@ class Archive:
         return folder
 
     def withdrawn_paths(self, record: Record, ref: FileRef) -> Iterator[str]:
-        """Where any try has hidden one of a record's files, below the archive."""
-        for folder in self._list_private() or ():
+        """Where any try has hidden one of a record's files. It needs no marker, so a client may ask."""
+        for folder in self._walk_private():
             if (each := Try.parse(folder)) and (each.item, each.kind) == (record.id, "withdrawn"):
                 yield f"{PRIVATE}/{folder}/{ref.filed_as}"
 
@@ -286,10 +286,11 @@ class Archive:
         return abandoned or is_same_store(attempt.owner, owner)
 
     def _list_private(self) -> dict[str, list[Entry]] | None:
-        if self.stat(self.path_of(PRIVATE)) is None:
-            return None
+        return None if self.stat(self.path_of(PRIVATE)) is None else self._walk_private()
+
+    def _walk_private(self) -> dict[str, list[Entry]]:
         listed: dict[str, list[Entry]] = {}
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, NotADirectoryError):
             for entry in walk(self.filesystem, self.path_of(PRIVATE), lambda _: True):
                 folder, _, name = entry.name.partition("/")
                 listed.setdefault(folder, []).extend([entry._replace(name=name)] if name else [])

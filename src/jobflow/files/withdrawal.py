@@ -179,8 +179,9 @@ class Withdrawal:
     def _is_with_own_try(self, record: Record, ref: FileRef) -> bool:
         """If so, the next look goes on from it. A new version would undo that try, time after time."""
         archive = self._archive
-        named = (ref._replace(filed_as=name) for name in self._own_names(record, ref))
-        paths = (archive.path_of(path) for each in named for path in archive.withdrawn_paths(record, each))
+        named = [ref._replace(filed_as=name) for name in self._own_names(record, ref)]
+        found = archive.confirm(lambda: [p for each in named for p in archive.withdrawn_paths(record, each)])
+        paths = map(archive.path_of, found)
         return any((entry := archive.stat(path)) and archive.holds(path, entry, ref) for path in paths)
 
     def _own_names(self, record: Record, ref: FileRef) -> list[str]:
