@@ -133,6 +133,26 @@ async def test_the_order_is_that_in_which_items_reach_the_step(store, clock):
     assert booked == [2, 1, 0]
 
 
+async def test_the_order_holds_from_the_moment_that_the_engine_has_started(clock):
+    booked, released = [], anyio.Event()
+
+    class Slow(SQLiteStore):
+        async def survey(self, *arguments):
+            await released.wait()
+            return await super().survey(*arguments)
+
+    jobs = [
+        Job.manual("check", then="book"),
+        Job("book", lambda i: booked.append(i.data), ordered_by="supplier"),
+    ]
+    async with Engine(jobs, store=Slow(":memory:"), clock=clock) as engine:
+        for item in reversed(await engine.submit_many("check", range(3))):
+            await engine.release(item, tags={"supplier": "a"})
+        released.set()
+        await engine.drain()
+    assert booked == [2, 1, 0]
+
+
 @pytest.mark.parametrize(("ending", "cure"), [("held", "release"), ("failed", "retry"), ("failed", "cancel")])
 async def test_a_value_that_waits_for_a_person_is_a_problem(store, ending, cure):
     def book(item):

@@ -56,7 +56,7 @@ class Gates:
     async def refresh(self, revision: int) -> None:
         """After a survey, which gives the latest revision of any gate."""
         runtime = self._runtime
-        await self._declare_orders()
+        await self._declare_orders_if_due()
         if revision > self._revision:
             for note in await GATES.read(runtime.store, after=self._revision):
                 self._learn(note)
@@ -70,13 +70,15 @@ class Gates:
                 await self._change(job, lambda gate, now: gate.set_back(now) if gate.at > now else gate)
             self._learn(self._notes[job])
 
-    async def _declare_orders(self) -> None:
+    async def declare_orders(self) -> None:
+        entries = self._runtime.catalog.entries
+        await self._runtime.store.order({job: e.ordered_by for job, e in entries.items() if e.ordered_by})
+
+    async def _declare_orders_if_due(self) -> None:
         if self._orders_due:
-            self._orders_due, entries = False, self._runtime.catalog.entries
+            self._orders_due = False
             try:
-                await self._runtime.store.order(
-                    {job: e.ordered_by for job, e in entries.items() if e.ordered_by}
-                )
+                await self.declare_orders()
             except BaseException:
                 self._orders_due = True
                 raise
@@ -176,7 +178,7 @@ class Gates:
 
     async def admit(self, claims: Sequence[Claim]) -> list[Claim]:
         """The claims, as far as the gates let them through."""
-        await self._declare_orders()
+        await self._declare_orders_if_due()
         runtime, admitted, self._booked = self._runtime, [], {}
         for claim in claims:
             job = runtime.jobs.get(claim.job)
