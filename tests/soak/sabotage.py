@@ -75,7 +75,7 @@ def order_is_ignored_and_deliveries_repeat():
         await deliver(self, item)
 
     writers.FATES = {"split": line.FATES["split"]}  # so that even a short run has some
-    Gates._declare_orders, Deliver.__call__ = declare_none, deliver_twice
+    Gates.declare_orders, Deliver.__call__ = declare_none, deliver_twice
 
 
 def no_mounting():
