@@ -196,6 +196,7 @@ def test_all_errors_come_at_once_each_with_its_place_and_the_nearest_name(load):
         ('schedule = { daily = "2:00", tz = "UTC" }', "schedule", "daily = { tz = ... }"),
         ('schedule = { every = "5m", on_event = "x" }', "schedule", "in a list"),
         ('schedule = "5m"', "schedule", "every"),
+        (f'schedule = "{",".join(map(str, range(40)))} * * * *"', "schedule", "schedule.cron = {"),
         ('schedule = "always"', "schedule", "needs a poller"),
         ("schedule = {}", "schedule", "names no kind"),
         ("schedule.once = 2027-01-01T09:00:00", "schedule.once", "no time zone"),

@@ -26,7 +26,7 @@ LIMITS = ("between", "skipping")
 _SCHEDULE_TEXTS = {
     'schedule.cron = { expression = ?, tz = "UTC" }, with your zone': r"[\d*]\S*( +\S+){4,5}",
     'schedule.daily = { at = ?, tz = "UTC" }, with your zone': r"\d\d?:\d\d",
-    "schedule.every = ?": r"[\d.]+ ?[a-z]+[\da-z]*",
+    "schedule.every = ?": r"[\d.]+ ?[a-z][\da-z]*",
 }
 
 
@@ -97,8 +97,7 @@ class Reader:
         """What was most likely meant by text that is not the name of a kind, even misspelt."""
         if closest(text.lower(), self.registry.names(FAMILIES[family]), 0.8):
             return None
-        text = abridged(text)
-        quoted = json.dumps(text, ensure_ascii=False)
+        quoted = json.dumps(abridged(text), ensure_ascii=False)
         for form, looks in _SCHEDULE_TEXTS.items() if family is Schedule else ():
             if re.fullmatch(looks, text):
                 return form.replace("?", quoted)

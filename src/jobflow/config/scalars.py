@@ -5,6 +5,7 @@ from datetime import date, datetime, time, timedelta
 from typing import Any, Literal, get_args, get_origin
 
 from jobflow.config.forms import Form
+from jobflow.config.problems import abridged
 from jobflow.values.errors import ConfigError, did_you_mean
 from jobflow.values.times import duration
 
@@ -42,7 +43,7 @@ def describe(value: object) -> str:
     if isinstance(value, dict | list):
         return "A table" if isinstance(value, dict) else "A list"
     if isinstance(value, str):
-        return f"The text {value!r}" if len(value) <= 80 else "A long text"
+        return f"The text {value!r}" if abridged(value) == value else "A long text"
     return (
         {True: "true", False: "false", None: "null"}[value] if isinstance(value, bool | None) else str(value)
     )
