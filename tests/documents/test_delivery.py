@@ -277,12 +277,11 @@ async def test_nothing_is_delivered_into_a_bare_mount_point(out, other_device, c
 @pytest.mark.parametrize("sole_writer", [False, True])
 async def test_it_delivers_to_a_server(server, anyio_backend, sole_writer):
     server.put("in/a.pdf", b"theirs")
-    handler = Deliver(
-        f"{server.url}/in", marker=".ok", sole_writer=sole_writer, storage_options=server.storage_options
-    )
+    options = {"marker": ".ok", "sole_writer": sole_writer, "storage_options": server.storage_options}
+    handler = Deliver(f"{server.url}/in", name="{data}.pdf", **options)
     async with Engine([Job("deliver", handler, concurrency=2)], store=":memory:") as engine:
-        taken = await engine.submit("deliver", files={"a.pdf": b"1"})
-        free = await engine.submit("deliver", files={"b.pdf": b"2"})
+        taken = await engine.submit("deliver", "a", files={"scan": b"1"})
+        free = await engine.submit("deliver", "b", files={"scan": b"2"})
         assert (await engine.drain()).done == 2
     may_replace = server.url.startswith("ftp") and not sole_writer
     delivered = {f"a.{taken.id}.pdf": b"1", f"b.{free.id}.pdf" if may_replace else "b.pdf": b"2"}

@@ -222,7 +222,7 @@ class Delivery:
 
     def _move(self, plan: Plan, draft: str, name: str, *, is_own_name: bool) -> None:
         """Give a draft its name, unless an earlier attempt has."""
-        source, root = join(self._drafts, f"{plan.folder}/{draft}"), self._place.path
+        source, root = self._path_of(plan, draft), self._place.path
         if (
             self._is_there(plan, draft)
             and not publish(self._filesystem, source, root, name, is_own_name=is_own_name)
@@ -246,9 +246,12 @@ class Delivery:
         logger.info("%r cannot be delivered under that name, and gets another", names[number])
         return plan._replace(names=spares)
 
+    def _path_of(self, plan: Plan, draft: str) -> str:
+        return join(self._drafts, f"{plan.folder}/{draft}")
+
     def _is_there(self, plan: Plan, draft: str) -> bool:
         """Twice, since the mount may have been away for the first look, and be back by now."""
-        path = join(self._drafts, f"{plan.folder}/{draft}")
+        path = self._path_of(plan, draft)
         if self._filesystem.stat(path) is None:
             self._require(plan)
         return self._filesystem.stat(path) is not None

@@ -49,7 +49,7 @@ class Gates:
         self._revision = 0
         self._booked: dict[str, tuple[float, int]] = {}  # by job: the time by which so many will start
         self._rests: dict[str, float] = {}
-        self._orders_due = True
+        self._orders_due = True  # even after `Dispatcher.join`: until the start, no job's change is announced
         self.next_opening = math.inf
         runtime.topics.jobs_changed.subscribe(lambda names, redefined: setattr(self, "_orders_due", True))
 
