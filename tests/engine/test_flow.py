@@ -153,6 +153,34 @@ async def test_the_order_holds_from_the_moment_that_the_engine_has_started(clock
     assert booked == [2, 1, 0]
 
 
+async def test_an_engine_that_starts_slowly_does_not_undo_anothers_new_order(tmp_path, clock):
+    path, booked, reached, released = tmp_path / "jobs.db", [], anyio.Event(), anyio.Event()
+
+    class Slow(SQLiteStore):
+        async def order(self, *arguments, **options):
+            reached.set()
+            await released.wait()
+            return await super().order(*arguments, **options)
+
+    jobs = [
+        Job.manual("check", then="book"),
+        Job("book", lambda i: booked.append(i.data), ordered_by="supplier"),
+    ]
+    slow = Engine([Job("other", nothing)], store=Slow(path), clock=clock)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(slow.start)
+        await reached.wait()
+        async with Engine(jobs, store=path, clock=clock, run=[]) as engine:
+            for item in reversed(await engine.submit_many("check", range(3))):
+                await engine.release(item, tags={"supplier": "a"})
+        released.set()
+    await slow.drain()
+    await slow.stop()
+    async with Engine(jobs, store=path, clock=clock) as engine:
+        await engine.drain()
+    assert booked == [2, 1, 0]
+
+
 @pytest.mark.parametrize(("ending", "cure"), [("held", "release"), ("failed", "retry"), ("failed", "cancel")])
 async def test_a_value_that_waits_for_a_person_is_a_problem(store, ending, cure):
     def book(item):

@@ -7,7 +7,7 @@ import sys
 import anyio
 
 from jobflow import Deliver
-from jobflow.engine.dispatch.gates import Gates
+from jobflow.client.catalog import Catalog
 from jobflow.files import recovery, targets
 from jobflow.files.systems.local import LocalFileSystem
 from soak import line, machine, writers
@@ -75,7 +75,7 @@ def order_is_ignored_and_deliveries_repeat():
         await deliver(self, item)
 
     writers.FATES = {"split": line.FATES["split"]}  # so that even a short run has some
-    Gates.declare_orders, Deliver.__call__ = declare_none, deliver_twice
+    Catalog.declare_orders, Deliver.__call__ = declare_none, deliver_twice
 
 
 def no_mounting():

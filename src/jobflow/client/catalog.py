@@ -12,7 +12,7 @@ from jobflow.model.reports import Profile
 from jobflow.model.schedule import Schedule
 from jobflow.model.slots import next_slot
 from jobflow.protocols.clock import Clock
-from jobflow.protocols.store import Note, NoteChange, Store
+from jobflow.protocols.store import Note, NoteChange, Revision, Store
 from jobflow.runtime.threads import Threads
 from jobflow.state.codec import Stored
 from jobflow.state.scopes import JOBS, POSITIONS
@@ -191,6 +191,14 @@ class Catalog:
             self._revisions[note.name] = note.revision
         if news and self._follower:
             self._follower([note.name for note in news])
+
+    async def declare_orders(self) -> None:
+        """Tell the store each job's `ordered_by`, by the latest entries. Older ones could undo an order."""
+        while True:
+            tags = {job: entry.ordered_by for job, entry in self.entries.items() if entry.ordered_by}
+            if await self._store.order(tags, as_of=Revision(JOBS.name, self.revision)):
+                return
+            await self.refresh()
 
     async def edit(self, names: Collection[str], edit: Edit) -> None:
         """Apply the edit to each job's latest entry, again if someone else got there first."""

@@ -261,7 +261,7 @@ class Store(Protocol):
         and `deadline=now + timeout`. A station without a live lease gets none.
         """
 
-    async def order(self, tags: Mapping[str, str]) -> None:
+    async def order(self, tags: Mapping[str, str], *, as_of: Revision | None = None) -> bool:
         """From now on these jobs, and no others, are ordered, each by its tag.
 
         The records of such a job that have one value of the tag form a line, unless they are done or
@@ -269,6 +269,8 @@ class Store(Protocol):
         stand in the order in which they joined, and at first by `seq`. The first gets the turn by the next
         `exchange` or `survey`, and keeps it until it leaves the line. Any other that is waiting is *behind*.
         None of this changes a version.
+
+        Return whether these orders now hold. If the scope of `as_of` has a later note, change nothing.
         """
 
     async def ahead_of(self, item_id: str) -> Record | None:

@@ -113,9 +113,9 @@ class SqlStore(ABC):
     ) -> Exchange:
         return await self.write(lambda session: session.exchange(updates, claims, station, now), station)
 
-    async def order(self, tags: Mapping[str, str]) -> None:
-        if await self.read(SqlSession.orders) != tags:
-            await self.write(lambda session: session.order(tags))
+    async def order(self, tags: Mapping[str, str], *, as_of: Revision | None = None) -> bool:
+        before = await self.read(SqlSession.orders)
+        return before == tags or await self.write(lambda session: session.order(tags, as_of))
 
     async def ahead_of(self, item_id: str) -> Record | None:
         return await self.read(lambda session: session.ahead_of(item_id))

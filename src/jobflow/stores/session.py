@@ -140,8 +140,10 @@ class SqlSession(SqlReader):
     def orders(self) -> dict[str, str]:
         return dict(self.rows("SELECT job, tag FROM jobflow_orders"))
 
-    def order(self, tags: Mapping[str, str]) -> None:
+    def order(self, tags: Mapping[str, str], as_of: Revision | None = None) -> bool:
         with self.scanning(), self.exclusively():
+            if as_of is not None and self.rows(LATER_NOTE, *as_of):
+                return False
             before = self.orders()
             jobs = as_list(job for job in {*before, *tags} if before.get(job) != tags.get(job))
             self.execute("DELETE FROM jobflow_orders")
@@ -155,6 +157,7 @@ class SqlSession(SqlReader):
             """
             self.execute(sql, jobs)
         self.changed = True
+        return True
 
     def rename(self, old: str, new: str) -> None:
         renamed = [

@@ -60,10 +60,6 @@ class Dispatcher(Service):
         topics.stations_changed.subscribe(self._request_reconcile)
         topics.item_changed.subscribe(self._request_reconcile)
 
-    async def join(self) -> None:
-        # Or items that reach an ordered job right after the start would line up by age.
-        await self._gates.declare_orders()
-
     def start(self) -> None:
         runtime = self._runtime
         watch = partial(runtime.store.watch, runtime.station, self._store_changed)

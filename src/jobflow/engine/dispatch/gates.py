@@ -49,7 +49,7 @@ class Gates:
         self._revision = 0
         self._booked: dict[str, tuple[float, int]] = {}  # by job: the time by which so many will start
         self._rests: dict[str, float] = {}
-        self._orders_due = True  # even after `Dispatcher.join`: until the start, no job's change is announced
+        self._orders_due = False
         self.next_opening = math.inf
         runtime.topics.jobs_changed.subscribe(lambda names, redefined: setattr(self, "_orders_due", True))
 
@@ -70,15 +70,11 @@ class Gates:
                 await self._change(job, lambda gate, now: gate.set_back(now) if gate.at > now else gate)
             self._learn(self._notes[job])
 
-    async def declare_orders(self) -> None:
-        entries = self._runtime.catalog.entries
-        await self._runtime.store.order({job: e.ordered_by for job, e in entries.items() if e.ordered_by})
-
     async def _declare_orders_if_due(self) -> None:
         if self._orders_due:
             self._orders_due = False
             try:
-                await self.declare_orders()
+                await self._runtime.catalog.declare_orders()
             except BaseException:
                 self._orders_due = True
                 raise

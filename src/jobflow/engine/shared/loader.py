@@ -32,12 +32,20 @@ class JobLoader(Service):
         self._definitions: dict[str, dict[str, Any]] = {}
         self._contexts: dict[str, JobContext] = {}
         self._in_code = set(runtime.jobs)
+        self._changed_during_start: list[str] = []
 
     async def join(self) -> None:
-        self._load([*self._runtime.catalog.entries, *self._runtime.catalog.removed])
+        catalog = self._runtime.catalog
+        self._load([*catalog.entries, *catalog.removed])
+        catalog.follow(self._changed_during_start.extend)
+        await catalog.declare_orders()  # or items that arrive right after the start would line up by age
 
-    def start(self) -> None:
+    async def step(self) -> None:
+        """Only now have all the services started, and can hear of a change."""
         self._runtime.catalog.follow(self._catalog_changed)
+        if self._changed_during_start:
+            self._catalog_changed(dict.fromkeys(self._changed_during_start))
+        await super().step()
 
     def _catalog_changed(self, names: Collection[str]) -> None:
         self._runtime.topics.jobs_changed.publish(names, self._load(names))

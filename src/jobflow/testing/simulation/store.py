@@ -91,9 +91,10 @@ class SimulatedStore(SQLiteStore):
         await self._announce(now)
         return stored
 
-    async def order(self, tags: Mapping[str, str]) -> None:
-        await super().order(tags)
+    async def order(self, tags: Mapping[str, str], **options: Any) -> bool:
+        holds = await super().order(tags, **options)
         self._survey = None
+        return holds
 
     async def update(self, records: Sequence[Record], now: float) -> Collection[str]:
         stale = await super().update(records, now)

@@ -4,7 +4,7 @@ from typing import Any
 
 import anyio
 
-from jobflow.protocols.store import Claim, Record, Store, Tally, Where
+from jobflow.protocols.store import Claim, Note, NoteChange, Record, Revision, Store, Tally, Where
 from jobflow.testing.store_contract.support import (
     AWKWARD,
     NOW,
@@ -100,6 +100,19 @@ class LineContract:
         expect(await _ready(store), ["1"])
         await store.order({})
         expect(await _ready(store), ["1", "4"])
+
+    async def test_ordering_as_of_a_revision_does_nothing_once_its_scope_has_moved_on(
+        self, store: Store
+    ) -> None:
+        await add(store, _of("1"), _of("2"))
+        as_of = Revision("ours", 0)
+        await store.write_notes([NoteChange(Note("theirs", "a", ""))], NOW)
+        expect(await store.order({"a": AWKWARD}, as_of=as_of), True)
+
+        await store.write_notes([NoteChange(Note("ours", "a", ""))], NOW)
+
+        expect(await store.order({}, as_of=as_of), False)
+        expect(await _ready(store), ["1"])
 
     async def test_a_record_that_joins_as_the_first_leaves_gets_its_turn(self, store: Store) -> None:
         await store.order({"a": AWKWARD})
