@@ -270,7 +270,7 @@ class Store(Protocol):
         `exchange` or `survey`, and keeps it until it leaves the line. Any other that is waiting is *behind*.
         None of this changes a version.
 
-        Return whether these orders now hold. If the scope of `as_of` has a later note, change nothing.
+        If the scope of `as_of` has a later note, change nothing. Return whether the stored orders are these.
         """
 
     async def ahead_of(self, item_id: str) -> Record | None:

@@ -45,6 +45,8 @@ class Pollers(Service):
                     runtime, self._loader.context(name), self._locks, self._mounts, self._idle_scanner
                 )
                 self._loops[name] = loop
+                if runtime.activity.drains:  # which asked for its looks before this job was known
+                    loop.request_look()
                 runtime.tasks.start_soon(loop.run, name=f"jobflow polling {name}")
 
     def _jobs_changed(self, names: Collection[str], redefined: Collection[str]) -> None:

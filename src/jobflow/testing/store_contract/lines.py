@@ -112,6 +112,7 @@ class LineContract:
         await store.write_notes([NoteChange(Note("ours", "a", ""))], NOW)
 
         expect(await store.order({}, as_of=as_of), False)
+        expect(await store.order({"a": AWKWARD}, as_of=as_of), True)
         expect(await _ready(store), ["1"])
 
     async def test_a_record_that_joins_as_the_first_leaves_gets_its_turn(self, store: Store) -> None:
