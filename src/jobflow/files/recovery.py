@@ -225,11 +225,8 @@ def gather(spool: Spool, adoption: Adoption) -> list[FileRef]:
         return came.get(move.entry.name) and (spool.stat(unique, move.entry.name) or move.entry)
 
     refs = spool.fill(unique, manifest, fetch)
-    roles, taken = {move.entry.name: move.role for move in manifest.moves}, {ref.name for ref in refs}
-    # A paused engine can copy a file into its old folder for as long as the source is there.
-    for folder in () if spool.filesystem.renames else folders:
-        spool.discard(folder, (m.entry.name for m in manifest.moves if m.source and m.entry.name in taken))
     # What else came is an output, or a marker whose file was filed before its record was lost.
+    roles, taken = {move.entry.name: move.role for move in manifest.moves}, {ref.name for ref in refs}
     refs += [ref_of(entry, roles.get(name, "output")) for name, entry in came.items() if name not in taken]
     if not refs:
         spool.discard(unique, ())
