@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+import shutil
 import threading
 import time
 from contextlib import suppress
@@ -448,6 +449,30 @@ async def test_a_late_engine_leaves_the_copy_that_its_successor_has_adopted(inbo
         stop.resume()
         await first.drain()
         assert (await states(first), list((await first.audit()).missing)) == (["waiting"], [])
+
+
+async def test_a_copy_that_a_late_engine_makes_during_an_adoption_is_soon_dropped(inbox, clock):
+    """Left for the routine sweep, it could outlast an erasure, and then turn up in `failed`."""
+    paused = []
+
+    class Copying(LocalFileSystem):
+        renames = False
+
+        def move(self, source, target, expected=None):
+            if source == f"{inbox.as_posix()}/a.y":
+                if not paused:
+                    paused.append(target)
+                    raise TimeoutError
+                os.makedirs(os.path.dirname(paused[0]), exist_ok=True)  # a bucket needs no folder
+                shutil.copy2(source, paused[0])
+            return super().move(source, target)
+
+    drop(inbox, "a.x"), drop(inbox, "a.y")
+    folder = Folder(inbox, filesystem=Copying(), batch=Companions(".x", ".y"), **NOW)
+    async with Engine([Job("read", nothing, poller=folder)], store=":memory:", clock=clock) as engine:
+        await clock.advance("2m")
+        assert (len(paused), await states(engine), queued(inbox)) == (1, ["done"], {})
+    assert set(files_in(inbox / "done")) == {"a.x", "a.y"}
 
 
 def fails_once(item):

@@ -225,6 +225,8 @@ def gather(spool: Spool, adoption: Adoption) -> list[FileRef]:
         return came.get(move.entry.name) and (spool.stat(unique, move.entry.name) or move.entry)
 
     refs = spool.fill(unique, manifest, fetch)
+    if folders and not spool.filesystem.renames:
+        spool.needs_recovery = True  # until the sources went, a paused engine could copy to its old folder
     # What else came is an output, or a marker whose file was filed before its record was lost.
     roles, taken = {move.entry.name: move.role for move in manifest.moves}, {ref.name for ref in refs}
     refs += [ref_of(entry, roles.get(name, "output")) for name, entry in came.items() if name not in taken]
