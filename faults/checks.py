@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from faults.ledger import is_private
 from faults.operating import retry
-from jobflow import StateError
+from jobflow import NotFoundError, StateError
 
 #: The virtual seconds in which all work must end.
 PATIENCE = 300
@@ -51,11 +51,10 @@ async def come_to_rest(world, viewer, *unswept):
     while world.scheduler.now < deadline:
         items = await viewer.items()
         for item in items:
-            if item.state == "held":
-                with suppress(StateError):
+            with suppress(StateError, NotFoundError):  # it has moved on since, or its erasure has ended
+                if item.state == "held":
                     await viewer.release(item)
-            elif (item.job, item.state) == ("convert", "failed"):  # it may hold up its line
-                with suppress(StateError):
+                elif (item.job, item.state) == ("convert", "failed"):  # it may hold up its line
                     await viewer.retry(item)
         if left := _work_left(world, items):
             swept = False
