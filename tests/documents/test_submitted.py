@@ -4,7 +4,9 @@ import errno
 import io
 import sqlite3
 from contextlib import closing
+from itertools import count
 
+import anyio
 import fsspec
 import pytest
 from support.flows import drop, filed_in, nothing, states
@@ -158,6 +160,38 @@ async def test_files_that_came_after_a_backup_outlast_a_restore(tmp_path, files,
         await engine.move(item, to="read")
         await engine.drain()
         assert (await engine.item(item)).data == {"a": "1", "in/b": "2"}
+
+
+async def test_a_drain_finishes_the_sweep_that_the_start_began(tmp_path, files):
+    path, sweeps = tmp_path / "db", count()
+
+    async def lag(turns):
+        for _ in range(turns):
+            await anyio.lowlevel.checkpoint()
+
+    class Uneven(SQLiteStore):
+        """Lets the start's sweep overtake the drain's, if both run at once."""
+
+        async def write_notes(self, changes, now):
+            if changes[0].note.scope == "intake" and next(sweeps) == 0:
+                await lag(2000)
+            return await super().write_notes(changes, now)
+
+        async def commit(self, transitions, now):
+            if transitions[0].added:
+                await lag(4000)
+            return await super().commit(transitions, now)
+
+    await Engine([], store=path, files=files).drain()
+    backup = path.read_bytes()
+    async with Client(path, files=files) as client:
+        await client.submit("read", files={"a": b"1", "b": b"2"})
+    path.write_bytes(backup)
+
+    async with Engine([], store=Uneven(path), files=files) as engine:
+        await engine.drain()
+        assert await states(engine) == ["cancelled"]
+        assert {"failed/a", "failed/b"} <= set(filed_in(files))
 
 
 async def test_files_that_the_hosts_own_connection_committed_outlast_a_restore(tmp_path, files, clock):

@@ -34,6 +34,7 @@ def assemble(runtime: Runtime, loader: JobLoader) -> list[Service]:
     idle_scanner = IdleScanner(runtime)
     lanes = Lanes(runtime, loader)
     runner = Runner(runtime, loader, mounts)
+    finalizer = Finalizer(runtime, loader, mounts, heartbeat, retention)
     return [
         loader,
         ClockWatch(runtime),
@@ -50,8 +51,8 @@ def assemble(runtime: Runtime, loader: JobLoader) -> list[Service]:
         Dispatcher(runtime, runner, lanes),
         runner,
         # and are cleared away.
-        Finalizer(runtime, loader, mounts, heartbeat, retention),
-        Sweeper(runtime),
+        finalizer,
+        Sweeper(runtime, finalizer),
         Stocktaking(runtime, loader),
         Actions(runtime),
         lanes,  # after filing, since a turn may hold the mount

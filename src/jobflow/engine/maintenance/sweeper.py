@@ -1,5 +1,8 @@
 """Sweeping the shared home, which has no poller to do it."""
 
+import anyio
+
+from jobflow.engine.maintenance.finalizer import Finalizer
 from jobflow.engine.shared.runtime import Runtime
 from jobflow.engine.shared.service import Service
 from jobflow.files.intake import OvertakenError
@@ -14,8 +17,11 @@ class Sweeper(Service):
 
     name = "sweep of submitted files"
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, finalizer: Finalizer) -> None:
         self._runtime = runtime
+        self._finalizer = finalizer
+        # The intake's token keeps engines apart, but two sweeps of one engine would share it.
+        self._sweeping = anyio.Lock(fast_acquire=True)
 
     async def step(self) -> None:
         await self.flush()
@@ -26,8 +32,10 @@ class Sweeper(Service):
         try:
             if home := await runtime.session.homes.shared_if_used():
                 assert isinstance(home.files, FileStore)
-                home.slot = Slot(runtime.clock.now(), runtime.clock.time(), requested=True)
-                await home.files.sweep()
+                async with self._sweeping:
+                    home.slot = Slot(runtime.clock.now(), runtime.clock.time(), requested=True)
+                    await home.files.sweep()
+                await self._finalizer.catch_up()  # or a drain would end with what was adopted unfiled
         except OvertakenError:
             pass
         except (OSError, ConfigError) as error:
