@@ -165,21 +165,17 @@ async def test_files_that_came_after_a_backup_outlast_a_restore(tmp_path, files,
 async def test_a_drain_finishes_the_sweep_that_the_start_began(tmp_path, files):
     path, sweeps = tmp_path / "db", count()
 
-    async def lag(turns):
-        for _ in range(turns):
-            await anyio.lowlevel.checkpoint()
-
     class Uneven(SQLiteStore):
-        """Lets the start's sweep overtake the drain's, if both run at once."""
+        """Lets the start's sweep overtake the drain's. The lag is real: virtual time waits for a store."""
 
         async def write_notes(self, changes, now):
             if changes[0].note.scope == "intake" and next(sweeps) == 0:
-                await lag(2000)
+                await anyio.sleep(0.1)
             return await super().write_notes(changes, now)
 
         async def commit(self, transitions, now):
             if transitions[0].added:
-                await lag(4000)
+                await anyio.sleep(0.2)
             return await super().commit(transitions, now)
 
     await Engine([], store=path, files=files).drain()

@@ -2,11 +2,11 @@
 
 import anyio
 from support.flows import drop, nothing, states
+from support.stores import HeldStore
 
 from jobflow import Client, Engine, Job
 from jobflow.pollers import Folder, Immediately, Query
 from jobflow.schedules import Daily, Every, OnEvent
-from jobflow.stores import SQLiteStore
 
 
 async def test_an_urgent_file_and_a_schedule_do_not_wait_for_the_backlog(store, inbox, clock):
@@ -78,16 +78,11 @@ async def test_it_waits_for_an_event_and_for_its_own_look_at_a_scheduled_source(
 async def test_a_drain_looks_in_the_folder_of_a_job_that_the_engine_has_yet_to_hear_of(
     tmp_path, inbox, clock
 ):
-    path, kinds, released = tmp_path / "jobs.db", {"nothing": nothing}, anyio.Event()
-
-    class Slow(SQLiteStore):
-        async def survey(self, *arguments):
-            await released.wait()
-            return await super().survey(*arguments)
-
+    path, kinds = tmp_path / "jobs.db", {"nothing": nothing}
+    store = HeldStore(path, "survey")
     drop(inbox, "a.txt", mtime=0)
-    async with Engine([], store=Slow(path), clock=clock, kinds=kinds) as engine:
+    async with Engine([], store=store, clock=clock, kinds=kinds) as engine:
         async with Client(path, clock=clock, kinds=kinds) as client:
             await client.define("late", "nothing", poller=Folder(inbox), state="active")
-        released.set()
+        store.released.set()
         assert (await engine.drain()).done == 1

@@ -7,6 +7,7 @@ from datetime import timedelta
 import anyio
 import pytest
 from support.flows import drop, nothing, problems, states
+from support.stores import HeldStore
 
 from jobflow import (
     Breaker,
@@ -134,46 +135,34 @@ async def test_the_order_is_that_in_which_items_reach_the_step(store, clock):
 
 
 async def test_the_order_holds_from_the_moment_that_the_engine_has_started(clock):
-    booked, released = [], anyio.Event()
-
-    class Slow(SQLiteStore):
-        async def survey(self, *arguments):
-            await released.wait()
-            return await super().survey(*arguments)
-
+    booked, store = [], HeldStore(":memory:", "survey")
     jobs = [
         Job.manual("check", then="book"),
         Job("book", lambda i: booked.append(i.data), ordered_by="supplier"),
     ]
-    async with Engine(jobs, store=Slow(":memory:"), clock=clock) as engine:
+    async with Engine(jobs, store=store, clock=clock) as engine:
         for item in reversed(await engine.submit_many("check", range(3))):
             await engine.release(item, tags={"supplier": "a"})
-        released.set()
+        store.released.set()
         await engine.drain()
     assert booked == [2, 1, 0]
 
 
 async def test_an_engine_that_starts_slowly_does_not_undo_anothers_new_order(tmp_path, clock):
-    path, booked, reached, released = tmp_path / "jobs.db", [], anyio.Event(), anyio.Event()
-
-    class Slow(SQLiteStore):
-        async def order(self, *arguments, **options):
-            reached.set()
-            await released.wait()
-            return await super().order(*arguments, **options)
-
+    path, booked = tmp_path / "jobs.db", []
+    store = HeldStore(path, "order")
     jobs = [
         Job.manual("check", then="book"),
         Job("book", lambda i: booked.append(i.data), ordered_by="supplier"),
     ]
-    slow = Engine([Job("other", nothing)], store=Slow(path), clock=clock)
+    slow = Engine([Job("other", nothing)], store=store, clock=clock)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(slow.start)
-        await reached.wait()
+        await store.reached.wait()
         async with Engine(jobs, store=path, clock=clock, run=[]) as engine:
             for item in reversed(await engine.submit_many("check", range(3))):
                 await engine.release(item, tags={"supplier": "a"})
-        released.set()
+        store.released.set()
     await slow.drain()
     await slow.stop()
     async with Engine(jobs, store=path, clock=clock) as engine:

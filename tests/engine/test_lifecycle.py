@@ -8,11 +8,11 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 from support.flows import eventually, forever, nothing, problems, states
+from support.stores import HeldStore
 
 from jobflow import Client, ConfigError, Engine, Job, RetryPolicy, StateError, StoreUnavailableError
 from jobflow.conditions import When
 from jobflow.pollers import Query
-from jobflow.stores import SQLiteStore
 
 
 async def test_an_exception_from_the_body_comes_out_as_itself():
@@ -220,22 +220,15 @@ async def test_a_drain_that_waits_for_a_retry_ends_when_the_item_is_cancelled():
 
 
 async def test_a_job_that_is_defined_during_the_start_runs(clock):
-    ran, reached, released = [], anyio.Event(), anyio.Event()
-
-    class Slow(SQLiteStore):
-        async def renew_lease(self, *arguments):
-            reached.set()
-            await released.wait()
-            return await super().renew_lease(*arguments)
-
+    ran, store = [], HeldStore(":memory:", "renew_lease")
     kinds = {"note": lambda item: ran.append(item.data)}
-    engine = Engine([], store=Slow(":memory:"), clock=clock, kinds=kinds)
+    engine = Engine([], store=store, clock=clock, kinds=kinds)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(engine.start)
-        await reached.wait()
+        await store.reached.wait()
         await engine.define("late", "note", state="active")
         await engine.submit("late", 1)
-        released.set()
+        store.released.set()
     await engine.drain()
     await engine.stop()
     assert ran == [1]

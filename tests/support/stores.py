@@ -8,6 +8,8 @@ from contextlib import asynccontextmanager, contextmanager
 import anyio
 import pytest
 
+from jobflow.stores import SQLiteStore
+
 _PROGRAM = """
 import os, signal, sys, time
 import anyio
@@ -63,6 +65,22 @@ async def watching(store, patience=20):
             await calls.acquire()
             yield calls
             tasks.cancel_scope.cancel()
+
+
+class HeldStore(SQLiteStore):
+    """Calls of one method set `reached`, and wait until the test sets `released`."""
+
+    def __init__(self, place, method):
+        super().__init__(place)
+        self.reached, self.released = anyio.Event(), anyio.Event()
+        call = getattr(self, method)
+
+        async def held(*arguments, **options):
+            self.reached.set()
+            await self.released.wait()
+            return await call(*arguments, **options)
+
+        setattr(self, method, held)
 
 
 def without_suspending(coroutine):
