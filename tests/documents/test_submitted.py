@@ -22,6 +22,7 @@ from jobflow import (
     Job,
     Poller,
     StateError,
+    StoreUnavailableError,
     blocking,
 )
 from jobflow.files.systems import LocalFileSystem
@@ -162,6 +163,14 @@ async def test_files_that_came_after_a_backup_outlast_a_restore(tmp_path, files,
         assert (await engine.item(item)).data == {"a": "1", "in/b": "2"}
 
 
+async def forget_an_upload(store, files):
+    await Engine([], store=store, files=files).drain()
+    backup = store.read_bytes()
+    async with Client(store, files=files) as client:
+        await client.submit("read", files={"a": b"1", "b": b"2"})
+    store.write_bytes(backup)
+
+
 async def test_a_drain_finishes_the_sweep_that_the_start_began(tmp_path, files):
     path, sweeps = tmp_path / "db", count()
 
@@ -178,16 +187,27 @@ async def test_a_drain_finishes_the_sweep_that_the_start_began(tmp_path, files):
                 await anyio.sleep(0.2)
             return await super().commit(transitions, now)
 
-    await Engine([], store=path, files=files).drain()
-    backup = path.read_bytes()
-    async with Client(path, files=files) as client:
-        await client.submit("read", files={"a": b"1", "b": b"2"})
-    path.write_bytes(backup)
-
+    await forget_an_upload(path, files)
     async with Engine([], store=Uneven(path), files=files) as engine:
         await engine.drain()
         assert await states(engine) == ["cancelled"]
         assert {"failed/a", "failed/b"} <= set(filed_in(files))
+
+
+async def test_a_drain_in_virtual_time_waits_out_an_outage_during_a_sweep(tmp_path, files, clock):
+    path, adoptions = tmp_path / "db", count()
+
+    class Blinking(SQLiteStore):
+        async def commit(self, transitions, now):
+            if transitions[0].added and next(adoptions) < 20:
+                raise StoreUnavailableError("The store has blinked.")
+            return await super().commit(transitions, now)
+
+    await forget_an_upload(path, files)
+    async with Engine([], store=Blinking(path), files=files, clock=clock) as engine:
+        with anyio.fail_after(20):
+            await engine.drain()
+        assert await states(engine) == ["cancelled"]
 
 
 async def test_files_that_the_hosts_own_connection_committed_outlast_a_restore(tmp_path, files, clock):

@@ -1,12 +1,14 @@
 """What goes on during a drain, and what it waits for."""
 
 import anyio
+import pytest
 from support.flows import drop, nothing, states
 from support.stores import HeldStore
 
-from jobflow import Client, Engine, Job
+from jobflow import Client, Engine, Job, StateError
 from jobflow.pollers import Folder, Immediately, Query
 from jobflow.schedules import Daily, Every, OnEvent
+from jobflow.stores import SQLiteStore
 
 
 async def test_an_urgent_file_and_a_schedule_do_not_wait_for_the_backlog(store, inbox, clock):
@@ -86,3 +88,29 @@ async def test_a_drain_looks_in_the_folder_of_a_job_that_the_engine_has_yet_to_h
             await client.define("late", "nothing", poller=Folder(inbox), state="active")
         store.released.set()
         assert (await engine.drain()).done == 1
+
+
+async def test_a_drain_says_that_the_engine_was_left_when_it_finds_files_to_file(tmp_path):
+    path, readers, released = tmp_path / "db", set(), anyio.Event()
+
+    class Late(SQLiteStore):
+        async def find(self, where, *arguments):
+            records = await super().find(where, *arguments)
+            if where.finalize_by and records:
+                readers.add(anyio.get_current_task().id)
+                await released.wait()
+            return records
+
+    async def leave(drainer):
+        while drainer not in readers:
+            await anyio.lowlevel.checkpoint()
+        await engine.stop()
+        released.set()
+
+    await Engine([], store=path, files=tmp_path / "files").drain()
+    async with Client(path) as client:
+        await client.cancel(await client.submit("read", files={"a": b"1"}))
+    async with Engine([], store=Late(path)) as engine, anyio.create_task_group() as tasks:
+        tasks.start_soon(leave, anyio.get_current_task().id)
+        with pytest.raises(StateError, match="was left"):
+            await engine.drain()

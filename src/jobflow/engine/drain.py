@@ -99,7 +99,8 @@ class Drain:
                     overview = await self._until_idle()
                     tasks.cancel_scope.cancel()
             except* Exception as group:
-                raise group.exceptions[0] from None
+                if not runtime.activity.leaving:  # else it only met a service that had stopped
+                    raise group.exceptions[0] from None
         if runtime.activity.leaving:
             raise StateError("The engine was left while drain() was waiting.")
         return await self._summary(overview)
