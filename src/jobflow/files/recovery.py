@@ -52,6 +52,7 @@ class Adoption(NamedTuple):
     unique: str | None  # the folder to gather the files in; None if there is nothing to keep
     manifest: Manifest
     folders: Sequence[str]  # the others, oldest first
+    spare: Sequence[tuple[str, str]]  # the outputs to delete, by folder and name
 
 
 def accounts_for(record: Record | None, unique: str) -> bool:
@@ -149,14 +150,22 @@ def takes_of(spool: Spool, orphans: Iterable[Orphan]) -> list[list[tuple[Orphan,
 
 
 def plan(spool: Spool, tries: Sequence[tuple[Orphan, Manifest | None]]) -> Adoption:
-    """Decide what becomes of one take's orphans, and prepare a folder. It blocks."""
+    """Decide what becomes of one take's orphans, and prepare a folder. It blocks.
+
+    It deletes nothing: until the token is checked, another engine may have made a live item of an orphan.
+    """
     if not tries[-1][0].is_closed:
         spool.keep_drafts(tries[-1][0].name)
-    _drop_spare_outputs(spool, tries[-1][0])
+    spare = _spare_outputs(spool, tries[-1][0])
     (orphan, written), folders = tries[-1], [each.name for each, _ in tries]
     label = Unique.parse(orphan.name).label
     expected = [move.entry.name for move in written.moves] if written else []
-    present = {name: entry for each in folders for name, entry in spool.contents(each, expected).items()}
+    present = {
+        name: entry
+        for each in folders
+        for name, entry in spool.contents(each, expected).items()
+        if (each, name) not in spare
+    }
     manifest = written or Manifest([Move("", entry) for entry in _inputs(label, present)])
     if orphan.is_closed:  # a file of the same name in the inbox is none of its business
         manifest = manifest._replace(moves=[move._replace(source="") for move in manifest.moves])
@@ -164,30 +173,29 @@ def plan(spool: Spool, tries: Sequence[tuple[Orphan, Manifest | None]]) -> Adopt
 
     if label == WRITTEN and not is_complete and (orphan.is_unrecorded or _is_first_try(orphan, written)):
         logger.info("Dropping files that were still being written in %s", orphan.name)
-        return Adoption(None, Manifest([Move("", entry) for entry in present.values()]), folders)
+        return Adoption(None, Manifest([Move("", entry) for entry in present.values()]), folders, spare)
     if not present and not any(move.source for move in manifest.moves):
-        return Adoption(None, Manifest(()), folders)
+        return Adoption(None, Manifest(()), folders, spare)
 
     listed = {move.entry.name for move in manifest.moves}
     outputs = [Move("", entry, "output") for name, entry in present.items() if name not in listed]
     manifest = manifest._replace(moves=[*manifest.moves, *outputs])
     is_finished = (is_complete or not written) and not any(map(spool.is_at_source, manifest.moves))
     if orphan.is_unrecorded and len(folders) == 1 and is_finished:
-        return Adoption(orphan.name, manifest, ())
+        return Adoption(orphan.name, manifest, (), spare)
     logger.info("Moving the files of %s to a fresh folder", orphan.name)
     earlier = () if orphan.is_closed else manifest.earlier
     manifest = manifest._replace(earlier=list(dict.fromkeys([*earlier, *folders])))
-    return Adoption(spool.prepare(manifest, label if label[:1] == COPIED else ""), manifest, folders)
+    return Adoption(spool.prepare(manifest, label if label[:1] == COPIED else ""), manifest, folders, spare)
 
 
-def _drop_spare_outputs(spool: Spool, orphan: Orphan) -> None:
+def _spare_outputs(spool: Spool, orphan: Orphan) -> list[tuple[str, str]]:
     """Those written after their item was filed, and the copies of those that still lie beside the inputs."""
     present = spool.contents(orphan.name)
     is_late = is_same_store(Unique.parse(orphan.name).owner, spool.owner)  # or its record would be there
     beside = {(leaf(name), entry.size) for name, entry in present.items() if not OUTPUT.match(name)}
-    for name in filter(OUTPUT.match, present):
-        if is_late or (leaf(name), present[name].size) in beside:
-            spool.remove(orphan.name, name)
+    outputs = filter(OUTPUT.match, present)
+    return [(orphan.name, name) for name in outputs if is_late or (leaf(name), present[name].size) in beside]
 
 
 def _is_first_try(orphan: Orphan, manifest: Manifest | None) -> bool:
@@ -204,7 +212,9 @@ def _inputs(label: str, present: Mapping[str, Entry]) -> Iterator[Entry]:
 
 def gather(spool: Spool, adoption: Adoption) -> list[FileRef]:
     """Carry out a plan, and give the files that are in its folder. It blocks."""
-    unique, manifest, folders = adoption
+    unique, manifest, folders, spare = adoption
+    for folder, name in spare:
+        spool.remove(folder, name)
     if unique is None:
         for folder in folders:
             spool.discard(folder, (move.entry.name for move in manifest.moves))
