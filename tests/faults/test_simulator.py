@@ -26,12 +26,6 @@ def test_no_fault_loses_hides_doubles_or_strands_a_file(first):
     assert set(FAULTS) <= reached.keys()
 
 
-def test_an_engine_that_was_paused_in_a_recovery_leaves_a_live_items_output_alone():
-    [result] = run_seeds([109022211], verbose=True)
-    assert result.kind is None, result.report
-    assert "PAUSE at list /in/.jobflow/first/" in result.report, "The seed no longer meets this case."
-
-
 @pytest.mark.sabotage
 @pytest.mark.parametrize("rule", BREACHES)
 def test_breaking_a_rule_is_caught(rule):

@@ -12,6 +12,7 @@ from datetime import UTC, datetime, timedelta
 import anyio
 import fsspec
 import pytest
+from support.filesystems import Stopping
 from support.flows import drop, eventually, filed_in, files_in, nothing, queued, states
 
 from jobflow import Client, Engine, Fail, Hold, Job, StateError
@@ -30,24 +31,6 @@ def reject():
 def unless_retried(item):
     if not any(entry.what == "retried" for entry in item.history):
         raise Fail("not yet")
-
-
-class Stopping(LocalFileSystem):
-    """Stops one call, whose first path ends as given, until it is told to go on."""
-
-    def __init__(self, method, ending):
-        reached, resume = threading.Event(), threading.Event()
-
-        def call(path, *rest):
-            if path.endswith(ending) and not reached.is_set():
-                reached.set()
-                resume.wait(60)
-            return getattr(LocalFileSystem(), method)(path, *rest)
-
-        vars(self).update({method: call, "_reached": reached, "resume": resume.set})
-
-    async def has_stopped(self):
-        return self._reached.is_set()
 
 
 @pytest.mark.parametrize("stem", ["invoice", "v1.2", "x" * 240])

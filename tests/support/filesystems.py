@@ -1,11 +1,13 @@
 """Filesystems that need no server."""
 
 import io
+import threading
 
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
+from jobflow.files.systems import LocalFileSystem
 from jobflow.testing.filesystem_contract import FileSystemContract
 
 
@@ -74,3 +76,21 @@ class _Upload(io.BytesIO):
         if not self.closed:
             self.files[self.path] = self.getvalue()
         super().close()
+
+
+class Stopping(LocalFileSystem):
+    """Stops one call, whose first path ends as given, until it is told to go on."""
+
+    def __init__(self, method, ending):
+        reached, resume = threading.Event(), threading.Event()
+
+        def call(path, *rest):
+            if path.endswith(ending) and not reached.is_set():
+                reached.set()
+                resume.wait(60)
+            return getattr(LocalFileSystem(), method)(path, *rest)
+
+        vars(self).update({method: call, "_reached": reached, "resume": resume.set})
+
+    async def has_stopped(self):
+        return self._reached.is_set()

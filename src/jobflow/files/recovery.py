@@ -7,7 +7,7 @@ batch taken from the inbox, or the paused engine could take a later file under a
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jobflow.files.listing import remove_tree
@@ -46,13 +46,17 @@ class Orphan(NamedTuple):
     is_closed: bool  # its item has a record, which has moved on
 
 
+#: The orphans of one take with their manifests, oldest first.
+Tries = list[tuple[Orphan, Manifest | None]]
+
+
 class Adoption(NamedTuple):
     """The plan for the orphans of one take."""
 
     unique: str | None  # the folder to gather the files in; None if there is nothing to keep
     manifest: Manifest
     folders: Sequence[str]  # the others, oldest first
-    spare: Sequence[tuple[str, str]]  # the outputs to delete, by folder and name
+    spare: Collection[tuple[str, str]] = ()  # the outputs to delete, by folder and name
 
 
 def accounts_for(record: Record | None, unique: str) -> bool:
@@ -82,7 +86,7 @@ async def find_orphans(spool: Spool, context: FileContext, *, take_all: bool) ->
         }
         pending = {name: each for name in ours if (each := Pending.of(page[name]))}
         wanted = [each.maker for each in pending.values() if each.maker]
-        makers = await context.store.get(wanted) if wanted else {}
+        makers, now = await context.store.get(wanted) if wanted else {}, context.clock.time()
         records = await context.store.get(list(ours.values()))
         for name, unique in page.items():
             record = records.get(ours.get(name, ""))
@@ -98,7 +102,7 @@ async def find_orphans(spool: Spool, context: FileContext, *, take_all: bool) ->
                 continue
             write = None if _has_had(record, unique) else pending.get(name)
             if write and (write.maker or not await context.run_sync(spool.manifest, name)):
-                if not write.may_commit(makers.get(write.maker or ""), context.clock.time()):
+                if not write.may_commit(makers.get(write.maker or ""), now):
                     logger.info("Dropping the files in %s, which were never committed", name)
                     await context.run_sync(remove_tree, spool.filesystem, spool.path_of(name))
                 continue
@@ -137,8 +141,8 @@ def _has_had(record: Record | None, unique: Unique) -> bool:
     return bool(record and record.files and Unique.parse(FileSet.of(record).unique).label == unique.label)
 
 
-def takes_of(spool: Spool, orphans: Iterable[Orphan]) -> list[list[tuple[Orphan, Manifest | None]]]:
-    """The orphans of each take, in the order of the tries at it. It blocks."""
+def takes_of(spool: Spool, orphans: Iterable[Orphan]) -> list[Tries]:
+    """The orphans, grouped by take. It blocks."""
     tries = [(orphan, spool.manifest(orphan.name)) for orphan in orphans]
     # A folder that is half removed has lost its manifest, but a later try's still lists it.
     lines = [[*each.earlier, orphan.name] for orphan, each in tries if each and not orphan.is_closed]
@@ -149,53 +153,56 @@ def takes_of(spool: Spool, orphans: Iterable[Orphan]) -> list[list[tuple[Orphan,
     return list(takes.values())
 
 
-def plan(spool: Spool, tries: Sequence[tuple[Orphan, Manifest | None]]) -> Adoption:
+def plan(spool: Spool, tries: Tries) -> Adoption:
     """Decide what becomes of one take's orphans, and prepare a folder. It blocks.
 
     It deletes nothing: until the token is checked, another engine may have made a live item of an orphan.
     """
-    if not tries[-1][0].is_closed:
-        spool.keep_drafts(tries[-1][0].name)
-    spare = _spare_outputs(spool, tries[-1][0])
+    newest, written = tries[-1]
+    if not newest.is_closed:
+        spool.keep_drafts(newest.name)
+    expected = [move.entry.name for move in written.moves] if written else []
+    present, spare = dict[str, Entry](), set[tuple[str, str]]()
+    for orphan, _ in tries:
+        contents = spool.contents(orphan.name, expected)
+        for name in _spare_outputs(orphan, contents):
+            spare.add((orphan.name, name))
+            del contents[name]
+        present |= contents
+    return _plan_for(spool, tries, present)._replace(spare=spare)
+
+
+def _spare_outputs(orphan: Orphan, contents: Mapping[str, Entry]) -> list[str]:
+    """Those written after their item was filed, and the copies of those that still lie beside the inputs."""
+    beside = {(leaf(name), entry.size) for name, entry in contents.items() if not OUTPUT.match(name)}
+    outputs = filter(OUTPUT.match, contents)
+    return [name for name in outputs if orphan.is_closed or (leaf(name), contents[name].size) in beside]
+
+
+def _plan_for(spool: Spool, tries: Tries, present: Mapping[str, Entry]) -> Adoption:
     (orphan, written), folders = tries[-1], [each.name for each, _ in tries]
     label = Unique.parse(orphan.name).label
-    expected = [move.entry.name for move in written.moves] if written else []
-    present = {
-        name: entry
-        for each in folders
-        for name, entry in spool.contents(each, expected).items()
-        if (each, name) not in spare
-    }
     manifest = written or Manifest([Move("", entry) for entry in _inputs(label, present)])
     if orphan.is_closed:  # a file of the same name in the inbox is none of its business
         manifest = manifest._replace(moves=[move._replace(source="") for move in manifest.moves])
-    is_complete = written is not None and all(name in present for name in expected)
+    is_complete = written is not None and all(move.entry.name in present for move in written.moves)
 
     if label == WRITTEN and not is_complete and (orphan.is_unrecorded or _is_first_try(orphan, written)):
         logger.info("Dropping files that were still being written in %s", orphan.name)
-        return Adoption(None, Manifest([Move("", entry) for entry in present.values()]), folders, spare)
+        return Adoption(None, Manifest([Move("", entry) for entry in present.values()]), folders)
     if not present and not any(move.source for move in manifest.moves):
-        return Adoption(None, Manifest(()), folders, spare)
+        return Adoption(None, Manifest(()), folders)
 
     listed = {move.entry.name for move in manifest.moves}
     outputs = [Move("", entry, "output") for name, entry in present.items() if name not in listed]
     manifest = manifest._replace(moves=[*manifest.moves, *outputs])
     is_finished = (is_complete or not written) and not any(map(spool.is_at_source, manifest.moves))
     if orphan.is_unrecorded and len(folders) == 1 and is_finished:
-        return Adoption(orphan.name, manifest, (), spare)
+        return Adoption(orphan.name, manifest, ())
     logger.info("Moving the files of %s to a fresh folder", orphan.name)
     earlier = () if orphan.is_closed else manifest.earlier
     manifest = manifest._replace(earlier=list(dict.fromkeys([*earlier, *folders])))
-    return Adoption(spool.prepare(manifest, label if label[:1] == COPIED else ""), manifest, folders, spare)
-
-
-def _spare_outputs(spool: Spool, orphan: Orphan) -> list[tuple[str, str]]:
-    """Those written after their item was filed, and the copies of those that still lie beside the inputs."""
-    present = spool.contents(orphan.name)
-    is_late = is_same_store(Unique.parse(orphan.name).owner, spool.owner)  # or its record would be there
-    beside = {(leaf(name), entry.size) for name, entry in present.items() if not OUTPUT.match(name)}
-    outputs = filter(OUTPUT.match, present)
-    return [(orphan.name, name) for name in outputs if is_late or (leaf(name), present[name].size) in beside]
+    return Adoption(spool.prepare(manifest, label if label[:1] == COPIED else ""), manifest, folders)
 
 
 def _is_first_try(orphan: Orphan, manifest: Manifest | None) -> bool:

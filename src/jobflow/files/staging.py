@@ -48,7 +48,7 @@ class Pending(NamedTuple):
         return f"p{self.maker}v{self.version}" if self.maker else f"s{self.began}"
 
     def may_commit(self, maker: Record | None, now: float) -> bool:
-        """Read `maker` before the folder's own record, so that a commit between the two reads shows."""
+        """Read `maker` and `now` before the folder's own record, so that a commit in between shows."""
         if self.maker is None:
             return now < self.began + SUBMIT_WITHIN
         return maker is not None and maker.version <= self.version

@@ -1,0 +1,134 @@
+"""What a sweep of the queue folder deletes, and what it must not."""
+
+import errno
+import sqlite3
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from support.filesystems import Stopping
+from support.flows import drop, eventually, files_in, nothing, queued
+
+from jobflow import Client, Engine, Job
+from jobflow.files.systems import LocalFileSystem
+from jobflow.pollers import Folder, Immediately
+from jobflow.stores import SQLiteStore
+from jobflow.testing import VirtualClock
+
+
+def save_output(item):
+    item.output("a.txt").write_text("text")
+
+
+def write_beside(item):
+    item.file.local_path().with_suffix(".txt").write_text("text")
+
+
+def reading(inbox, handler, disk=None, **options):
+    return Job("read", handler, poller=Folder(inbox, filesystem=disk, ready=Immediately()), **options)
+
+
+async def leave_an_output(inbox, store):
+    """Give the queue folder of an item that has an output, and waits at its second step."""
+    drop(inbox, "a", "scan")
+    await Engine([reading(inbox, save_output, then="check"), Job.manual("check")], store=store).drain()
+    [folder] = inbox.glob(".jobflow/read/*")
+    return folder
+
+
+async def test_a_late_engine_leaves_the_output_of_an_item_that_its_successor_adopted(inbox, tmp_path):
+    store = tmp_path / "db"
+    await Engine([reading(inbox, nothing)], store=store).drain()
+    backup = store.read_bytes()
+    drop(inbox, "a", "scan")
+    await Engine([reading(inbox, nothing)], store=store, run=[]).drain()
+    store.write_bytes(backup)
+    [folder] = inbox.glob(".jobflow/read/*")
+
+    def engine(disk=None, **options):
+        jobs = [reading(inbox, write_beside, disk, then="check"), Job.manual("check")]
+        return Engine(jobs, store=store, **options)
+
+    async with engine(disk := Stopping("list", folder.name), run=[]) as late:
+        await eventually(disk.has_stopped)
+        await engine(clock=VirtualClock(datetime.now(UTC) + timedelta(hours=1))).drain()
+        disk.resume()
+        await late.drain()
+        [item] = await late.items()
+        assert item.outputs["a.txt"].read_bytes() == b"text"
+
+
+async def test_the_output_of_an_item_that_a_restore_forgot_is_kept(inbox, tmp_path):
+    store = tmp_path / "db"
+    await Engine([reading(inbox, nothing)], store=store).drain()
+    backup = store.read_bytes()
+    await leave_an_output(inbox, store)
+    store.write_bytes(backup)
+    await Engine([reading(inbox, nothing)], store=store).drain()
+    assert (files_in(inbox / "done"), queued(inbox)) == ({"a": b"scan", "a.txt": b"text"}, {})
+
+
+async def test_an_adoption_that_was_cut_off_keeps_the_outputs_of_a_lost_store(inbox, clock):
+    refused = []
+
+    class Blinking(SQLiteStore):
+        async def commit(self, transitions, now):
+            if transitions[0].added and not refused:
+                refused.append(transitions)
+                return [None]
+            return await super().commit(transitions, now)
+
+    await leave_an_output(inbox, ":memory:")
+    async with Engine([reading(inbox, nothing)], store=Blinking(":memory:"), clock=clock):
+        await clock.advance("2m")
+    assert (len(refused), files_in(inbox / "done")) == (1, {"a": b"scan", "a.txt": b"text"})
+
+
+@pytest.mark.parametrize("is_cut_off", [False, True])
+async def test_an_output_that_was_written_after_its_item_was_filed_is_dropped(
+    inbox, tmp_path, clock, is_cut_off
+):
+    store = tmp_path / "db"
+    folder = await leave_an_output(inbox, store)
+    async with Engine([reading(inbox, nothing)], store=store, clock=clock) as engine:
+        [item] = await engine.items()
+        await engine.cancel(item)
+        await engine.drain()
+    drop(folder, ".output-00000000/late"), drop(folder, "stray")
+
+    refusals = [OSError(errno.EBUSY, "busy")] * is_cut_off
+
+    class Busy(LocalFileSystem):
+        def remove(self, path):
+            if path.endswith("/late") and refusals:
+                raise refusals.pop()
+            super().remove(path)
+
+    async with Engine([reading(inbox, nothing, Busy())], store=store, clock=clock):
+        await clock.advance("2m")
+    names = {name for name in files_in(inbox / "failed") if not name.endswith(".reason.txt")}
+    assert (refusals, names, queued(inbox)) == ([], {"a", "a.txt", "stray"}, {})
+
+
+async def test_a_sweep_that_slept_for_a_day_leaves_a_submit_that_was_committed_meanwhile(tmp_path):
+    path, slept = tmp_path / "db", []
+
+    class Sleepers(VirtualClock):
+        def time(self):
+            return super().time() + sum(slept)
+
+    class Stale(SQLiteStore):
+        """Its first answer about the item is from before the commit, and comes a day late."""
+
+        async def get(self, ids):
+            if item.id in ids and not slept:
+                slept.append(90_000)
+                return {}
+            return await super().get(ids)
+
+    async with Client(path, clock=(clock := Sleepers())) as client:
+        with closing(sqlite3.connect(path)) as connection, connection:
+            item = await client.submit("check", files={"a": b"1"}, connection=connection)
+    async with Engine([Job.manual("check")], store=Stale(path), clock=clock) as engine:
+        await engine.drain()
+        assert (len(slept), (await engine.item(item)).file.read_bytes()) == (1, b"1")
