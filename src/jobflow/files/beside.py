@@ -2,20 +2,30 @@
 
 In a local spool that is the item's own folder, which all its attempts share. So a step commits a copy, and
 the file itself is only left there for later steps to find. A failed attempt's is deleted.
+
+A paused engine must not delete what its successor has written under the same name. So an attempt makes a bin,
+checks that it still holds its item, and only then moves files into the bin. A successor removes every bin.
 """
 
+import errno
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from jobflow.files.handles import StoredFile
-from jobflow.files.names import join, parent
-from jobflow.files.spool import Spool, Unique
+from jobflow.files.listing import remove_tree
+from jobflow.files.names import OURS, join, parent
+from jobflow.files.spool import Spool, Unique, users_files
 from jobflow.model.files import File
 from jobflow.model.fileset import OUTPUT, FileRef, FileSet
+from jobflow.model.filestore import FileCheck
 from jobflow.model.history import was_cut_short
 from jobflow.model.sources import Source
 from jobflow.protocols.filesystem import Entry
 from jobflow.protocols.store import Record
+from jobflow.runtime.ids import random_hex
 from jobflow.values.errors import ConfigError
+
+_BIN = f"{OURS}-bin-"
 
 
 def unlisted(files: FileSet, present: Mapping[str, Entry]) -> dict[str, Entry]:
@@ -34,27 +44,45 @@ def is_debris(record: Record, present: Mapping[str, Entry]) -> bool:
     return is_intact and bool(Unique.parse(files.unique).label) and was_cut_short(record)
 
 
-def tidy(spool: Spool, record: Record) -> dict[str, str]:
-    """Before a step. Gives the fingerprints of what earlier steps left beside the inputs, and committed."""
-    files, committed = FileSet.of(record), {}
-    present, outputs = spool.contents(files.unique), files.outputs
-    for name, entry in unlisted(files, present).items():
-        if OUTPUT.match(name):  # it may be a later attempt's, if this one is late
-            continue
-        if output := outputs.get(files.name_of(name)):
-            is_spoilt = is_debris(record, present) and output.name in present
-            committed[name] = (_restored(spool, files, output, entry) if is_spoilt else entry).fingerprint
-        elif is_debris(record, present):
-            spool.remove(files.unique, name)
-    return committed
+def before_step(spool: Spool, record: Record, check: FileCheck) -> FileCheck:
+    """Add to a check what earlier steps left beside the inputs, or how to undo a failed attempt's writes."""
+    files = FileSet.of(record)
+    present = _without_bins(spool, files.unique)
+    names = [name for name in unlisted(files, present) if not OUTPUT.match(name)]
+    if not (names and is_debris(record, present)):
+        return check._replace(beside=_committed(files, present))
+    disk, outputs, path_of = spool.filesystem, files.outputs, partial(spool.path_of, files.unique)
+    disk.make_folder(bin_path := path_of(_BIN + random_hex(8)))
+
+    def tidy(*_: object) -> FileCheck:
+        for number, name in enumerate(names):
+            if (output := outputs.get(files.name_of(name))) is None:
+                disk.move(path_of(name), f"{bin_path}/{number}")
+            elif output.name in present:  # the failed attempt may have written to it
+                with disk.open(path_of(output.name)) as content:
+                    disk.write(copy := f"{bin_path}/copy", content)
+                disk.move(path_of(name), f"{bin_path}/{number}")
+                disk.move(copy, path_of(name))
+        return check._replace(beside=_committed(files, _without_bins(spool, files.unique)))
+
+    return check._replace(tidy=tidy)
 
 
-def _restored(spool: Spool, files: FileSet, output: FileRef, entry: Entry) -> Entry:
-    """A failed attempt may have written to the file that was committed as this output."""
-    with spool.filesystem.open(spool.path_of(files.unique, output.name)) as content:
-        spool.remove(files.unique, entry.name)
-        spool.write(files.unique, entry.name, content)
-    return spool.stat(files.unique, entry.name) or entry
+def _without_bins(spool: Spool, unique: str) -> dict[str, Entry]:
+    """Remove the bins in an item's folder, and give the files that are there after that."""
+    for _ in range(3):
+        entries = spool.sentinel.confirm(lambda: spool.everything_in(unique))
+        if not (bins := [e.name for e in entries if e.kind == "folder" and e.name.startswith(_BIN)]):
+            return users_files(entries)
+        for name in bins:
+            remove_tree(spool.filesystem, spool.path_of(unique, name))
+    raise OSError(errno.EBUSY, "What a failed attempt wrote cannot be deleted", spool.path_of(unique))
+
+
+def _committed(files: FileSet, present: Mapping[str, Entry]) -> dict[str, str]:
+    """The fingerprints of the files beside the inputs that earlier steps have committed a copy of."""
+    outputs, found = files.outputs, unlisted(files, present).items()
+    return {n: entry.fingerprint for n, entry in found if not OUTPUT.match(n) and files.name_of(n) in outputs}
 
 
 def changes(

@@ -277,7 +277,7 @@ class Spool:
 
         return list(sorted_gently(self.sentinel.confirm(look), lambda name: name.partition("-")[2]))
 
-    def _everything_in(self, unique: str) -> list[Entry]:
+    def everything_in(self, unique: str) -> list[Entry]:
         try:
             return list(walk(self.filesystem, self.path_of(unique), lambda _: True))
         except FileNotFoundError:
@@ -285,17 +285,17 @@ class Spool:
 
     def contents(self, unique: str, expected: Iterable[str] = ()) -> dict[str, Entry]:
         """The users' files in an item's folder. It looks twice if there are none, or some are missing."""
-        found = users_files(self._everything_in(unique))
+        found = users_files(self.everything_in(unique))
         if found and all(name in found for name in expected):
             return found
         self.sentinel.require()
-        return users_files(self._everything_in(unique))
+        return users_files(self.everything_in(unique))
 
     def clear_if_empty(self, unique: str) -> bool:
         """Remove an item's folder and our notes in it, unless it holds a user's file."""
         if self.filesystem.remove_folder(self.path_of(unique)):
             return True
-        entries = self._everything_in(unique)
+        entries = self.everything_in(unique)
         if users_files(entries):
             return False
         if not (entries or self.filesystem.renames):  # it was only a prefix
@@ -305,12 +305,12 @@ class Spool:
             remove(self.path_of(unique, entry.name))
         if not self.filesystem.renames:  # a bucket has no mount that could have dropped
             self.filesystem.remove_folder(self.path_of(unique))
-            return not users_files(self._everything_in(unique))
+            return not users_files(self.everything_in(unique))
         return self.filesystem.remove_folder(self.path_of(unique)) or not self.contents(unique)
 
     def keep_drafts(self, unique: str) -> None:
         """Name the whole copies that a retry was fetching. Without a record, each may be the only one."""
-        for entry in self._everything_in(unique) if Unique.parse(unique).generation else ():
+        for entry in self.everything_in(unique) if Unique.parse(unique).generation else ():
             folder, _, name = entry.name.partition("/")
             is_whole = folder.startswith(DRAFT) and entry.kind == "file" and not name.startswith(OURS)
             if is_whole and self.stat(unique, name) is None:

@@ -116,7 +116,7 @@ class FileStore:
     def before_step(self, record: Record, now: float) -> FileCheck:
         check = self._verifier.before_step(record, now)
         if check.result == "intact" and record.history:
-            return check._replace(beside=beside.tidy(self.spool, record))
+            return beside.before_step(self.spool, record, check)
         return check
 
     def before_commit(self, record: Record, now: float) -> FileCheck:

@@ -29,6 +29,8 @@ class FileCheck(NamedTuple):
     reason: str = ""
     wait: float = 0
     beside: Mapping[str, str] = {}  # the fingerprints of what lay beside the inputs before the step
+    #: What must be done before the step, once its attempt is known to hold the item. It gives a new check.
+    tidy: Callable[[Record, float], "FileCheck"] | None = None
 
 
 class Lifetimes(NamedTuple):

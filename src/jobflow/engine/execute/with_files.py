@@ -60,6 +60,11 @@ class WithFiles:
             if record.files is not None:
                 files = files_of(record, lambda home: self._mounts.files_in(home, record.job))
                 check = await self._check(record, files.before_step)
+                if check.tidy:
+                    current = (await runtime.store.get([record.id])).get(record.id)
+                    if current is None or current.version != record.version:
+                        return rules.returned(record)
+                    check = await self._check(record, check.tidy)
         except (OSError, StoreUnavailableError) as error:
             return self._unreachable(record, error)
         if check is not None:
