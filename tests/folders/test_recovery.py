@@ -1,19 +1,24 @@
-"""What a sweep of the queue folder deletes, and what it must not."""
+"""What an engine deletes when it cleans up the queue folder, and what it must not."""
 
 import errno
 import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
+import anyio
 import pytest
 from support.filesystems import Stopping
 from support.flows import drop, eventually, files_in, nothing, queued
 
-from jobflow import Client, Engine, Job
+from jobflow import Client, Engine, Fail, Job
 from jobflow.files.systems import LocalFileSystem
 from jobflow.pollers import Folder, Immediately
 from jobflow.stores import SQLiteStore
 from jobflow.testing import VirtualClock
+
+
+class Copying(LocalFileSystem):
+    renames = False
 
 
 def save_output(item):
@@ -28,18 +33,26 @@ def reading(inbox, handler, disk=None, **options):
     return Job("read", handler, poller=Folder(inbox, filesystem=disk, ready=Immediately()), **options)
 
 
-async def leave_an_output(inbox, store):
+def later(hours):
+    return VirtualClock(datetime.now(UTC) + timedelta(hours=hours))
+
+
+async def backed_up(inbox, tmp_path):
+    """A store that knows the folder and has no items, and its backup."""
+    await Engine([reading(inbox, nothing)], store=(store := tmp_path / "db")).drain()
+    return store, store.read_bytes()
+
+
+async def leave_an_output(inbox, store, handler=save_output):
     """Give the queue folder of an item that has an output, and waits at its second step."""
     drop(inbox, "a", "scan")
-    await Engine([reading(inbox, save_output, then="check"), Job.manual("check")], store=store).drain()
+    await Engine([reading(inbox, handler, then="check"), Job.manual("check")], store=store).drain()
     [folder] = inbox.glob(".jobflow/read/*")
     return folder
 
 
 async def test_a_late_engine_leaves_the_output_of_an_item_that_its_successor_adopted(inbox, tmp_path):
-    store = tmp_path / "db"
-    await Engine([reading(inbox, nothing)], store=store).drain()
-    backup = store.read_bytes()
+    store, backup = await backed_up(inbox, tmp_path)
     drop(inbox, "a", "scan")
     await Engine([reading(inbox, nothing)], store=store, run=[]).drain()
     store.write_bytes(backup)
@@ -51,20 +64,45 @@ async def test_a_late_engine_leaves_the_output_of_an_item_that_its_successor_ado
 
     async with engine(disk := Stopping("list", folder.name), run=[]) as late:
         await eventually(disk.has_stopped)
-        await engine(clock=VirtualClock(datetime.now(UTC) + timedelta(hours=1))).drain()
+        await engine(clock=later(1)).drain()
         disk.resume()
         await late.drain()
         [item] = await late.items()
         assert item.outputs["a.txt"].read_bytes() == b"text"
 
 
-async def test_the_output_of_an_item_that_a_restore_forgot_is_kept(inbox, tmp_path):
-    store = tmp_path / "db"
-    await Engine([reading(inbox, nothing)], store=store).drain()
-    backup = store.read_bytes()
-    await leave_an_output(inbox, store)
+@pytest.mark.parametrize(("name", "filed_as"), [("a.txt", "a.txt"), ("a", "a.output")])
+async def test_the_output_of_an_item_that_a_restore_forgot_is_kept(inbox, tmp_path, name, filed_as):
+    store, backup = await backed_up(inbox, tmp_path)
+    await leave_an_output(inbox, store, lambda item: item.output(name).write_text("SCAN"))
     store.write_bytes(backup)
     await Engine([reading(inbox, nothing)], store=store).drain()
+    assert (files_in(inbox / "done"), queued(inbox)) == ({"a": b"scan", filed_as: b"SCAN"}, {})
+
+
+async def test_a_new_output_replaces_all_of_its_name_that_a_restore_forgot(inbox, tmp_path):
+    store, backup = await backed_up(inbox, tmp_path)
+    drop(await leave_an_output(inbox, store), ".output-00000000/a.txt", "superseded")
+    store.write_bytes(backup)
+    await Engine([reading(inbox, lambda item: item.output("a.txt").write_text("new"))], store=store).drain()
+    assert (files_in(inbox / "done"), queued(inbox)) == ({"a": b"scan", "a.txt": b"new"}, {})
+
+
+@pytest.mark.parametrize("disk", [LocalFileSystem(), Copying()])
+async def test_files_that_a_retry_brought_back_outlast_a_restore_and_then_another(inbox, tmp_path, disk):
+    def reject():
+        raise Fail("no")
+
+    store, jobs = tmp_path / "db", [reading(inbox, save_output, disk, then="check"), Job("check", reject)]
+    drop(inbox, "a", "scan")
+    for _ in range(2):
+        await Engine(jobs, store=store).drain()
+        backup = store.read_bytes()
+        async with Engine(jobs, store=store, run=[]) as engine:
+            await engine.retry(max(await engine.items(state="failed"), key=lambda item: item.id))
+            await engine.drain()
+        store.write_bytes(backup)
+    await Engine([reading(inbox, nothing, disk)], store=store).drain()
     assert (files_in(inbox / "done"), queued(inbox)) == ({"a": b"scan", "a.txt": b"text"}, {})
 
 
@@ -108,6 +146,38 @@ async def test_an_output_that_was_written_after_its_item_was_filed_is_dropped(
         await clock.advance("2m")
     names = {name for name in files_in(inbox / "failed") if not name.endswith(".reason.txt")}
     assert (refusals, names, queued(inbox)) == ([], {"a", "a.txt", "stray"}, {})
+
+
+@pytest.mark.parametrize("paused_at", ["list", "move"])
+async def test_a_late_engine_that_undoes_a_failed_attempt_leaves_its_successors_output(
+    inbox, tmp_path, paused_at
+):
+    checking, woke = anyio.Event(), anyio.Event()
+
+    def fail_half_way(item):
+        item.file.local_path().with_suffix(".txt").write_text("te")
+        raise OSError("no")
+
+    async def check():
+        checking.set()
+        await woke.wait()
+
+    def engine(first, second, hours, disk=None):
+        jobs = [reading(inbox, first, disk, then="check"), second]
+        return Engine(jobs, store=tmp_path / "db", clock=later(hours))
+
+    drop(inbox, "a", "scan")
+    await engine(fail_half_way, Job.manual("check"), 0).drain()
+    [folder] = inbox.glob(".jobflow/read/*")
+    disk = Stopping(paused_at, folder.name if paused_at == "list" else "a.txt")
+    async with anyio.create_task_group() as tasks:
+        async with engine(nothing, Job.manual("check"), 1, disk):
+            await eventually(disk.has_stopped)
+            tasks.start_soon(engine(write_beside, Job("check", check), 2).drain)
+            await checking.wait()
+            disk.resume()
+        woke.set()
+    assert files_in(inbox / "done") == {"a": b"scan", "a.txt": b"text"}
 
 
 async def test_a_sweep_that_slept_for_a_day_leaves_a_submit_that_was_committed_meanwhile(tmp_path):

@@ -14,6 +14,7 @@ from support.mail import contents
 
 from jobflow import Client, Engine, Job
 from jobflow.files.systems.local import LocalFileSystem
+from jobflow.stores import SQLiteStore
 
 FILES = {"a.pdf": b"%PDF with no end " * 100, "b.xml": b"<b/>"}
 DAMAGED = b"Subject: damaged\r\nContent-Type: multipart/mixed; boundary=x\r\n\r\nno parts"
@@ -91,6 +92,33 @@ async def test_a_stored_message_is_recovered_even_if_someone_deletes_it_meanwhil
         person.expunge()
     await Engine([Job("mail", nothing, poller=mail_server.mailbox())], store=store).drain()
     assert files_in(mail_server.folder / "done") == files
+
+
+@pytest.mark.parametrize("when", ["during", "after"])
+async def test_an_adopted_message_is_whole_though_a_paused_sweep_empties_its_folder(
+    mail_server, kill, tmp_path, monkeypatch, when
+):
+    """The other engine saw the folder before its manifest was written, and has decided to drop it."""
+    raw, files, steps = CASES["attachments"]
+    store, move = str(tmp_path / "jobflow.db"), LocalFileSystem.move
+    mail_server.deliver(raw)
+    kill(store, mail_server.settings(), steps.index("after the manifest"))
+    doomed = list(mail_server.folder.glob(".jobflow/*/*/[!.]*"))
+
+    def wake():
+        for path in doomed:
+            path.unlink(missing_ok=True)
+
+    class Waking(SQLiteStore):
+        async def commit(self, transitions, now):
+            if when == "after" and transitions[0].added:
+                wake()
+            return await super().commit(transitions, now)
+
+    if when == "during":
+        monkeypatch.setattr(LocalFileSystem, "move", lambda *arguments: (move(*arguments), wake())[0])
+    await Engine([Job("mail", nothing, poller=mail_server.mailbox())], store=Waking(store)).drain()
+    assert (len(doomed), files_in(mail_server.folder / "done")) == (2, files)
 
 
 @pytest.mark.parametrize("paused", ["before", "after"])

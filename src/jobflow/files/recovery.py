@@ -8,13 +8,15 @@ batch taken from the inbox, or the paused engine could take a later file under a
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from jobflow.files.listing import remove_tree
+from jobflow.files.listing import remove_tree, same_content
 from jobflow.files.names import digest, leaf
 from jobflow.files.spool import (
     BATCH,
     COPIED,
+    LISTED,
     ONE_FILE,
     WRITTEN,
     Manifest,
@@ -44,6 +46,7 @@ class Orphan(NamedTuple):
     name: str
     is_unrecorded: bool  # it is this store's, and its take never got as far as a record
     is_closed: bool  # its item has a record, which has moved on
+    is_ahead: bool  # its item has a record, but a restored one, from before the retry that filled this folder
 
 
 #: The orphans of one take with their manifests, oldest first.
@@ -86,7 +89,8 @@ async def find_orphans(spool: Spool, context: FileContext, *, take_all: bool) ->
         }
         pending = {name: each for name in ours if (each := Pending.of(page[name]))}
         wanted = [each.maker for each in pending.values() if each.maker]
-        makers, now = await context.store.get(wanted) if wanted else {}, context.clock.time()
+        makers = await context.store.get(wanted) if wanted else {}
+        now = context.clock.time()
         records = await context.store.get(list(ours.values()))
         for name, unique in page.items():
             record = records.get(ours.get(name, ""))
@@ -111,7 +115,8 @@ async def find_orphans(spool: Spool, context: FileContext, *, take_all: bool) ->
                 continue
             if is_adoptable(unique.owner):
                 is_unrecorded = name in ours and record is None and not unique.generation
-                orphans.append(Orphan(name, is_unrecorded, record is not None))
+                is_ahead = record is not None and unique.generation > _generation_of(record)
+                orphans.append(Orphan(name, is_unrecorded, record is not None and not is_ahead, is_ahead))
             else:
                 stranded += len(await context.run_sync(spool.contents, name))
     return orphans, stranded
@@ -141,6 +146,10 @@ def _has_had(record: Record | None, unique: Unique) -> bool:
     return bool(record and record.files and Unique.parse(FileSet.of(record).unique).label == unique.label)
 
 
+def _generation_of(record: Record) -> int:
+    return Unique.parse(FileSet.of(record).unique).generation if record.files else 0
+
+
 def takes_of(spool: Spool, orphans: Iterable[Orphan]) -> list[Tries]:
     """The orphans, grouped by take. It blocks."""
     tries = [(orphan, spool.manifest(orphan.name)) for orphan in orphans]
@@ -156,7 +165,7 @@ def takes_of(spool: Spool, orphans: Iterable[Orphan]) -> list[Tries]:
 def plan(spool: Spool, tries: Tries) -> Adoption:
     """Decide what becomes of one take's orphans, and prepare a folder. It blocks.
 
-    It deletes nothing: until the token is checked, another engine may have made a live item of an orphan.
+    Deletions are left to `gather`: until the token is checked, an orphan may be another engine's item by now.
     """
     newest, written = tries[-1]
     if not newest.is_closed:
@@ -165,21 +174,26 @@ def plan(spool: Spool, tries: Tries) -> Adoption:
     present, spare = dict[str, Entry](), set[tuple[str, str]]()
     for orphan, _ in tries:
         contents = spool.contents(orphan.name, expected)
-        for name in _spare_outputs(orphan, contents):
+        for name in _spare_outputs(spool, orphan, contents):
             spare.add((orphan.name, name))
             del contents[name]
         present |= contents
-    return _plan_for(spool, tries, present)._replace(spare=spare)
+    return _adoption_of(spool, tries, present)._replace(spare=spare)
 
 
-def _spare_outputs(orphan: Orphan, contents: Mapping[str, Entry]) -> list[str]:
-    """Those written after their item was filed, and the copies of those that still lie beside the inputs."""
-    beside = {(leaf(name), entry.size) for name, entry in contents.items() if not OUTPUT.match(name)}
-    outputs = filter(OUTPUT.match, contents)
-    return [name for name in outputs if orphan.is_closed or (leaf(name), contents[name].size) in beside]
+def _spare_outputs(spool: Spool, orphan: Orphan, contents: Mapping[str, Entry]) -> list[str]:
+    """Those that their item's record has left behind, and the copies of files that lie beside the inputs."""
+    disk, path_of = spool.filesystem, partial(spool.path_of, orphan.name)
+    beside = {(leaf(name), entry.size): name for name, entry in contents.items() if not OUTPUT.match(name)}
+
+    def is_copy(name: str) -> bool:
+        original = beside.get((leaf(name), contents[name].size))
+        return original is not None and same_content(disk, path_of(name), disk, path_of(original))
+
+    return [name for name in filter(OUTPUT.match, contents) if orphan.is_closed or is_copy(name)]
 
 
-def _plan_for(spool: Spool, tries: Tries, present: Mapping[str, Entry]) -> Adoption:
+def _adoption_of(spool: Spool, tries: Tries, present: Mapping[str, Entry]) -> Adoption:
     (orphan, written), folders = tries[-1], [each.name for each, _ in tries]
     label = Unique.parse(orphan.name).label
     manifest = written or Manifest([Move("", entry) for entry in _inputs(label, present)])
@@ -197,12 +211,16 @@ def _plan_for(spool: Spool, tries: Tries, present: Mapping[str, Entry]) -> Adopt
     outputs = [Move("", entry, "output") for name, entry in present.items() if name not in listed]
     manifest = manifest._replace(moves=[*manifest.moves, *outputs])
     is_finished = (is_complete or not written) and not any(map(spool.is_at_source, manifest.moves))
-    if orphan.is_unrecorded and len(folders) == 1 and is_finished:
+    # A written folder cannot stay: a paused engine that saw it half full may be about to empty it.
+    if orphan.is_unrecorded and len(folders) == 1 and is_finished and label != WRITTEN:
         return Adoption(orphan.name, manifest, ())
     logger.info("Moving the files of %s to a fresh folder", orphan.name)
     earlier = () if orphan.is_closed else manifest.earlier
     manifest = manifest._replace(earlier=list(dict.fromkeys([*earlier, *folders])))
-    return Adoption(spool.prepare(manifest, label if label[:1] == COPIED else ""), manifest, folders)
+    if orphan.is_ahead:  # the restored record has its key, which would make these files look like a repeat
+        label = LISTED
+    fresh = spool.prepare(manifest, label if label[:1] in (COPIED, LISTED) else "")
+    return Adoption(fresh, manifest, folders)
 
 
 def _is_first_try(orphan: Orphan, manifest: Manifest | None) -> bool:
@@ -249,6 +267,9 @@ def gather(spool: Spool, adoption: Adoption) -> list[FileRef]:
     refs += [ref_of(entry, roles.get(name, "output")) for name, entry in came.items() if name not in taken]
     if not refs:
         spool.discard(unique, ())
+    if manifest.data is not None and any(roles[name] == "input" for name in roles.keys() - taken):
+        logger.info("Some of the files that were written with %r are gone", sorted(taken))
+        return [ref._replace(role="output") for ref in refs]  # so the rest does not pass for the whole
     return refs
 
 

@@ -95,7 +95,7 @@ class Staging:
             self._write(files.unique, f"{folder}/{name}", source, "output")._replace(keep=keep)
             for name, (source, keep) in outputs.items()
         ]
-        replaced = [ref for name, ref in files.outputs.items() if name in outputs]
+        replaced = [ref for ref in files.refs if ref.role == "output" and files.name_of(ref.name) in outputs]
         return files._replace(refs=(*(ref for ref in files.refs if ref not in replaced), *new))
 
     def _write(self, unique: str, name: str, source: Source, role: Role) -> FileRef:
