@@ -94,31 +94,36 @@ async def test_a_stored_message_is_recovered_even_if_someone_deletes_it_meanwhil
     assert files_in(mail_server.folder / "done") == files
 
 
-@pytest.mark.parametrize("when", ["during", "after"])
-async def test_an_adopted_message_is_whole_though_a_paused_sweep_empties_its_folder(
+@pytest.mark.parametrize("when", ["before the move", "before the record"])
+async def test_an_adopted_message_is_whole_though_a_paused_sweep_deletes_a_file_of_it(
     mail_server, kill, tmp_path, monkeypatch, when
 ):
     """The other engine saw the folder before its manifest was written, and has decided to drop it."""
     raw, files, steps = CASES["attachments"]
-    store, move = str(tmp_path / "jobflow.db"), LocalFileSystem.move
+    store, write = str(tmp_path / "jobflow.db"), LocalFileSystem.write
     mail_server.deliver(raw)
     kill(store, mail_server.settings(), steps.index("after the manifest"))
-    doomed = list(mail_server.folder.glob(".jobflow/*/*/[!.]*"))
+    [doomed], woke = mail_server.folder.glob(".jobflow/*/*/b.xml"), []
 
-    def wake():
-        for path in doomed:
-            path.unlink(missing_ok=True)
+    def wake(at):
+        if at == when:
+            woke.append(doomed.unlink(missing_ok=True))
+
+    def write_and_wake(self, path, content):
+        write(self, path, content)
+        if path.endswith(".jobflow-manifest"):
+            wake("before the move")
 
     class Waking(SQLiteStore):
         async def commit(self, transitions, now):
-            if when == "after" and transitions[0].added:
-                wake()
+            if transitions[0].added:
+                wake("before the record")
             return await super().commit(transitions, now)
 
-    if when == "during":
-        monkeypatch.setattr(LocalFileSystem, "move", lambda *arguments: (move(*arguments), wake())[0])
+    monkeypatch.setattr(LocalFileSystem, "write", write_and_wake)
     await Engine([Job("mail", nothing, poller=mail_server.mailbox())], store=Waking(store)).drain()
-    assert (len(doomed), files_in(mail_server.folder / "done")) == (2, files)
+    assert woke
+    assert files_in(mail_server.folder / "done") == files
 
 
 @pytest.mark.parametrize("paused", ["before", "after"])
