@@ -80,6 +80,32 @@ async def test_the_output_of_an_item_that_a_restore_forgot_is_kept(inbox, tmp_pa
     assert (files_in(inbox / "done"), queued(inbox)) == ({"a": b"scan", filed_as: b"SCAN"}, {})
 
 
+async def test_a_restore_leaves_one_of_each_output_however_alike_they_are(inbox, tmp_path):
+    store, backup = await backed_up(inbox, tmp_path)
+
+    def write(item):
+        folder = item.file.local_path().parent
+        drop(folder, "1/page", "one"), drop(folder, "2/page", "two")
+        item.output("3/page").write_text("one")
+        item.output("a").write_text("scan")
+
+    drop(inbox, "sub/a", "scan")
+    poller = Folder(inbox, recursive=True, ready=Immediately())
+    await Engine([Job("read", write, poller=poller, then="check"), Job.manual("check")], store=store).drain()
+    store.write_bytes(backup)
+    await Engine([Job("read", nothing, poller=poller)], store=store).drain()
+    pages = {"1/page": b"one", "2/page": b"two", "3/page": b"one"}
+    assert files_in(inbox / "done/sub") == {"a": b"scan", "a.output": b"scan", **pages}
+
+
+async def test_a_link_with_the_name_and_size_of_an_output_does_not_hold_up_its_adoption(inbox, tmp_path):
+    store, backup = await backed_up(inbox, tmp_path)
+    (await leave_an_output(inbox, store) / "a.txt").symlink_to("gone")
+    store.write_bytes(backup)
+    await Engine([reading(inbox, nothing)], store=store).drain()
+    assert sorted(files_in(inbox / "done").values()) == [b"scan", b"text"]
+
+
 async def test_a_new_output_replaces_all_of_its_name_that_a_restore_forgot(inbox, tmp_path):
     store, backup = await backed_up(inbox, tmp_path)
     drop(await leave_an_output(inbox, store), ".output-00000000/a.txt", "superseded")
@@ -177,6 +203,29 @@ async def test_a_late_engine_that_undoes_a_failed_attempt_leaves_its_successors_
             await checking.wait()
             disk.resume()
         woke.set()
+    assert files_in(inbox / "done") == {"a": b"scan", "a.txt": b"text"}
+
+
+async def test_an_earlier_steps_file_stays_beside_its_input_though_putting_it_back_is_cut_off(inbox, clock):
+    seen, refusals = [], [OSError(errno.EIO, "cut off")]
+
+    class Failing(LocalFileSystem):
+        def move(self, source, target, expected=None):
+            if target.endswith("/a.txt") and refusals:
+                raise refusals.pop()
+            super().move(source, target)
+
+    def check(item):
+        seen.append((path := item.file.local_path().with_suffix(".txt")).read_text())
+        if len(seen) == 1:
+            path.write_text("spoilt")
+            raise OSError("no")
+
+    drop(inbox, "a", "scan")
+    jobs = [reading(inbox, write_beside, Failing(), then="check"), Job("check", check)]
+    async with Engine(jobs, store=":memory:", clock=clock):
+        await clock.advance("10m")
+    assert (refusals, seen) == ([], ["text", "text"])
     assert files_in(inbox / "done") == {"a": b"scan", "a.txt": b"text"}
 
 

@@ -12,7 +12,7 @@ from support.dovecot import message
 from support.flows import eventually, files_in, nothing, queued
 from support.mail import contents
 
-from jobflow import Client, Engine, Job
+from jobflow import Client, Engine, Fail, Job
 from jobflow.files.systems.local import LocalFileSystem
 from jobflow.stores import SQLiteStore
 
@@ -92,6 +92,46 @@ async def test_a_stored_message_is_recovered_even_if_someone_deletes_it_meanwhil
         person.expunge()
     await Engine([Job("mail", nothing, poller=mail_server.mailbox())], store=store).drain()
     assert files_in(mail_server.folder / "done") == files
+
+
+async def test_an_adopted_message_keeps_its_data_though_a_handler_writes_to_its_file(
+    mail_server, kill, tmp_path
+):
+    raw, _, steps = CASES["attachments"]
+    store, seen = str(tmp_path / "jobflow.db"), []
+    mail_server.deliver(raw)
+    kill(store, mail_server.settings(), steps.index("after the manifest"))
+
+    def scribble(item):
+        seen.append(item.data)
+        item.files[0].local_path().write_text("changed")
+
+    async with Engine([Job("mail", scribble, poller=mail_server.mailbox())], store=store) as engine:
+        await engine.drain()
+        [item] = await engine.items()
+    assert (item.state, seen, item.data["subject"]) == ("failed", [item.data], "Invoice")
+
+
+async def test_a_message_whose_retry_a_restore_forgot_does_not_run_without_its_data(mail_server, tmp_path):
+    store, seen = tmp_path / "jobflow.db", []
+
+    def reject(item):
+        seen.append(item.data)
+        raise Fail("no")
+
+    mail_server.deliver(CASES["attachments"][0])
+    jobs = [Job("mail", reject, poller=mail_server.mailbox())]
+    await Engine(jobs, store=store).drain()
+    backup = store.read_bytes()
+    async with Engine(jobs, store=store, run=[]) as engine:
+        await engine.retry_all("mail", "failed")
+        await engine.drain()
+    store.write_bytes(backup)
+    async with Engine(jobs, store=store) as engine:
+        await engine.drain()
+        old, new = await engine.items()
+    assert (old.state, [old.data], new.state, new.data) == ("failed", seen, "cancelled", None)
+    assert FILES.items() <= files_in(mail_server.folder / "failed").items()
 
 
 @pytest.mark.parametrize("when", ["before the move", "before the record"])

@@ -61,7 +61,6 @@ def before_step(spool: Spool, record: Record, check: FileCheck) -> FileCheck:
             elif output.name in present:  # the failed attempt may have written to it
                 with disk.open(path_of(output.name)) as content:
                     disk.write(copy := f"{bin_path}/copy", content)
-                disk.move(path_of(name), f"{bin_path}/{number}")
                 disk.move(copy, path_of(name))
         return check._replace(beside=_committed(files, _without_bins(spool, files.unique)))
 

@@ -7,15 +7,17 @@ batch taken from the inbox, or the paused engine could take a later file under a
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from jobflow.files.beside import unlisted
 from jobflow.files.listing import remove_tree, same_content
-from jobflow.files.names import digest, leaf
+from jobflow.files.names import digest, join
 from jobflow.files.spool import (
     BATCH,
     COPIED,
+    GATHERED,
     LISTED,
     ONE_FILE,
     WRITTEN,
@@ -174,21 +176,27 @@ def plan(spool: Spool, tries: Tries) -> Adoption:
     present, spare = dict[str, Entry](), set[tuple[str, str]]()
     for orphan, _ in tries:
         contents = spool.contents(orphan.name, expected)
-        for name in _spare_outputs(spool, orphan, contents):
+        for name in _spare_outputs(spool, orphan, written, contents):
             spare.add((orphan.name, name))
             del contents[name]
         present |= contents
     return _adoption_of(spool, tries, present)._replace(spare=spare)
 
 
-def _spare_outputs(spool: Spool, orphan: Orphan, contents: Mapping[str, Entry]) -> list[str]:
+def _spare_outputs(
+    spool: Spool, orphan: Orphan, written: Manifest | None, contents: Mapping[str, Entry]
+) -> list[str]:
     """Those that their item's record has left behind, and the copies of files that lie beside the inputs."""
     disk, path_of = spool.filesystem, partial(spool.path_of, orphan.name)
-    beside = {(leaf(name), entry.size): name for name, entry in contents.items() if not OUTPUT.match(name)}
+    moves = (written or _implied_manifest(orphan, contents)).moves
+    taken = FileSet(orphan.name, tuple(ref_of(m.entry, m.role) for m in moves if m.role != "output"))
+    folder, beside = taken.folder, unlisted(taken, contents)
 
     def is_copy(name: str) -> bool:
-        original = beside.get((leaf(name), contents[name].size))
-        return original is not None and same_content(disk, path_of(name), disk, path_of(original))
+        original = beside.get(join(folder, taken.name_of(name)))
+        if original is None or (original.kind, original.size) != ("file", contents[name].size):
+            return False
+        return same_content(disk, path_of(name), disk, path_of(original.name))
 
     return [name for name in filter(OUTPUT.match, contents) if orphan.is_closed or is_copy(name)]
 
@@ -196,7 +204,7 @@ def _spare_outputs(spool: Spool, orphan: Orphan, contents: Mapping[str, Entry]) 
 def _adoption_of(spool: Spool, tries: Tries, present: Mapping[str, Entry]) -> Adoption:
     (orphan, written), folders = tries[-1], [each.name for each, _ in tries]
     label = Unique.parse(orphan.name).label
-    manifest = written or Manifest([Move("", entry) for entry in _inputs(label, present)])
+    manifest = written or _implied_manifest(orphan, present)
     if orphan.is_closed:  # a file of the same name in the inbox is none of its business
         manifest = manifest._replace(moves=[move._replace(source="") for move in manifest.moves])
     is_complete = written is not None and all(move.entry.name in present for move in written.moves)
@@ -217,22 +225,31 @@ def _adoption_of(spool: Spool, tries: Tries, present: Mapping[str, Entry]) -> Ad
     logger.info("Moving the files of %s to a fresh folder", orphan.name)
     earlier = () if orphan.is_closed else manifest.earlier
     manifest = manifest._replace(earlier=list(dict.fromkeys([*earlier, *folders])))
+    return Adoption(spool.prepare(manifest, _fresh_label(orphan)), manifest, folders)
+
+
+def _fresh_label(orphan: Orphan) -> str:
+    """The label of the folder that its files move to. It is empty if any take's would do."""
+    label = Unique.parse(orphan.name).label
+    if label in (WRITTEN, GATHERED):
+        return GATHERED
     if orphan.is_ahead:  # the restored record has its key, which would make these files look like a repeat
-        label = LISTED
-    fresh = spool.prepare(manifest, label if label[:1] in (COPIED, LISTED) else "")
-    return Adoption(fresh, manifest, folders)
+        return LISTED
+    return label if label[:1] in (COPIED, LISTED) else ""
 
 
 def _is_first_try(orphan: Orphan, manifest: Manifest | None) -> bool:
     return manifest is None and not orphan.is_closed and not Unique.parse(orphan.name).generation
 
 
-def _inputs(label: str, present: Mapping[str, Entry]) -> Iterator[Entry]:
+def _implied_manifest(orphan: Orphan, present: Mapping[str, Entry]) -> Manifest:
     """Which files of a folder without a manifest were taken. The others were written beside them."""
+    label, inputs = Unique.parse(orphan.name).label, list[Entry]()
     if label[:1] in (ONE_FILE, COPIED):
-        yield from (entry for name, entry in present.items() if label.endswith(digest(name)))
+        inputs = [entry for name, entry in present.items() if label.endswith(digest(name))]
     elif present and not label:  # format 1 took one file, and it is older than what was made of it
-        yield min(present.values(), key=lambda entry: entry.modified)
+        inputs = [min(present.values(), key=lambda entry: entry.modified)]
+    return Manifest([Move("", entry) for entry in inputs])
 
 
 def gather(spool: Spool, adoption: Adoption) -> list[FileRef]:

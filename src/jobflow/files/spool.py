@@ -35,6 +35,7 @@ COPIED = "v"  # by copies. The item's key follows: a hash of their versions, and
 BATCH = "b"  # it holds no files, only the manifests of lone copies that are under way
 LISTED = "m"  # by the renames that its manifest lists
 WRITTEN = "w"  # by writing. The manifest comes last, so without one the files are not whole
+GATHERED = "g"  # by the moves that its manifest lists, out of a written folder
 
 
 class Unique(NamedTuple):

@@ -6,7 +6,7 @@ from jobflow.files.handles import Candidate
 from jobflow.files.names import join
 from jobflow.files.readiness import BEING_WRITTEN, ask
 from jobflow.files.settings import FileSettings
-from jobflow.files.spool import WRITTEN, Spool, Unique, ref_of
+from jobflow.files.spool import GATHERED, WRITTEN, Spool, Unique, ref_of
 from jobflow.files.staging import Pending
 from jobflow.model.fileset import FileSet
 from jobflow.model.filestore import FileCheck
@@ -124,7 +124,7 @@ class Verifier:
 def is_written(files: FileSet) -> bool:
     """Whether jobflow wrote these files itself, so that no sender can still be at them."""
     unique = Unique.parse(files.unique)._replace(generation=0)
-    return unique.label == WRITTEN or Pending.of(unique) is not None
+    return unique.label in (WRITTEN, GATHERED) or Pending.of(unique) is not None
 
 
 def _written_to(change: FileCheck) -> FileCheck:

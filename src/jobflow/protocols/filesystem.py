@@ -86,7 +86,7 @@ class FileSystem(Protocol):
         """Make a folder, unless it is there. Its parent must exist, so a dropped mount is never rebuilt."""
 
     def move(self, source: str, target: str, expected: Entry | None = None) -> Entry | None:
-        """Move a file to a private name, in a folder that exists.
+        """Move a file to a private name, in a folder that exists. It replaces a file that has a `local_path`.
 
         A rename never falls back to copying: across devices it raises `OSError` with `EXDEV`. A copy and
         its delete apply only to the `expected` version: if another is found before the copy, this raises

@@ -303,6 +303,12 @@ class FileSystemContract:
         path = filesystem.local_path(f"{folder}/a.pdf")
         assert path is None or path.read_bytes() == b"a"
 
+    def test_a_move_replaces_a_file_with_a_local_path(self, filesystem: FileSystem, folder: str) -> None:
+        _put(filesystem, f"{folder}/a", b"old")
+        if filesystem.local_path(f"{folder}/a") is not None:
+            filesystem.move(f"{folder}/b", f"{folder}/a", _put(filesystem, f"{folder}/b", b"new"))
+            assert _read(filesystem, f"{folder}/a") == b"new"
+
 
 @contextmanager
 def _raises(kind: type[Exception]) -> Iterator[None]:
