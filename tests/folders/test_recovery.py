@@ -10,7 +10,7 @@ import pytest
 from support.filesystems import Stopping
 from support.flows import drop, eventually, files_in, nothing, queued
 
-from jobflow import Client, Engine, Fail, Job
+from jobflow import Client, Engine, Fail, Job, Part, Split
 from jobflow.files.systems import LocalFileSystem
 from jobflow.pollers import Folder, Immediately
 from jobflow.stores import SQLiteStore
@@ -85,7 +85,7 @@ async def test_a_restore_leaves_one_of_each_output_however_alike_they_are(inbox,
 
     def write(item):
         folder = item.file.local_path().parent
-        drop(folder, "1/page", "one"), drop(folder, "2/page", "two")
+        drop(folder, "1/page", "one"), drop(folder, "2/page", "two"), drop(folder.parent, "above", "up")
         item.output("3/page").write_text("one")
         item.output("a").write_text("scan")
 
@@ -95,7 +95,28 @@ async def test_a_restore_leaves_one_of_each_output_however_alike_they_are(inbox,
     store.write_bytes(backup)
     await Engine([Job("read", nothing, poller=poller)], store=store).drain()
     pages = {"1/page": b"one", "2/page": b"two", "3/page": b"one"}
-    assert files_in(inbox / "done/sub") == {"a": b"scan", "a.output": b"scan", **pages}
+    assert files_in(inbox / "done/sub") == {"a": b"scan", "a.output": b"scan", "above": b"up", **pages}
+
+
+async def test_a_part_whose_retry_a_restore_forgot_is_not_taken_for_a_new_scan(inbox, tmp_path):
+    store, seen = tmp_path / "db", []
+
+    def split(item):
+        seen.append(item.file.name)
+        return Split([Part(files={"page": b"text"})], to="page")
+
+    def reject(item):
+        raise Fail("no")
+
+    drop(inbox, "a", "scan")
+    await Engine(jobs := [reading(inbox, split), Job("page", reject)], store=store).drain()
+    backup = store.read_bytes()
+    async with Engine(jobs, store=store, run=[]) as engine:
+        assert await engine.retry_all("page", "failed") == 1
+        await engine.drain()
+    store.write_bytes(backup)
+    await Engine(jobs, store=store).drain()
+    assert (seen, queued(inbox), files_in(inbox / "failed")["page"]) == (["a"], {}, b"text")
 
 
 async def test_a_link_with_the_name_and_size_of_an_output_does_not_hold_up_its_adoption(inbox, tmp_path):

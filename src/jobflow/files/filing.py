@@ -17,11 +17,12 @@ from jobflow.files.claims import Claims
 from jobflow.files.names import OURS, digest, fitted, folders_of, leaf, parent, spellings
 from jobflow.files.reasons import reason_names, reason_text
 from jobflow.files.spool import Spool, Unique, ref_of
+from jobflow.files.staging import is_written
 from jobflow.files.steps import StepResult, spread
 from jobflow.files.systems.streams import content_hash
 from jobflow.files.targets import targets
 from jobflow.files.transfer import Published
-from jobflow.files.verify import Verifier, is_written
+from jobflow.files.verify import Verifier
 from jobflow.model import rules
 from jobflow.model.fileset import OUTPUT, FileRef, FileSet, FileState
 from jobflow.model.filestore import FileContext, LifetimesOf
@@ -89,7 +90,7 @@ class Filing:
             is_untouched = record.file_state == FileState.FILING and all(
                 r.name in present for r in files.inputs
             )
-            if record.state == "done" and is_untouched and not is_written(files):
+            if record.state == "done" and is_untouched and not is_written(files.unique):
                 return rules.started_over(record, change, self._now)
             files = change.files  # unsettled, so that a retry cannot complete it as it is
         refs = [r._replace(role="scrap") if record.state == "done" and not r.keep else r for r in files.refs]

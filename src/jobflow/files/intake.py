@@ -20,8 +20,8 @@ from jobflow.files.duplicates import Duplicates
 from jobflow.files.recovery import Adoption, Orphan
 from jobflow.files.settings import FileSettings
 from jobflow.files.spool import COPIED, WRITTEN, Manifest, Move, Spool, Unique, ref_of
+from jobflow.files.staging import is_written
 from jobflow.files.steps import commit, for_each, spread
-from jobflow.files.verify import is_written
 from jobflow.model import rules
 from jobflow.model.fileset import FileRef, FileSet
 from jobflow.model.filestore import FileContext
@@ -270,7 +270,7 @@ class Intake:
         if not files.refs:
             return context.record_of(found, failure=failure)
         record = context.record_of(found, Unique.parse(files.unique).item, files, failure)
-        has_lost_data = data is None and is_written(files)  # a message that a retry had brought back
+        has_lost_data = data is None and is_written(files.unique)  # a restore forgot their retry
         if files.inputs and context.job.poller and not has_lost_data:  # the shared home has no job
             return record
         logger.info("Filing %r in failed: no item has them", [ref.name for ref in files.refs])

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from jobflow.files.beside import unlisted
 from jobflow.files.listing import remove_tree, same_content
-from jobflow.files.names import digest, join
+from jobflow.files.names import digest
 from jobflow.files.spool import (
     BATCH,
     COPIED,
@@ -29,7 +29,7 @@ from jobflow.files.spool import (
     is_same_store,
     ref_of,
 )
-from jobflow.files.staging import Pending, confirm_late
+from jobflow.files.staging import Pending, confirm_late, is_written
 from jobflow.files.transfer import spare_name
 from jobflow.model.fileset import OUTPUT, SPOOLED, FileRef, FileSet
 from jobflow.model.filestore import FileContext
@@ -190,10 +190,10 @@ def _spare_outputs(
     disk, path_of = spool.filesystem, partial(spool.path_of, orphan.name)
     moves = (written or _implied_manifest(orphan, contents)).moves
     taken = FileSet(orphan.name, tuple(ref_of(m.entry, m.role) for m in moves if m.role != "output"))
-    folder, beside = taken.folder, unlisted(taken, contents)
+    beside = {taken.name_of(n): e for n, e in unlisted(taken, contents).items() if not OUTPUT.match(n)}
 
     def is_copy(name: str) -> bool:
-        original = beside.get(join(folder, taken.name_of(name)))
+        original = beside.get(taken.name_of(name))
         if original is None or (original.kind, original.size) != ("file", contents[name].size):
             return False
         return same_content(disk, path_of(name), disk, path_of(original.name))
@@ -230,11 +230,11 @@ def _adoption_of(spool: Spool, tries: Tries, present: Mapping[str, Entry]) -> Ad
 
 def _fresh_label(orphan: Orphan) -> str:
     """The label of the folder that its files move to. It is empty if any take's would do."""
-    label = Unique.parse(orphan.name).label
-    if label in (WRITTEN, GATHERED):
+    if is_written(orphan.name):
         return GATHERED
     if orphan.is_ahead:  # the restored record has its key, which would make these files look like a repeat
         return LISTED
+    label = Unique.parse(orphan.name).label
     return label if label[:1] in (COPIED, LISTED) else ""
 
 

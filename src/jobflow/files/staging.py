@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any, BinaryIO, NamedTuple, cast
 
 from jobflow.files.listing import remove_tree
-from jobflow.files.spool import Manifest, Move, Spool, Unique, ref_of
+from jobflow.files.spool import GATHERED, WRITTEN, Manifest, Move, Spool, Unique, ref_of
 from jobflow.model.fileset import FileRef, FileSet, Role
 from jobflow.model.sources import Source, opened
 from jobflow.protocols.filesystem import Entry
@@ -52,6 +52,12 @@ class Pending(NamedTuple):
         if self.maker is None:
             return now < self.began + SUBMIT_WITHIN
         return maker is not None and maker.version <= self.version
+
+
+def is_written(folder: str) -> bool:
+    """Whether jobflow wrote a folder's files itself, so that no sender can still be at them."""
+    unique = Unique.parse(folder)._replace(generation=0)
+    return unique.label in (WRITTEN, GATHERED) or Pending.of(unique) is not None
 
 
 class _Counting(io.RawIOBase):

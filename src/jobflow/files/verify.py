@@ -6,8 +6,8 @@ from jobflow.files.handles import Candidate
 from jobflow.files.names import join
 from jobflow.files.readiness import BEING_WRITTEN, ask
 from jobflow.files.settings import FileSettings
-from jobflow.files.spool import GATHERED, WRITTEN, Spool, Unique, ref_of
-from jobflow.files.staging import Pending
+from jobflow.files.spool import Spool, ref_of
+from jobflow.files.staging import is_written
 from jobflow.model.fileset import FileSet
 from jobflow.model.filestore import FileCheck
 from jobflow.protocols.filesystem import Entry
@@ -43,7 +43,7 @@ class Verifier:
                     "unusable", files, f"The file {ref.name!r} is no longer in the queue folder."
                 )
         if change := self.change(files, entries, now):
-            return _written_to(change) if is_written(files) else change
+            return _written_to(change) if is_written(files.unique) else change
         return FileCheck("intact", files) if files.unsettled_since is None else self._settle(files, now)
 
     def before_commit(self, record: Record, now: float) -> FileCheck:
@@ -52,7 +52,7 @@ class Verifier:
         change = self.change(files, self.look_at(files), now)
         if change is None or record.failed_in is not None:
             return FileCheck("intact", files)
-        if is_written(files):
+        if is_written(files.unique):
             return _written_to(change)
         if files.restarts < MAX_RESTARTS:
             return change._replace(files=change.files._replace(restarts=files.restarts + 1))
@@ -85,7 +85,7 @@ class Verifier:
 
     def _settle(self, files: FileSet, now: float) -> FileCheck:
         assert files.unsettled_since is not None
-        if is_written(files):  # it was whole when it was handed over
+        if is_written(files.unique):  # it was whole when it was handed over
             return FileCheck("intact", files._replace(unsettled_since=None))
         spool, limit = self._spool, self._file_settings.give_up_after.total_seconds()
         if missing := [name for name in files.lacks if not self._is_late_marker(name)]:
@@ -119,12 +119,6 @@ class Verifier:
         self._spool.sentinel.require()
         marker, file = (root.filesystem.stat(join(root.path, each)) for each in (name, name[: -len(suffix)]))
         return marker is not None and file is None
-
-
-def is_written(files: FileSet) -> bool:
-    """Whether jobflow wrote these files itself, so that no sender can still be at them."""
-    unique = Unique.parse(files.unique)._replace(generation=0)
-    return unique.label in (WRITTEN, GATHERED) or Pending.of(unique) is not None
 
 
 def _written_to(change: FileCheck) -> FileCheck:

@@ -87,7 +87,7 @@ class Stocktaking(Service):
             message = (
                 f"The files of {len(ids):,} item(s) have moved on from the queue folder of {home!r}, as "
                 f"after a restore of the store: {', '.join(ids[:5])}. "
-                "Look in done and failed, and then cancel those items."
+                "Check that the files are in done or failed. Then erase those items, which leaves them there."
             )
             health.report_problem(home, self.name, message)
 
