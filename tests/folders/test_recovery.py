@@ -209,16 +209,16 @@ async def test_a_late_engine_that_undoes_a_failed_attempt_leaves_its_successors_
         checking.set()
         await woke.wait()
 
-    def engine(first, second, hours, disk=None):
+    def engine(first, second, hours, disk=None, **options):
         jobs = [reading(inbox, first, disk, then="check"), second]
-        return Engine(jobs, store=tmp_path / "db", clock=later(hours))
+        return Engine(jobs, store=tmp_path / "db", clock=later(hours), **options)
 
     drop(inbox, "a", "scan")
     await engine(fail_half_way, Job.manual("check"), 0).drain()
     [folder] = inbox.glob(".jobflow/read/*")
     disk = Stopping(paused_at, folder.name if paused_at == "list" else "a.txt")
     async with anyio.create_task_group() as tasks:
-        async with engine(nothing, Job.manual("check"), 1, disk):
+        async with engine(nothing, Job.manual("check"), 1, disk, run=["read"]):
             await eventually(disk.has_stopped)
             tasks.start_soon(engine(write_beside, Job("check", check), 2).drain)
             await checking.wait()
