@@ -4,6 +4,7 @@ import pytest
 from support.flows import ODD_BYTE, drop, files_in, nothing, problems, states
 
 from jobflow import ConfigError, Engine, Fail, Job
+from jobflow.files.systems import LocalFileSystem
 from jobflow.pollers import Companions, Folder, Marker
 
 YEAR_OLD = 1_000_000_000
@@ -133,6 +134,22 @@ async def test_a_waiting_item_outlasts_an_empty_mount_point(inbox, tmp_path, clo
         await clock.advance("12s")
         assert "empty or not mounted" in str(await engine.explain("a"))
         (tmp_path / "a").rename(inbox / "a")
+        await engine.drain()
+        assert (await states(engine), reads) == (["done"], ["a1"])
+
+
+async def test_a_mount_that_is_back_just_after_a_look_fails_no_item(inbox, tmp_path, clock, reader, reads):
+    class Returning(LocalFileSystem):
+        def stat(self, path):
+            entry = super().stat(path)
+            if entry is None and path.endswith("/a"):
+                (tmp_path / "a").rename(inbox / "a")
+            return entry
+
+    drop(inbox, "a", "a1")
+    await Engine([reader()], store=tmp_path / "jobflow.db", clock=clock, run=[]).drain()
+    (inbox / "a").rename(tmp_path / "a")
+    async with Engine([reader(filesystem=Returning())], store=tmp_path / "jobflow.db", clock=clock) as engine:
         await engine.drain()
         assert (await states(engine), reads) == (["done"], ["a1"])
 

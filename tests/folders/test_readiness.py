@@ -7,6 +7,7 @@ from support.documents import PDF
 from support.flows import drop, files_in, nothing, problems, queued, states
 
 from jobflow import Engine, Job, RetryPolicy
+from jobflow.files.systems import LocalFileSystem
 from jobflow.pollers import Companions, Folder, Immediately, Marker, Quiet, Subfolders
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of an open writer")
@@ -221,14 +222,39 @@ async def test_a_retry_skips_no_readiness_rule(inbox, clock, engine_for, name, o
     assert name in files_in(inbox / "failed")
 
 
-async def test_a_retry_accepts_a_marker_that_came_late(inbox, clock, engine_for):
+@pytest.mark.parametrize("missed_looks", [0, 1])
+async def test_a_retry_accepts_a_marker_that_came_late(inbox, clock, engine_for, missed_looks):
+    misses = []
+
+    class Blinking(LocalFileSystem):
+        def stat(self, path):
+            return misses.pop() if misses and path.endswith("a.csv.done") else super().stat(path)
+
     drop(inbox, "a.csv", "whole")
-    async with engine_for(ready=Marker()) as engine:
+    async with engine_for(ready=Marker(), filesystem=Blinking()) as engine:
         await clock.advance("2h")
         drop(inbox, "a.csv.done", "")
+        misses += [None] * missed_looks
         await engine.retry(*await engine.items(state="failed"))
         await clock.advance("5s")
         assert await data(engine) == ["whole"]
+
+
+async def test_an_outage_that_ends_just_after_a_retrys_check_fails_no_item(inbox, clock, engine_for):
+    verdicts, errors = [False], []
+
+    def rule(file):
+        if errors:
+            raise errors.pop()
+        return verdicts[-1]
+
+    drop(inbox, "a.csv", "whole")
+    async with engine_for(ready=rule, give_up_after="1s") as engine:
+        await clock.advance("1m")
+        verdicts.append(True), errors.append(FileNotFoundError())
+        await engine.retry(*await engine.items(state="failed"))
+        await clock.advance("5s")
+        assert (await data(engine), errors) == (["whole"], [])
 
 
 async def test_names_that_differ_only_in_unicode_form_are_one_name(inbox, engine_for):

@@ -69,7 +69,9 @@ class InPlaceFiles:
         if record.failed_in is not None:
             return FileCheck("intact", files)
         gone, replaced = self._compare(files)
-        if gone and not self._listing():
+        if gone and self._listing():  # a mount may have been away for the first look, and be back by now
+            gone, replaced = self._compare(files)
+        elif gone:
             # With no marker of ours in it, an empty folder may as well be a dropped mount.
             since = now if files.unsettled_since is None else files.unsettled_since
             if now - since < self._patience:

@@ -1,6 +1,7 @@
 """Comparing an item's files in the spool with what passed readiness. It all blocks."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from jobflow.files.handles import Candidate
 from jobflow.files.names import join
@@ -101,9 +102,11 @@ class Verifier:
             return FileCheck("unready", files, "its file has not been quiet for long enough", wait)
         for ref in files.inputs:
             file = Candidate(spool.filesystem, spool.path_of(files.unique, ref.name), ref.name, ref.size)
-            if objection := ask(self._file_settings.ready, file, unchanged_for):
-                if objection.is_error:
-                    spool.sentinel.require()  # an outage is not held against the file
+            objection = ask(self._file_settings.ready, file, unchanged_for)
+            if objection and objection.is_error:  # an outage is not held against the file, even if it is over
+                spool.sentinel.require()
+                objection = ask(self._file_settings.ready, file, unchanged_for)
+            if objection:
                 if unchanged_for >= limit and objection.reason != BEING_WRITTEN.reason:
                     return FileCheck("unusable", files, given_up(ref.name, objection.reason, limit))
                 reason = f"{ref.name!r} is not ready: {objection.reason}"
@@ -116,8 +119,8 @@ class Verifier:
         root, suffix = self._spool.root, self._file_settings.ready.marker_suffix
         if suffix is None or not name.endswith(suffix):
             return False
-        self._spool.sentinel.require()
-        marker, file = (root.filesystem.stat(join(root.path, each)) for each in (name, name[: -len(suffix)]))
+        looks = (partial(root.filesystem.stat, join(root.path, n)) for n in (name, name.removesuffix(suffix)))
+        marker, file = map(self._spool.sentinel.confirm, looks)
         return marker is not None and file is None
 
 
