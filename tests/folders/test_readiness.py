@@ -237,7 +237,7 @@ async def test_a_retry_accepts_a_marker_that_came_late(inbox, clock, engine_for,
         misses += [None] * missed_looks
         await engine.retry(*await engine.items(state="failed"))
         await clock.advance("5s")
-        assert await data(engine) == ["whole"]
+        assert (await data(engine), misses) == (["whole"], [])
 
 
 async def test_an_outage_that_ends_just_after_a_retrys_check_fails_no_item(inbox, clock, engine_for):
