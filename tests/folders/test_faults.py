@@ -8,6 +8,7 @@ import sys
 import threading
 import tracemalloc
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from support.flows import drop, eventually, filed_in, files_in, nothing, problems, queued, states
@@ -425,6 +426,31 @@ async def test_a_removal_whose_answer_was_lost_is_synced_before_the_item_runs_ag
         await engine.drain()
         await engine.drain()
     assert seen == [set(), set()]  # or a power cut would bring a second copy back
+
+
+@pytest.mark.parametrize(("action", "call"), [("cancel", "publish"), ("erase", "remove")])
+async def test_a_queue_folder_that_a_late_engine_writes_to_is_synced_once_its_file_has_left(
+    inbox, disk, engine_for, action, call
+):
+    """Or a power cut would undo the unlink, and the file would be there a second time."""
+    left, synced, notes = [], set(), itertools.count()
+    remove_folder, sync = disk.remove_folder, disk.sync
+
+    def remove_after_a_late_note(folder):
+        if folder in left:
+            drop(Path(folder), f".jobflow-reason-{next(notes)}")
+        return remove_folder(folder)
+
+    drop(inbox, "a")
+    async with engine_for(lambda: Hold("look at it")) as engine:
+        await engine.drain()
+        disk.before[call, "a"] = lambda path: (left.append(os.path.dirname(path)), synced.clear())
+        disk.remove_folder = remove_after_a_late_note
+        disk.sync = lambda paths: (sync(paths), synced.update(paths))
+        await getattr(engine, action)(*await engine.items())
+        await engine.drain()
+    assert os.path.isdir(left[0])
+    assert left[0] in synced
 
 
 async def test_a_readiness_rule_that_exits_fails_only_its_item(inbox, clock):

@@ -214,16 +214,17 @@ class Filing:
             await context.run_sync(archive.make)
         results = await spread(context, archive.filesystem, records, self._publish)
         await context.run_sync(archive.sync, [*self._touched, parent(archive.place.path), archive.place.path])
-        filed, unemptied = [files for files in results if isinstance(files, FileSet)], {}
+        filed = [files for files in results if isinstance(files, FileSet)]
         cleared = await spread(context, spool.filesystem, [f.unique for f in filed], spool.clear_if_empty)
         for files, is_cleared in zip(filed, cleared, strict=True):
             if isinstance(is_cleared, Exception):
                 raise is_cleared
             if not is_cleared:
                 logger.info("Files were added to %s while it was being filed", files.unique)
-                unemptied[files.unique], spool.needs_recovery = [ref.name for ref in files.refs], True
+                spool.needs_recovery = True
         # The sources too: where a move is a link and an unlink, a power cut could bring one back.
-        await context.run_sync(spool.sync, unemptied)
+        # A cleared folder may still stand, since a late engine can write a note in it at any time.
+        await context.run_sync(spool.sync, {files.unique: [r.name for r in files.refs] for files in filed})
         return results
 
     def _publish(self, record: Record) -> FileSet | Transition:

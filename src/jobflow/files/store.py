@@ -190,10 +190,10 @@ class FileStore:
                 return [await self._upgrade(record, archive, filing, lifetimes) for record in records]
 
     def _discard(self, record: Record) -> Transition:
-        spool, unique = self.spool, FileSet.of(record).unique
-        remove_tree(spool.filesystem, spool.path_of(unique))
-        spool.sync({})
-        if spool.contents(unique):  # on a dropped mount, it found nothing to do
+        spool, files = self.spool, FileSet.of(record)
+        remove_tree(spool.filesystem, spool.path_of(files.unique))
+        spool.sync({files.unique: [ref.name for ref in files.refs]})
+        if spool.contents(files.unique):  # on a dropped mount, it found nothing to do
             raise FolderUnavailableError(f"The folder {spool.root.address!r} was away for a moment.")
         return Transition(rules.advanced(record, "deleted", self._context.clock.time()))
 
