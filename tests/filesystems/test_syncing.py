@@ -64,6 +64,13 @@ def test_a_few_files_and_folders_get_an_fsync_each(tmp_path, calls):
     assert (calls.fsync, calls.syncfs) == (inodes(paths), [])
 
 
+def test_a_folder_is_synced_after_what_is_in_it(tmp_path, calls):
+    """Or one that is removed in between would be passed over, and its removal not be synced either."""
+    (inner := tmp_path / "inner").mkdir()
+    fs.sync(paths := [str(tmp_path), str(inner), *files(inner, 1)])
+    assert calls.fsync == inodes(reversed(paths))
+
+
 def test_many_files_share_one_syncfs_which_does_not_stand_for_another_device(tmp_path, in_memory, calls):
     (in_memory / "link").symlink_to(tmp_path)
     fs.sync([*files(in_memory, syncing.MANY), f"{in_memory}/link"])

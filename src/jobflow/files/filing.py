@@ -222,8 +222,8 @@ class Filing:
             if not is_cleared:
                 logger.info("Files were added to %s while it was being filed", files.unique)
                 spool.needs_recovery = True
-        # The sources too: where a move is a link and an unlink, a power cut could bring one back.
-        # A cleared folder may still stand, since a late engine can write a note in it at any time.
+        # Where a move is a link and an unlink, a power cut could bring a source back. A cleared folder may
+        # still stand, so syncing its parent is not enough.
         await context.run_sync(spool.sync, {files.unique: [r.name for r in files.refs] for files in filed})
         return results
 

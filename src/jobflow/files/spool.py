@@ -293,7 +293,10 @@ class Spool:
         return users_files(self.everything_in(unique))
 
     def clear_if_empty(self, unique: str) -> bool:
-        """Remove an item's folder and our notes in it, unless it holds a user's file."""
+        """Remove an item's folder and our notes in it, unless it holds a user's file.
+
+        True says only that no such file is left. A late engine's note may have kept the folder.
+        """
         if self.filesystem.remove_folder(self.path_of(unique)):
             return True
         entries = self.everything_in(unique)

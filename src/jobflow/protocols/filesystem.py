@@ -113,7 +113,8 @@ class FileSystem(Protocol):
         """Make the content of these files, and the names in these folders, survive a power cut.
 
         There may be thousands. Paths that are gone, or that may not be opened, are passed over. So is a
-        link, unless it leads to a folder. Where durability is up to a server, this does nothing.
+        link, unless it leads to a folder. Sync a folder after what is in it, which may be removed meanwhile.
+        Where durability is up to a server, this does nothing.
         """
 
     def copy_metadata(self, path: str, like: Entry) -> None:

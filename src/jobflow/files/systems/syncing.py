@@ -35,7 +35,7 @@ _AS_FILE = os.O_RDONLY | CAUTIOUS
 
 def sync(paths: Collection[str]) -> None:
     """`FileSystem.sync`, for plain paths."""
-    for flags_by_path in _by_device(paths):
+    for flags_by_path in _by_device(sorted(paths, key=lambda path: -path.count("/"))):
         with ExitStack() as at_the_end:
             _sync_on_one_device(flags_by_path, at_the_end)
 
