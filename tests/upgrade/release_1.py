@@ -64,6 +64,17 @@ def folder(store, scenario, home, shelves, step):
     }
 
 
+def retry(store):
+    """An operator's retry, which no engine has acted on yet."""
+
+    async def operate():
+        engine = Engine([], store=store, clock=yesterday())
+        for item in await engine.items(state="failed"):
+            await engine.retry(item.id)
+
+    return {"finished": finishes(lambda: anyio.run(operate))}
+
+
 def mail(store, settings, step):
     def drain():
         # That program serves its own input, and knows one kind of store.

@@ -19,8 +19,10 @@ from support.dovecot import message
 from support.flows import files_in, nothing
 
 from jobflow import Engine, Fail, Job
+from jobflow.files.systems import LocalFileSystem
 from jobflow.pollers import Companions, Folder, Marker, Quiet, Subfolders
 from jobflow.schedules import Every
+from jobflow.stores import SQLiteStore
 from jobflow.testing import VirtualClock
 
 RELEASE = "1fe27d1"
@@ -186,6 +188,43 @@ async def test_every_file_of_a_killed_engine_is_filed_once(
             await finish(scenario, left, store, home, shelves)
         if left["finished"]:
             break
+
+
+@pytest.mark.parametrize(
+    ("scenario", "step"), [("link and unlink", 17), ("another device", 24), ("retried", 14)]
+)
+async def test_nothing_relies_on_what_a_power_cut_could_undo(
+    release, scenario, step, in_memory, tmp_path, monkeypatch
+):
+    """The kills fall between a link or a copy and its source's removal, and before a failure is filed."""
+    synced, changed, risks = set(), set(), []
+
+    def before(owner, name, look):
+        call = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda self, *args: (look(*args), call(self, *args))[1])
+
+    def is_queued(path):
+        return "/.jobflow/read/" in path and ".jobflow-" not in path
+
+    def remove(path, *_):
+        if is_queued(path) and os.path.isfile(path):
+            changed.add(os.path.dirname(path))
+            for copy in [*home.glob(f"inbox/done/{Path(path).name}"), *shelves.rglob(Path(path).name)]:
+                risks.extend({str(copy), str(copy.parent)} - synced)
+
+    def move(source, target, *_):
+        if is_queued(source) and is_queued(target):
+            changed.add(os.path.dirname(target))
+
+    before(LocalFileSystem, "remove", remove)
+    before(LocalFileSystem, "move", move)
+    before(LocalFileSystem, "sync", lambda paths: (synced.update(paths), changed.difference_update(paths)))
+    before(SQLiteStore, "commit", lambda *_: risks.extend(changed))
+    store, home, shelves = str(in_memory / "jobflow.db"), in_memory / "home", tmp_path / "shelves"
+    left = release("folder", store, scenario=scenario, home=home, shelves=shelves, step=step)
+    release("retry", store)
+    await finish(scenario, left, store, home, shelves)
+    assert risks == []
 
 
 async def test_a_message_that_was_half_taken_becomes_one_item(

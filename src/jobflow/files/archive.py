@@ -240,8 +240,8 @@ class Archive:
             if any(entry.name in names for entry in entries)
         )
 
-    def sync(self, folders: Iterable[str]) -> None:
-        self.filesystem.sync(dict.fromkeys(folders))
+    def sync(self, paths: Iterable[str]) -> None:
+        self.filesystem.sync(dict.fromkeys(paths))
         self.sentinel.require_after_sync(self.filesystem)
 
     def sync_above(self, paths: Sequence[str]) -> None:

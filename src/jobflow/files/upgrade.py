@@ -10,7 +10,7 @@ from contextlib import suppress
 from jobflow.files import reasons
 from jobflow.files.archive import Archive
 from jobflow.files.listing import read_text, remove_tree, same_content, walk
-from jobflow.files.names import OURS, digest, fitted, join, leaf, parent
+from jobflow.files.names import OURS, digest, fitted, folders_of, join, leaf, parent
 from jobflow.files.spool import Move, Spool, Unique
 from jobflow.files.transfer import put_back
 from jobflow.model.fileset import FileRef, FileSet
@@ -35,6 +35,7 @@ def locate(record: Record, spool: Spool, archive: Archive) -> FileSet:
     refs = [_find(spool, archive, files, ref, tags) for ref in files.refs if ref.role != "reason"]
     for ref in [*files.inputs, *refs]:
         _remove_reasons(archive, record, ref.filed_as or ref.name, tags)
+    spool.sync({files.unique: [*spool.contents(files.unique), *(ref.name for ref in refs)]})
     spool.needs_recovery = True
     return files._replace(refs=tuple(refs), archive=None)
 
@@ -65,7 +66,9 @@ def _find(spool: Spool, archive: Archive, files: FileSet, ref: FileRef, tags: li
         if queued is not None:
             if not same_content(spool.filesystem, path, archive.filesystem, archive.path_of(name)):
                 continue
-            spool.remove(files.unique, ref.name)  # a copy or a link was made, and the source not yet removed
+            # A copy or a link was made, and the source not yet removed. Neither may be on the disk yet.
+            archive.sync([archive.path_of(name), *folders_of(archive.place.path, name)])
+            spool.remove(files.unique, ref.name)
         return FileRef(ref.name, entry.size, entry.fingerprint, ref.role, name)
     return ref._replace(filed_as=None)
 
