@@ -191,13 +191,26 @@ async def test_every_file_of_a_killed_engine_is_filed_once(
 
 
 @pytest.mark.parametrize(
-    ("scenario", "step"), [("link and unlink", 17), ("another device", 24), ("retried", 14)]
+    ("scenario", "step", "expected"),
+    [
+        ("link and unlink", 17, "source removed"),
+        ("another device", 24, "source removed"),
+        ("link and unlink", 18, "found filed"),
+        ("retried", 14, "moved"),
+        ("retried", 18, "reason removed"),
+    ],
 )
-async def test_nothing_relies_on_what_a_power_cut_could_undo(
-    release, scenario, step, in_memory, tmp_path, monkeypatch
+async def test_the_upgrade_syncs_a_half_done_filing_before_it_relies_on_it(
+    release, scenario, step, expected, in_memory, tmp_path, monkeypatch
 ):
-    """The kills fall between a link or a copy and its source's removal, and before a failure is filed."""
-    synced, changed, risks = set(), set(), []
+    if "another device" in scenario and in_memory.stat().st_dev == tmp_path.stat().st_dev:
+        pytest.skip("needs a second filesystem at /dev/shm")
+    store, home, shelves = str(in_memory / "jobflow.db"), in_memory / "home", tmp_path / "shelves"
+    left = release("folder", store, scenario=scenario, home=home, shelves=shelves, step=step)
+    release("retry", store)
+    filed = {str(path) for path in [*home.glob("inbox/done/a.txt"), *shelves.glob("done/a.txt")]}
+    seen, synced, risks = {"found filed"} if filed else set(), set(), []
+    changed = set(map(os.path.dirname, filed))
 
     def before(owner, name, look):
         call = getattr(owner, name)
@@ -207,23 +220,28 @@ async def test_nothing_relies_on_what_a_power_cut_could_undo(
         return "/.jobflow/read/" in path and ".jobflow-" not in path
 
     def remove(path, *_):
-        if is_queued(path) and os.path.isfile(path):
+        if os.path.isfile(path) and (is_queued(path) or path.endswith(".reason.txt")):
+            seen.add("source removed" if is_queued(path) else "reason removed")
             changed.add(os.path.dirname(path))
-            for copy in [*home.glob(f"inbox/done/{Path(path).name}"), *shelves.rglob(Path(path).name)]:
-                risks.extend({str(copy), str(copy.parent)} - synced)
+            risks.extend({*filed, *map(os.path.dirname, filed)} - synced)
 
     def move(source, target, *_):
         if is_queued(source) and is_queued(target):
-            changed.add(os.path.dirname(target))
+            seen.add("moved")
+            changed.update(map(os.path.dirname, [source, target]))
+
+    def sync(paths):
+        if any(map(is_queued, paths)):  # which makes the first release's unlink final
+            risks.extend(set(map(os.path.dirname, filed)) - synced)
+        synced.update(paths)
+        changed.difference_update(paths)
 
     before(LocalFileSystem, "remove", remove)
     before(LocalFileSystem, "move", move)
-    before(LocalFileSystem, "sync", lambda paths: (synced.update(paths), changed.difference_update(paths)))
+    before(LocalFileSystem, "sync", sync)
     before(SQLiteStore, "commit", lambda *_: risks.extend(changed))
-    store, home, shelves = str(in_memory / "jobflow.db"), in_memory / "home", tmp_path / "shelves"
-    left = release("folder", store, scenario=scenario, home=home, shelves=shelves, step=step)
-    release("retry", store)
     await finish(scenario, left, store, home, shelves)
+    assert expected in seen
     assert risks == []
 
 

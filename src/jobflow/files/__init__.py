@@ -32,7 +32,7 @@ The rules, each with what would go wrong without it, and the module that keeps i
     is, and a digest says whether the content is still ours. (claims, archive)
 13. Every private name has a finder, which puts back or clears what a kill left there. (archive, recovery)
 14. Sync content and folders before the store relies on them, or a power cut leaves records without files.
-    (intake, filing, withdrawal, withdrawn)
+    (intake, filing, withdrawal, withdrawn, upgrade)
 15. Delete a source only when its copy is whole and committed, and it is the version that was copied.
     (transfer)
 16. Adopt as an input only what was taken as one. The folder's name or its manifest says which. (recovery)

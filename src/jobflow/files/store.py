@@ -187,7 +187,7 @@ class FileStore:
             case FileState.DELETING:
                 return await Withdrawn(self.spool, archive, self._context).delete(records)
             case _:
-                return [await self._upgrade(record, archive, filing, lifetimes) for record in records]
+                return await self._upgrade_all(records, archive, filing, lifetimes)
 
     def _discard(self, record: Record) -> Transition:
         spool, files = self.spool, FileSet.of(record)
@@ -197,13 +197,22 @@ class FileStore:
             raise FolderUnavailableError(f"The folder {spool.root.address!r} was away for a moment.")
         return Transition(rules.advanced(record, "deleted", self._context.clock.time()))
 
+    async def _upgrade_all(
+        self, records: Sequence[Record], archive: Archive, filing: Filing, lifetimes: LifetimesOf
+    ) -> list[StepResult]:
+        run_sync, spool = self._context.run_sync, self.spool
+        located = await run_sync(for_each, records, partial(upgrade.locate, spool=spool, archive=archive))
+        await run_sync(upgrade.sync, [each for each in located if isinstance(each, FileSet)], spool, archive)
+        return [
+            await self._upgrade(record, files, archive, filing, lifetimes)
+            if isinstance(files, FileSet)
+            else files
+            for record, files in zip(records, located, strict=True)
+        ]
+
     async def _upgrade(
-        self, record: Record, archive: Archive, filing: Filing, lifetimes: LifetimesOf
+        self, record: Record, files: FileSet, archive: Archive, filing: Filing, lifetimes: LifetimesOf
     ) -> StepResult:
-        locate = partial(upgrade.locate, spool=self.spool, archive=archive)
-        [files] = await self._context.run_sync(for_each, [record], locate)
-        if isinstance(files, Exception):
-            return files
         if files.archive is not None:
             # Format 1 made no claims.
             filed = rules.filed(record, files, lifetimes(record), self._context.clock.time())

@@ -4,7 +4,7 @@ Once they are found, the filing is planned afresh, and a retry follows it as usu
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from jobflow.files import reasons
@@ -35,9 +35,21 @@ def locate(record: Record, spool: Spool, archive: Archive) -> FileSet:
     refs = [_find(spool, archive, files, ref, tags) for ref in files.refs if ref.role != "reason"]
     for ref in [*files.inputs, *refs]:
         _remove_reasons(archive, record, ref.filed_as or ref.name, tags)
-    spool.sync({files.unique: [*spool.contents(files.unique), *(ref.name for ref in refs)]})
     spool.needs_recovery = True
     return files._replace(refs=tuple(refs), archive=None)
+
+
+def sync(located: Sequence[FileSet], spool: Spool, archive: Archive) -> None:
+    """Make what `locate` found and did durable. The archive goes first, so that no file is in neither."""
+    archive.sync_above([archive.path_of(ref.name) for files in located for ref in files.refs])
+    spool.sync(
+        {
+            unique: [ref.name for ref in files.refs]
+            for files in located
+            if files.archive is None
+            for unique in filter(None, [files.unique, files.previous])
+        }
+    )
 
 
 def _names(name: str, tags: list[str]) -> Iterator[str]:
@@ -66,7 +78,7 @@ def _find(spool: Spool, archive: Archive, files: FileSet, ref: FileRef, tags: li
         if queued is not None:
             if not same_content(spool.filesystem, path, archive.filesystem, archive.path_of(name)):
                 continue
-            # A copy or a link was made, and the source not yet removed. Neither may be on the disk yet.
+            # A copy or a link was made, and may not be on the disk yet. It must be before its source goes.
             archive.sync([archive.path_of(name), *folders_of(archive.place.path, name)])
             spool.remove(files.unique, ref.name)
         return FileRef(ref.name, entry.size, entry.fingerprint, ref.role, name)
