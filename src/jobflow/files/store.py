@@ -187,7 +187,9 @@ class FileStore:
             case FileState.DELETING:
                 return await Withdrawn(self.spool, archive, self._context).delete(records)
             case _:
-                return await self._upgrade_all(records, archive, filing, lifetimes)
+                located = await self._context.run_sync(upgrade.locate, records, self.spool, archive)
+                pairs = zip(records, located, strict=True)
+                return [await self._upgrade(*pair, archive, filing, lifetimes) for pair in pairs]
 
     def _discard(self, record: Record) -> Transition:
         spool, files = self.spool, FileSet.of(record)
@@ -197,22 +199,16 @@ class FileStore:
             raise FolderUnavailableError(f"The folder {spool.root.address!r} was away for a moment.")
         return Transition(rules.advanced(record, "deleted", self._context.clock.time()))
 
-    async def _upgrade_all(
-        self, records: Sequence[Record], archive: Archive, filing: Filing, lifetimes: LifetimesOf
-    ) -> list[StepResult]:
-        run_sync, spool = self._context.run_sync, self.spool
-        located = await run_sync(for_each, records, partial(upgrade.locate, spool=spool, archive=archive))
-        await run_sync(upgrade.sync, [each for each in located if isinstance(each, FileSet)], spool, archive)
-        return [
-            await self._upgrade(record, files, archive, filing, lifetimes)
-            if isinstance(files, FileSet)
-            else files
-            for record, files in zip(records, located, strict=True)
-        ]
-
     async def _upgrade(
-        self, record: Record, files: FileSet, archive: Archive, filing: Filing, lifetimes: LifetimesOf
+        self,
+        record: Record,
+        files: FileSet | Exception,
+        archive: Archive,
+        filing: Filing,
+        lifetimes: LifetimesOf,
     ) -> StepResult:
+        if isinstance(files, Exception):
+            return files
         if files.archive is not None:
             # Format 1 made no claims.
             filed = rules.filed(record, files, lifetimes(record), self._context.clock.time())

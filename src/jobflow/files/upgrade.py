@@ -12,13 +12,22 @@ from jobflow.files.archive import Archive
 from jobflow.files.listing import read_text, remove_tree, same_content, walk
 from jobflow.files.names import OURS, digest, fitted, folders_of, join, leaf, parent
 from jobflow.files.spool import Move, Spool, Unique
+from jobflow.files.steps import for_each
 from jobflow.files.transfer import put_back
 from jobflow.model.fileset import FileRef, FileSet
 from jobflow.protocols.store import Record
 
 
-def locate(record: Record, spool: Spool, archive: Archive) -> FileSet:
-    """The record's files, each either in its folder of the spool or under its `filed_as`."""
+def locate(records: Sequence[Record], spool: Spool, archive: Archive) -> list[FileSet | Exception]:
+    """Each record's files, either in its folder of the spool or under their `filed_as`, and durably so."""
+    located = for_each(records, lambda record: _locate(record, spool, archive))
+    # Once for all, since most are filed. A try that was cut off may have put one back without a sync.
+    filed = (each for each in located if isinstance(each, FileSet) and each.archive is not None)
+    archive.sync_above([archive.path_of(ref.name) for files in filed for ref in files.refs])
+    return located
+
+
+def _locate(record: Record, spool: Spool, archive: Archive) -> FileSet:
     files = FileSet.of(record)
     unique = Unique.parse(files.unique)
     tags = [unique._replace(generation=number).tag for number in range(unique.generation + 1)]
@@ -35,21 +44,12 @@ def locate(record: Record, spool: Spool, archive: Archive) -> FileSet:
     refs = [_find(spool, archive, files, ref, tags) for ref in files.refs if ref.role != "reason"]
     for ref in [*files.inputs, *refs]:
         _remove_reasons(archive, record, ref.filed_as or ref.name, tags)
+    # The archive first, or a file that format 1 linked and unlinked could end up in neither.
+    archive.sync_above([archive.path_of(ref.name) for ref in refs])
+    names = [*spool.contents(files.unique), *(ref.name for ref in refs)]
+    spool.sync(dict.fromkeys(filter(None, [files.unique, files.previous]), names))
     spool.needs_recovery = True
     return files._replace(refs=tuple(refs), archive=None)
-
-
-def sync(located: Sequence[FileSet], spool: Spool, archive: Archive) -> None:
-    """Make what `locate` found and did durable. The archive goes first, so that no file is in neither."""
-    archive.sync_above([archive.path_of(ref.name) for files in located for ref in files.refs])
-    spool.sync(
-        {
-            unique: [ref.name for ref in files.refs]
-            for files in located
-            if files.archive is None
-            for unique in filter(None, [files.unique, files.previous])
-        }
-    )
 
 
 def _names(name: str, tags: list[str]) -> Iterator[str]:
