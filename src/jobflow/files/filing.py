@@ -224,7 +224,7 @@ class Filing:
                 spool.needs_recovery = True
         # Where a move is a link and an unlink, a power cut could bring a source back. A cleared folder may
         # still stand, so syncing its parent is not enough.
-        await context.run_sync(spool.sync, {files.unique: [r.name for r in files.refs] for files in filed})
+        await context.run_sync(spool.sync_items, filed)
         return results
 
     def _publish(self, record: Record) -> FileSet | Transition:

@@ -186,7 +186,7 @@ class Intake:
 
     def _sync(self, arrivals: Sequence[_Arrival]) -> None:
         if arrivals:
-            self._spool.sync({each.files.unique: [ref.name for ref in each.files.refs] for each in arrivals})
+            self._spool.sync_items(arrival.files for arrival in arrivals)
 
     @contextmanager
     def _recovering_on_error(self) -> Iterator[None]:

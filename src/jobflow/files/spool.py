@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 from jobflow.files.listing import make_folders, read_text, walk, write_text
 from jobflow.files.names import OURS, digest, folders_of, job_folder, join, leaf, parent
 from jobflow.files.sentinel import RootSentinel
-from jobflow.model.fileset import FileRef, Role
+from jobflow.model.fileset import FileRef, FileSet, Role
 from jobflow.protocols.filesystem import Entry, FileChangedError
 from jobflow.protocols.store import Identity
 from jobflow.runtime.ids import new_ids
@@ -267,6 +267,10 @@ class Spool:
                 paths |= dict.fromkeys([self.path_of(unique, name), *folders_of(self.path_of(unique), name)])
         self.filesystem.sync(paths)
         self.sentinel.require_after_sync(self.filesystem)
+
+    def sync_items(self, items: Iterable[FileSet]) -> None:
+        """Make it durable that these items' files are here, or that they have left."""
+        self.sync({files.unique: [ref.name for ref in files.refs] for files in items})
 
     def uniques(self) -> list[str]:
         """Oldest first, whoever owns them."""

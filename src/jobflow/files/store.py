@@ -194,7 +194,7 @@ class FileStore:
     def _discard(self, record: Record) -> Transition:
         spool, files = self.spool, FileSet.of(record)
         remove_tree(spool.filesystem, spool.path_of(files.unique))
-        spool.sync({files.unique: [ref.name for ref in files.refs]})
+        spool.sync_items([files])
         if spool.contents(files.unique):  # on a dropped mount, it found nothing to do
             raise FolderUnavailableError(f"The folder {spool.root.address!r} was away for a moment.")
         return Transition(rules.advanced(record, "deleted", self._context.clock.time()))

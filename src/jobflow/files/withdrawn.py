@@ -93,10 +93,9 @@ class Withdrawn:
             if entry is not None and entry.fingerprint != ref.fingerprint and ref.role == "input":
                 files = files._replace(unsettled_since=self._now)  # a copy, or its writer was not finished
             restored.append(ref.bare() if entry is None else ref_of(entry, ref.role)._replace(keep=ref.keep))
-        spool.sync({files.unique: [ref.name for ref in restored]})
-        return Transition(
-            rules.restored(record, files._replace(refs=tuple(restored), archive=None, dated=""), self._now)
-        )
+        files = files._replace(refs=tuple(restored), archive=None, dated="")
+        spool.sync_items([files])
+        return Transition(rules.restored(record, files, self._now))
 
     def _bring(self, unique: str, ref: FileRef, drafts: list[str]) -> FileRef:
         """Move a withdrawn file to the spool. If that needs a new copy, its folder is added to `drafts`."""

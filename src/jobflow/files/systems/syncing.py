@@ -35,6 +35,7 @@ _AS_FILE = os.O_RDONLY | CAUTIOUS
 
 def sync(paths: Collection[str]) -> None:
     """`FileSystem.sync`, for plain paths."""
+    # Deepest first: a path that is removed meanwhile is passed over, and then its parent holds the change.
     for flags_by_path in _by_device(sorted(paths, key=lambda path: -path.count("/"))):
         with ExitStack() as at_the_end:
             _sync_on_one_device(flags_by_path, at_the_end)
