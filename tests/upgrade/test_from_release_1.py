@@ -18,7 +18,7 @@ import pytest
 from support.dovecot import message
 from support.flows import files_in, nothing
 
-from jobflow import Engine, Fail, Job
+from jobflow import Client, Engine, Fail, Job
 from jobflow.files.systems import LocalFileSystem
 from jobflow.pollers import Companions, Folder, Marker, Quiet, Subfolders
 from jobflow.schedules import Every
@@ -108,6 +108,11 @@ def steps(first, every, shift):
     return itertools.count(first) if THOROUGH else itertools.count(first + shift % every, every)
 
 
+def skip_without_devices(scenario, home, shelves):
+    if "another device" in scenario and home.stat().st_dev == shelves.stat().st_dev:
+        pytest.skip("needs a second filesystem at /dev/shm")
+
+
 @contextmanager
 def killed_at(step):
     try:
@@ -179,8 +184,7 @@ async def finish(scenario, left, store, home, shelves):
 async def test_every_file_of_a_killed_engine_is_filed_once(
     release, kind, new_store, scenario, in_memory, tmp_path
 ):
-    if "another device" in scenario and in_memory.stat().st_dev == tmp_path.stat().st_dev:
-        pytest.skip("needs a second filesystem at /dev/shm")
+    skip_without_devices(scenario, in_memory, tmp_path)
     for step in steps(1, 5 if kind == "sqlite" else 13, list(SCENARIOS).index(scenario)):
         store, home, shelves = new_store(), in_memory / str(step), tmp_path / str(step)
         left = release("folder", store, scenario=scenario, home=home, shelves=shelves, step=step)
@@ -203,8 +207,7 @@ async def test_every_file_of_a_killed_engine_is_filed_once(
 async def test_the_upgrade_syncs_a_half_done_filing_before_it_relies_on_it(
     release, scenario, step, expected, in_memory, tmp_path, monkeypatch
 ):
-    if "another device" in scenario and in_memory.stat().st_dev == tmp_path.stat().st_dev:
-        pytest.skip("needs a second filesystem at /dev/shm")
+    skip_without_devices(scenario, in_memory, tmp_path)
     store, home, shelves = str(in_memory / "jobflow.db"), in_memory / "home", tmp_path / "shelves"
     left = release("folder", store, scenario=scenario, home=home, shelves=shelves, step=step)
     release("retry", store)
@@ -289,3 +292,11 @@ async def test_submitted_items_and_a_schedule_carry_on_where_they_were(release, 
         assert {item.state for item in await engine.items()} == {"done"}
         slots = [item.slot for item in await engine.items("hourly")]
         assert slots == [slots[0] + timedelta(hours=n) for n in range(24)]
+
+
+async def test_a_killed_engines_running_item_is_listed_without_a_warning(release, new_store, caplog):
+    store = new_store()
+    assert not release("plain", store)["finished"]
+    async with Client(store) as client:
+        assert [item.data for item in await client.items(state="running")] == ["running"]
+    assert not caplog.messages

@@ -65,11 +65,12 @@ def _keyed(*keys: str) -> Callable[[Any], dict[str, Any]]:
 
 
 _version = _keyed("files", "markers", "missing_since")
-#: For each scope whose notes were JSON, the new value. No engine is alive to have a report.
+#: For each scope whose notes were JSON, the new value. A report is emptied, since its engine has stopped.
 _NOTES: dict[str, Callable[[Any], object]] = {
     "position": _keyed("through", "heard", "last_item", "next_slot", "drained"),
     "event": _keyed("at", "event", "data", "job", "adopt", "drain"),
     "profile": _keyed("host", "pid", "slots", "run", "poll", "kinds"),
+    "report": lambda _: {},
     "folder": _keyed("id", "addresses"),
     "seats": lambda hosts: {"hosts": hosts},
     "sightings": lambda files: {"files": files},
