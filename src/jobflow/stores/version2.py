@@ -65,7 +65,7 @@ def _keyed(*keys: str) -> Callable[[Any], dict[str, Any]]:
 
 
 _version = _keyed("files", "markers", "missing_since")
-#: For each scope whose notes were JSON, the new value. A report is emptied, since its engine has stopped.
+#: For each scope whose JSON has changed, the new value. A report is emptied, since its engine has stopped.
 _NOTES: dict[str, Callable[[Any], object]] = {
     "position": _keyed("through", "heard", "last_item", "next_slot", "drained"),
     "event": _keyed("at", "event", "data", "job", "adopt", "drain"),
