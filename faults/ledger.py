@@ -18,6 +18,7 @@ class Ledger:
         self.batches = {}  # for each content, those that must be in one item with it
         self.handled = set()  # the contents that a last step saw whole, and accepted
         self.renewed = defaultdict(float)  # when each was last sent or retried, which restarts its retention
+        self.resent = set()  # the contents that a user has moved back to the inbox
         # A whole copy whose record has been pruned is kept, since nothing shows that it is a second one.
         self.allows_doubles = scenario.keep_records is not None and scenario.layout != "below"
         self._expired = set()

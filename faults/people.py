@@ -143,6 +143,7 @@ def meddle(world):
     if habit == "drop again" and world.senders.has_room([name, f"{name}.done"]):
         carry(archive, path, world.disk, f"/in/{name}")
         ledger.renewed[file.content] = world.scheduler.now
+        ledger.resent.add(file.content)
         world.senders.mark([f"{name}.done"] * markers)
     elif habit == "swap" or (habit == "consume" and "/done/" in path):
         carry(archive, path, archive, f"/taken/{archive.tick()}")

@@ -154,9 +154,9 @@ class World:
         return self._contents[item_id]
 
     def contents_of(self, item_id):
-        """What an item's handlers saw, unless it has come again as another item."""
+        """What an item's handlers saw, except what may belong to another item by now."""
         others = [contents for other, contents in self._contents.items() if other != item_id]
-        return sorted(self._contents[item_id].difference(*others))
+        return sorted(self._contents[item_id].difference(self.ledger.resent, *others))
 
     def mounted(self, disk, process, host):
         return MountedDisk(disk, Gate(process, self), f"/host{host}", self.scenario)
