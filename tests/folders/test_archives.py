@@ -593,6 +593,31 @@ async def test_a_deletion_goes_on_from_a_try_that_hid_a_recovered_file(inbox, cl
     assert filed_in(inbox) == {}
 
 
+@pytest.mark.parametrize("erases", [False, True], ids=["keep", "erase"])
+async def test_a_deletion_finds_a_file_that_got_its_spare_name_a_moment_ago(inbox, clock, erases):
+    missed = []  # the looks for its spare name
+
+    class Disk(LocalFileSystem):
+        def stat(self, path):
+            if path == str(inbox / "done/a") and missed:
+                with suppress(FileNotFoundError):
+                    os.rename(path, missed[0])  # as another engine's refused try and its sweep do
+            if ".recovered-" in path:
+                missed.append(path)
+            return super().stat(path)
+
+    drop(inbox, "a")
+    disk, keep = Disk(), "forever" if erases else "1m"
+    job = Job("read", nothing, poller=Folder(str(inbox), filesystem=disk, keep=keep, **NOW))
+    async with Engine([job], store=":memory:", clock=clock) as engine, anyio.create_task_group() as tasks:
+        await engine.drain()
+        if erases:
+            tasks.start_soon(engine.erase, *await engine.items())
+        await clock.advance("2m")
+    assert missed
+    assert filed_in(inbox) == {}
+
+
 async def test_a_deletion_that_lost_its_claim_puts_the_file_back_and_ends(inbox, clock, monkeypatch):
     drop(inbox, "a")
     disk, store = CutOff(), SQLiteStore(":memory:")

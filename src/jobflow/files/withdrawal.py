@@ -41,7 +41,7 @@ class Withdrawal:
         # What a step learns first.
         self._hidden: dict[str, list[Hidden]] = {}  # by name
         self._claims = Claims({}, {})
-        self._own_spares: set[str] = set()  # the records that may delete what was put back under a spare name
+        self._owns_spares: dict[str, bool] = {}  # for each record that had files under spare names
 
     async def expire(self, records: Sequence[Record]) -> list[StepResult]:
         """For filed records whose time may be up. Settings may have changed since they were filed."""
@@ -61,8 +61,7 @@ class Withdrawal:
         self._claims = await self._read_claims(records)
         lost = {record.id: await self._lost_names(record) for record in records if _lacks_claims(record)}
         for record in await self._context.run_sync(self._with_spares, records):
-            if not await self._has_look_alike(record):
-                self._own_spares.add(record.id)
+            self._owns_spares[record.id] = not await self._has_look_alike(record)
 
         def withdraw(record: Record) -> Transition | None:
             if record.id not in lost:
@@ -174,7 +173,10 @@ class Withdrawal:
         if not names.isdisjoint(self._hidden) or self._claims.may_return_to(ref.filed_as, record):
             return True
         # Another try may have taken it since the sweep, and may even have put it back.
-        return self._archive.is_withdrawn(names) or self._find(record, ref) is not None
+        if self._archive.is_withdrawn(names) or self._find(record, ref) is not None:
+            return True
+        # If that was under a spare name, the next look decides whose the file is.
+        return record.id not in self._owns_spares and bool(self._with_spares([record]))
 
     def _is_with_own_try(self, record: Record, ref: FileRef) -> bool:
         """If so, the next look goes on from it. A new version would undo that try, time after time."""
@@ -192,7 +194,7 @@ class Withdrawal:
         recalls = record.file_state == FileState.RECALLING
         needs_claim, holder = not recalls and ref.role != "reason", self._claims.holder(ref.filed_as)
         names = [ref.filed_as] if holder == record.id or not (holder or needs_claim) else []
-        if recalls or record.id in self._own_spares:
+        if recalls or self._owns_spares.get(record.id):
             names.append(transfer.spare_name(ref.filed_as, ref.fingerprint))
         return names
 
