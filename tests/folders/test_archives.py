@@ -594,28 +594,32 @@ async def test_a_deletion_goes_on_from_a_try_that_hid_a_recovered_file(inbox, cl
 
 
 @pytest.mark.parametrize("erases", [False, True], ids=["keep", "erase"])
-async def test_a_deletion_finds_a_file_that_got_its_spare_name_a_moment_ago(inbox, clock, erases):
-    missed = []  # the looks for its spare name
+@pytest.mark.parametrize("is_changed", [False, True], ids=["own", "changed"])
+async def test_a_deletion_judges_a_file_that_has_just_got_its_spare_name(inbox, clock, erases, is_changed):
+    looked_for, renamed = [], []
 
     class Disk(LocalFileSystem):
         def stat(self, path):
-            if path == str(inbox / "done/a") and missed:
-                with suppress(FileNotFoundError):
-                    os.rename(path, missed[0])  # as another engine's refused try and its sweep do
+            if path == str(inbox / "done/a") and looked_for and not renamed:
+                # As another engine's refused try and its sweep do.
+                renamed.append((inbox / "done/a").rename(looked_for[0]))
+                if is_changed:
+                    renamed[0].write_text("another's")
             if ".recovered-" in path:
-                missed.append(path)
+                looked_for.append(path)
             return super().stat(path)
 
     drop(inbox, "a")
-    disk, keep = Disk(), "forever" if erases else "1m"
-    job = Job("read", nothing, poller=Folder(str(inbox), filesystem=disk, keep=keep, **NOW))
-    async with Engine([job], store=":memory:", clock=clock) as engine, anyio.create_task_group() as tasks:
+    folder = Folder(str(inbox), filesystem=Disk(), keep="forever" if erases else "1m", **NOW)
+    engine = Engine([Job("read", nothing, poller=folder)], store=":memory:", clock=clock)
+    async with engine, anyio.create_task_group() as tasks:
         await engine.drain()
         if erases:
             tasks.start_soon(engine.erase, *await engine.items())
         await clock.advance("2m")
-    assert missed
-    assert filed_in(inbox) == {}
+        assert [item.record.file_state for item in await engine.items()] == ([] if erases else ["deleted"])
+    assert renamed
+    assert list(filed_in(inbox).values()) == ([b"another's"] if is_changed else [])
 
 
 async def test_a_deletion_that_lost_its_claim_puts_the_file_back_and_ends(inbox, clock, monkeypatch):

@@ -41,7 +41,7 @@ class Withdrawal:
         # What a step learns first.
         self._hidden: dict[str, list[Hidden]] = {}  # by name
         self._claims = Claims({}, {})
-        self._owns_spares: dict[str, bool] = {}  # for each record that had files under spare names
+        self._owns_spares: dict[str, bool] = {}  # by record id, and absent if none were seen
 
     async def expire(self, records: Sequence[Record]) -> list[StepResult]:
         """For filed records whose time may be up. Settings may have changed since they were filed."""
@@ -175,7 +175,7 @@ class Withdrawal:
         # Another try may have taken it since the sweep, and may even have put it back.
         if self._archive.is_withdrawn(names) or self._find(record, ref) is not None:
             return True
-        # If that was under a spare name, the next look decides whose the file is.
+        # A sweep may have given it a spare name since `withdraw` looked. The next look decides whose it is.
         return record.id not in self._owns_spares and bool(self._with_spares([record]))
 
     def _is_with_own_try(self, record: Record, ref: FileRef) -> bool:
