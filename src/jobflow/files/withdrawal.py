@@ -82,16 +82,15 @@ class Withdrawal:
         return list(await self._context.run_sync(for_each, records, withdraw))
 
     def _with_spares(self, records: Sequence[Record]) -> list[Record]:
-        """Those that are to be deleted, and have a file that a sweep has put back under a spare name."""
+        return [r for r in records if any(self._has_spare(r, ref) for ref in FileSet.of(r).refs)]
 
-        def has_spare(ref: FileRef) -> bool:
-            name = ref.filed_as and transfer.spare_name(ref.filed_as, ref.fingerprint)
-            return bool(name and (name in self._hidden or self._archive.stat(self._archive.path_of(name))))
-
-        expiring = (
-            r for r in records if r.file_state == FileState.EXPIRING and self._archive.filesystem.renames
-        )
-        return [record for record in expiring if any(map(has_spare, FileSet.of(record).refs))]
+    def _has_spare(self, record: Record, ref: FileRef) -> bool:
+        """Whether a file is to be deleted, and a sweep has put it back under a spare name."""
+        archive = self._archive
+        if not (ref.filed_as and record.file_state == FileState.EXPIRING and archive.filesystem.renames):
+            return False
+        name = transfer.spare_name(ref.filed_as, ref.fingerprint)
+        return name in self._hidden or archive.stat(archive.path_of(name)) is not None
 
     async def _has_look_alike(self, record: Record) -> bool:
         """Whether another item has filed one of its files too, so that a spare name may be that item's."""
@@ -176,7 +175,7 @@ class Withdrawal:
         if self._archive.is_withdrawn(names) or self._find(record, ref) is not None:
             return True
         # A sweep may have given it a spare name since `withdraw` looked. The next look decides whose it is.
-        return record.id not in self._owns_spares and bool(self._with_spares([record]))
+        return record.id not in self._owns_spares and self._has_spare(record, ref)
 
     def _is_with_own_try(self, record: Record, ref: FileRef) -> bool:
         """If so, the next look goes on from it. A new version would undo that try, time after time."""
