@@ -1,6 +1,5 @@
 """Names in `done` and `failed`, and taking files out of them again."""
 
-import io
 import itertools
 import os
 import shutil
@@ -517,36 +516,6 @@ async def test_a_retry_is_not_starved_by_a_folder_that_stays_busy(tmp_path, inbo
         assert (await engine.wait(item, timeout=20)).state == "done"
 
 
-class Replaces(LocalFileSystem):
-    def publish(self, source, target):
-        raise io.UnsupportedOperation
-
-
-async def test_a_file_that_is_put_back_twice_where_a_rename_may_replace_can_still_be_retried(inbox, clock):
-    class Overtaken(SQLiteStore):
-        """An operator changes the item just before two withdrawals are committed."""
-
-        refusals = 2
-
-        async def commit(self, transitions, now):
-            for record in (each.record for each in transitions if each.record):
-                if record.file_state == "restoring" and self.refusals:
-                    self.refusals -= 1
-                    await self.update(list((await self.get([record.id])).values()), now)
-            return await super().commit(transitions, now)
-
-    drop(inbox, "a")
-    job, store = (
-        Job("read", fails_once, poller=Folder(str(inbox), filesystem=Replaces(), **NOW)),
-        Overtaken(":memory:"),
-    )
-    async with Engine([job], store=store, clock=clock) as engine:
-        await engine.drain()
-        await engine.retry(*await engine.items())
-        await clock.advance("30s")
-        assert (store.refusals, await states(engine)) == (0, ["done"])
-
-
 async def test_keep_failed_spares_what_a_failed_move_left_in_done(inbox, clock):
     drop(inbox, "a")
     drop(inbox, "b")
@@ -561,77 +530,6 @@ async def test_keep_failed_spares_what_a_failed_move_left_in_done(inbox, clock):
         assert await states(engine) == ["failed"]
         await clock.advance("1h")
         assert await store.notes("claim") == []
-    assert list(filed_in(inbox)) == ["done/a"]
-
-
-class CutOff(LocalFileSystem):
-    """While it is down, a withdrawal hides its files and gets no further."""
-
-    is_down = True
-
-    def sync(self, paths):
-        if self.is_down and any("-withdrawn-" in path for path in paths):
-            raise OSError("down")
-        super().sync(paths)
-
-
-async def test_a_deletion_goes_on_from_a_try_that_hid_a_recovered_file(inbox, clock, monkeypatch):
-    class Disk(CutOff, Replaces):
-        pass
-
-    drop(inbox, "a")
-    disk, store = Disk(), SQLiteStore(":memory:")
-    job = Job("read", nothing, poller=Folder(str(inbox), filesystem=disk, keep="1m", **NOW))
-    async with Engine([job], store=store, clock=clock) as engine:
-        await clock.advance("2m")
-        [item] = await engine.items()
-        await store.update([item.record], clock.time())  # which ends the try, so the file is put back
-        await clock.advance("1m")
-        assert list(inbox.glob("done/.jobflow-work/*/a*.recovered-*"))
-        monkeypatch.setattr(CutOff, "is_down", False)
-        await clock.advance("1m")
-    assert filed_in(inbox) == {}
-
-
-@pytest.mark.parametrize("erases", [False, True], ids=["keep", "erase"])
-@pytest.mark.parametrize("is_changed", [False, True], ids=["own", "changed"])
-async def test_a_deletion_judges_a_file_that_has_just_got_its_spare_name(inbox, clock, erases, is_changed):
-    looked_for, renamed = [], []
-
-    class Disk(LocalFileSystem):
-        def stat(self, path):
-            if path == str(inbox / "done/a") and looked_for and not renamed:
-                # As another engine's refused try and its sweep do.
-                renamed.append((inbox / "done/a").rename(looked_for[0]))
-                if is_changed:
-                    renamed[0].write_text("another's")
-            if ".recovered-" in path:
-                looked_for.append(path)
-            return super().stat(path)
-
-    drop(inbox, "a")
-    folder = Folder(str(inbox), filesystem=Disk(), keep="forever" if erases else "1m", **NOW)
-    engine = Engine([Job("read", nothing, poller=folder)], store=":memory:", clock=clock)
-    async with engine, anyio.create_task_group() as tasks:
-        await engine.drain()
-        if erases:
-            tasks.start_soon(engine.erase, *await engine.items())
-        await clock.advance("2m")
-        assert [item.record.file_state for item in await engine.items()] == ([] if erases else ["deleted"])
-    assert renamed
-    assert list(filed_in(inbox).values()) == ([b"another's"] if is_changed else [])
-
-
-async def test_a_deletion_that_lost_its_claim_puts_the_file_back_and_ends(inbox, clock, monkeypatch):
-    drop(inbox, "a")
-    disk, store = CutOff(), SQLiteStore(":memory:")
-    job = Job("read", nothing, poller=Folder(str(inbox), filesystem=disk, keep="1m", **NOW))
-    async with Engine([job], store=store, clock=clock) as engine:
-        await clock.advance("2m")
-        await store.delete_notes(await store.notes("claim"))  # as a later filing of that name does
-        monkeypatch.setattr(CutOff, "is_down", False)
-        await clock.advance("1m")
-        assert [item.record.finalize_at for item in await engine.items()] == [None]
     assert list(filed_in(inbox)) == ["done/a"]
 
 

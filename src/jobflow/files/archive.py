@@ -25,7 +25,7 @@ from jobflow.model.filestore import FileContext
 from jobflow.protocols.filesystem import Entry
 from jobflow.protocols.store import Record
 from jobflow.runtime.ids import random_hex
-from jobflow.state.scopes import ARCHIVES, ERASED, KnownArchive
+from jobflow.state.scopes import ARCHIVES, ERASED, PUT_BACK, KnownArchive, Moment
 from jobflow.values.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -63,6 +63,14 @@ def private_files(record: Record | None) -> set[tuple[str, str]]:
     """The subfolder and name of each file that a record places in the private folder."""
     refs = FileSet.of(record).refs if record and record.files else ()
     return {(f, ref.filed_as) for ref in refs for f in (ref.draft, ref.withdrawn) if f and ref.filed_as}
+
+
+def _strays(folder: str, attempt: Try, entries: Sequence[Entry], record: Record | None) -> list[Entry]:
+    """The files of a try that were not committed, and no longer can be."""
+    if record is not None and record.version == attempt.version:
+        return []
+    in_use = private_files(record)
+    return [entry for entry in entries if entry.kind != "folder" and (folder, entry.name) not in in_use]
 
 
 class Archive:
@@ -275,6 +283,12 @@ class Archive:
             records = await context.store.get([each.item for each in tries.values()])
             unknown = {each.item for each in tries.values()} - records.keys()
             erased = {note.name for note in await ERASED.read(context.store, unknown)} if unknown else set()
+            if any(
+                each.kind == "withdrawn" and _strays(folder, each, listed[folder], records.get(each.item))
+                for folder, each in tries.items()
+            ):  # first, so that whoever misses one of them on its way back can tell
+                now = context.clock.time()
+                await PUT_BACK.put(context.store, "put_back", Moment(now), now)
             return await context.run_sync(lambda: list(self._undo(listed, tries, records, erased)))
         except BaseException:
             self.needs_sweep = True
@@ -305,17 +319,15 @@ class Archive:
     ) -> Iterator[Hidden]:
         for folder, attempt in tries.items():
             record = records.get(attempt.item)
-            files = [entry for entry in listed[folder] if entry.kind != "folder"]
             if record is not None and record.version == attempt.version:
                 self.needs_sweep = True
+                files = (entry for entry in listed[folder] if entry.kind != "folder")
                 yield from (Hidden(folder, record.id, e) for e in files if attempt.kind == "withdrawn")
                 continue
-            in_use = {name for where, name in private_files(record) if where == folder}
             is_over = record.version > attempt.version if record else attempt.item in erased
-            for entry in files:
-                if entry.name not in in_use:
-                    self._undo_file(folder, attempt, entry, is_over)
-            if not in_use:
+            for entry in _strays(folder, attempt, listed[folder], record):
+                self._undo_file(folder, attempt, entry, is_over)
+            if all(where != folder for where, _ in private_files(record)):
                 for entry in reversed(listed[folder]):
                     if entry.kind == "folder":
                         self.filesystem.remove_folder(self.private_path(folder, entry.name))
@@ -332,4 +344,5 @@ class Archive:
             self.filesystem.remove(path)
         else:
             logger.info("Putting back %r, which was left under a private name", entry.name)
-            put_back(self.filesystem, path, entry, self.place.path, entry.name)
+            is_own_name = attempt.item in entry.name
+            put_back(self.filesystem, path, entry, self.place.path, entry.name, is_own_name=is_own_name)

@@ -9,6 +9,7 @@ Where a move is a copy, it is conditional on the version, so the file keeps its 
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from jobflow.files import transfer
 from jobflow.files.archive import Archive, Hidden
@@ -22,6 +23,7 @@ from jobflow.model.fileset import TAKEN, FileRef, FileSet, FileState, home_of, s
 from jobflow.model.filestore import FileContext, LifetimesOf
 from jobflow.protocols.filesystem import Entry
 from jobflow.protocols.store import Record, Transition, Where
+from jobflow.state.scopes import PUT_BACK
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +43,9 @@ class Withdrawal:
         # What a step learns first.
         self._hidden: dict[str, list[Hidden]] = {}  # by name
         self._claims = Claims({}, {})
-        self._owns_spares: dict[str, bool] = {}  # by record id, and absent if none were seen
+        self._lost: dict[str, set[str]] = {}  # by record id, for those that gave up their claims
+        self._owns_spares: set[str] = set()  # record ids
+        self._misses_files: set[str] = set()  # record ids
 
     async def expire(self, records: Sequence[Record]) -> list[StepResult]:
         """For filed records whose time may be up. Settings may have changed since they were filed."""
@@ -56,47 +60,42 @@ class Withdrawal:
         )
 
     async def withdraw(self, records: Sequence[Record]) -> list[StepResult]:
+        """A file counts as gone only if no sweep has put one back meanwhile. It could pass every look."""
+        store = self._context.store
+        before = await PUT_BACK.read(store)
+        await self._learn(records)
+        results: list[StepResult] = list(await self._context.run_sync(for_each, records, self._withdraw))
+        if self._misses_files and await PUT_BACK.read(store) != before:
+            logger.info("Looking again for missing files, since a sweep has put some back")
+            return [None if r.id in self._misses_files else x for r, x in zip(records, results, strict=True)]
+        return results
+
+    async def _learn(self, records: Sequence[Record]) -> None:
         for each in await self._archive.sweep():
             self._hidden.setdefault(each.entry.name, []).append(each)
         self._claims = await self._read_claims(records)
-        lost = {record.id: await self._lost_names(record) for record in records if _lacks_claims(record)}
+        self._lost = {r.id: await self._lost_names(r) for r in records if _lacks_claims(r)}
         for record in await self._context.run_sync(self._with_spares, records):
-            self._owns_spares[record.id] = not await self._has_look_alike(record)
-
-        def withdraw(record: Record) -> Transition | None:
-            if record.id not in lost:
-                return self._withdraw(record)
-            names = [
-                name
-                for name in _names(record)
-                if not self._claims.holder(name) and name not in lost[record.id]
-            ]
-            if names:  # first, so that no later filing can take one from now on
-                return Transition(record, notes=[self._claims.taken(name, record) for name in names])
-            files = FileSet.of(record)
-            refs = tuple(
-                r._replace(filed_as=None) if r.filed_as in lost[record.id] else r for r in files.refs
-            )
-            return self._withdraw(record._replace(files=files._replace(refs=refs).encode()))
-
-        return list(await self._context.run_sync(for_each, records, withdraw))
+            if not await self._has_look_alike(record):
+                self._owns_spares.add(record.id)
 
     def _with_spares(self, records: Sequence[Record]) -> list[Record]:
-        return [r for r in records if any(self._has_spare(r, ref) for ref in FileSet.of(r).refs)]
+        return [r for r in records if any(self._has_spare(ref) for ref in FileSet.of(r).refs)]
 
-    def _has_spare(self, record: Record, ref: FileRef) -> bool:
-        """Whether a file is to be deleted, and a sweep has put it back under a spare name."""
+    def _has_spare(self, ref: FileRef) -> bool:
+        """Whether a sweep has put a file back under a spare name."""
         archive = self._archive
-        if not (ref.filed_as and record.file_state == FileState.EXPIRING and archive.filesystem.renames):
+        if not (ref.filed_as and archive.filesystem.renames):
             return False
         name = transfer.spare_name(ref.filed_as, ref.fingerprint)
         return name in self._hidden or archive.stat(archive.path_of(name)) is not None
 
     async def _has_look_alike(self, record: Record) -> bool:
-        """Whether another item has filed one of its files too, so that a spare name may be that item's."""
+        """Whether another item has filed one of its files too, and still wants it. A spare may be its."""
         own = {(ref.filed_as, ref.fingerprint) for ref in FileSet.of(record).refs if ref.filed_as}
         return any(
             other.id != record.id
+            and other.file_state not in (FileState.EXPIRING, FileState.DELETING)
             and own & {(ref.filed_as, ref.fingerprint) for ref in FileSet.of(other).refs}
             for other in await self._namesakes(record)
         )
@@ -123,14 +122,20 @@ class Withdrawal:
 
     def _withdraw(self, record: Record) -> Transition | None:
         archive, files = self._archive, FileSet.of(record)
+        if record.id in self._lost:
+            names = [n for n in _names(record) if not (self._claims.holder(n) or n in self._lost[record.id])]
+            if names:  # first, so that no later filing can take one from now on
+                return Transition(record, notes=[self._claims.taken(name, record) for name in names])
         recalls = record.file_state == FileState.RECALLING
         again = Transition(record._replace(finalize_at=self._now + _RECHECK))
-        found = [self._find(record, ref) for ref in files.refs]
+        found = [archive.confirm(partial(self._find, record, ref)) for ref in files.refs]
         for ref in (ref for ref, there in zip(files.refs, found, strict=True) if there is None):
             if self._is_in_hand(record, ref):
                 # The new version also ends this record's own tries, so no two can wait for each other.
                 logger.info("Waiting for %r, which another try has in hand", ref.filed_as)
                 return None if self._is_with_own_try(record, ref) else again
+            if ref.filed_as:
+                self._misses_files.add(record.id)
             if recalls and ref.role == "input":
                 logger.info("%r is no longer in its archive", ref.name)
                 error = f"The file {ref.name!r} is no longer in {archive.name}, or was changed there."
@@ -171,11 +176,7 @@ class Withdrawal:
         names = {ref.filed_as, transfer.spare_name(ref.filed_as, ref.fingerprint)}
         if not names.isdisjoint(self._hidden) or self._claims.may_return_to(ref.filed_as, record):
             return True
-        # Another try may have taken it since the sweep, and may even have put it back.
-        if self._archive.is_withdrawn(names) or self._find(record, ref) is not None:
-            return True
-        # A sweep may have given it a spare name since `withdraw` looked. The next look decides whose it is.
-        return record.id not in self._owns_spares and self._has_spare(record, ref)
+        return self._archive.is_withdrawn(names)  # another try may have taken it since the sweep
 
     def _is_with_own_try(self, record: Record, ref: FileRef) -> bool:
         """If so, the next look goes on from it. A new version would undo that try, time after time."""
@@ -192,8 +193,9 @@ class Withdrawal:
         # Only a deletion must prove that the name is still ours. A reason does so by holding its item's id.
         recalls = record.file_state == FileState.RECALLING
         needs_claim, holder = not recalls and ref.role != "reason", self._claims.holder(ref.filed_as)
-        names = [ref.filed_as] if holder == record.id or not (holder or needs_claim) else []
-        if recalls or self._owns_spares.get(record.id):
+        is_lost = ref.filed_as in self._lost.get(record.id, ())
+        names = [ref.filed_as] if not is_lost and (holder == record.id or not (holder or needs_claim)) else []
+        if record.id in self._owns_spares or (recalls and not is_lost):
             names.append(transfer.spare_name(ref.filed_as, ref.fingerprint))
         return names
 

@@ -160,6 +160,7 @@ MOUNTS = Scope("mount", KnownMount())  # a digest of the host and of a folder th
 DELIVERIES = Scope("delivery", ItemId())  # a digest of a name that the item is delivering to
 INTAKE = Scope("intake", Holder())  # the job whose spool that station swept last
 CLAIMS = Scope("claim", NameClaim())  # a digest of the archive and the name
+PUT_BACK = Scope("put_back", Moment())  # "put_back": when a sweep last set out to undo a withdrawal
 UNREADY = Scope("sightings", UnreadyFiles())  # job
 
 # These four have a scope for each job.
