@@ -208,3 +208,32 @@ async def test_a_spare_name_that_two_items_may_own_goes_with_the_last(inbox, tmp
         await engine.drain()
         await erase(engine, clock, items[:erased])
         assert len(await engine.items()) == len(filed_in(inbox)) == 3 - erased
+
+
+async def test_a_file_is_put_back_beside_a_copy_that_was_filed_under_its_name(inbox, tmp_path, clock):
+    job, store = Job("read", reject, poller=Folder(inbox, **NOW)), tmp_path / "db"
+    async with Engine([job], store=store, clock=clock) as engine:
+        for content in ("first", "second"):
+            drop(inbox, "a", content)
+            await engine.drain()
+        _, item = await engine.items()
+        hide(inbox / f"failed/a.{item.id}", item)
+        os.utime(drop(inbox, f"failed/a.{item.id}", "second"), (1e9, 1e9))
+        await engine.drain()
+    assert list(filed_in(inbox).values()).count(b"second") == 2
+    assert not list(inbox.glob("failed/.jobflow-work/*"))
+
+
+async def test_an_item_that_has_lost_its_name_forgets_it(inbox, clock):
+    drop(inbox, "a")
+    job = Job("read", nothing, poller=Folder(inbox, **NOW))
+    async with Engine([job], store=":memory:", clock=clock, keep_records="1h") as engine:
+        await engine.drain()
+        [first] = await engine.items()
+        shutil.move(inbox / "done/a", inbox / "a")
+        await engine.drain()
+        await engine.move(first, job)  # which fails it, so it outlasts the record of the second
+        await clock.advance("3h")
+        await erase(engine, clock, [first])
+        assert await states(engine) == []
+    assert list(filed_in(inbox)) == ["done/a"]

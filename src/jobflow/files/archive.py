@@ -344,5 +344,4 @@ class Archive:
             self.filesystem.remove(path)
         else:
             logger.info("Putting back %r, which was left under a private name", entry.name)
-            is_own_name = attempt.item in entry.name
-            put_back(self.filesystem, path, entry, self.place.path, entry.name, is_own_name=is_own_name)
+            put_back(self.filesystem, path, entry, self.place.path, entry.name, attempt.item)

@@ -136,17 +136,19 @@ def _mark(fingerprint: str) -> str:
     return f".recovered-{digest(fingerprint)}"
 
 
-def put_back(
-    filesystem: FileSystem, source: str, entry: Entry, folder: str, name: str, *, is_own_name: bool = False
-) -> None:
-    """Give a file that was moved in error a shared name again, its own if that is free."""
+def put_back(filesystem: FileSystem, source: str, entry: Entry, folder: str, name: str, item_id: str) -> None:
+    """Give a file that was moved in error for an item a shared name again, the old one if that is free."""
     spares = (spare_name(name, entry.fingerprint, number) for number in count())
     for candidate in (name, next(spares), next(spares), leaf(next(spares))):
         # It may have been put back before. Its record could not work out a spare of that spare name.
         is_spare = _mark(entry.fingerprint) in leaf(candidate)
-        with suppress(io.UnsupportedOperation):
-            if publish(filesystem, source, folder, candidate, is_own_name=is_own_name or is_spare):
-                return filesystem.sync([*folders_of(folder, candidate), parent(source)])
+        try:
+            done = publish(filesystem, source, folder, candidate, is_own_name=is_spare)
+        except io.UnsupportedOperation:  # here, no other item is ever given a name that holds this id
+            is_own = item_id in candidate
+            done = publish(filesystem, source, folder, candidate, is_own_name=True) if is_own else None
+        if done:
+            return filesystem.sync([*folders_of(folder, candidate), parent(source)])
         if filesystem.stat(source) is None:
             return None
     raise FileExistsError(errno.EEXIST, "There is no free name to put it back under", source)

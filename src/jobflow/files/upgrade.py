@@ -64,7 +64,7 @@ def _names(name: str, tags: list[str]) -> Iterator[str]:
 def _bring_back(archive: Archive, name: str, tags: list[str]) -> None:
     for tag in tags:
         if entry := archive.stat(path := archive.path_of(f"{OURS}-{tag}-{digest(name)}")):
-            put_back(archive.filesystem, path, entry, archive.place.path, name)
+            put_back(archive.filesystem, path, entry, archive.place.path, name, item_id=tags[0])
 
 
 def _find(spool: Spool, archive: Archive, files: FileSet, ref: FileRef, tags: list[str]) -> FileRef:

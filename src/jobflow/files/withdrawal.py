@@ -43,9 +43,9 @@ class Withdrawal:
         # What a step learns first.
         self._hidden: dict[str, list[Hidden]] = {}  # by name
         self._claims = Claims({}, {})
-        self._lost: dict[str, set[str]] = {}  # by record id, for those that gave up their claims
-        self._owns_spares: set[str] = set()  # record ids
-        self._misses_files: set[str] = set()  # record ids
+        self._lost: dict[str, set[str]] = {}  # by record id, the names that a later filing has had
+        self._own_spares: set[tuple[str, str | None]] = set()  # a record's id, and a name that has a spare
+        self._incomplete: set[str] = set()  # the ids of the records of which a file was not found
 
     async def expire(self, records: Sequence[Record]) -> list[StepResult]:
         """For filed records whose time may be up. Settings may have changed since they were filed."""
@@ -60,14 +60,14 @@ class Withdrawal:
         )
 
     async def withdraw(self, records: Sequence[Record]) -> list[StepResult]:
-        """A file counts as gone only if no sweep has put one back meanwhile. It could pass every look."""
+        """Any look may miss a file on its way back, so none counts as gone if a sweep has put one back."""
         store = self._context.store
         before = await PUT_BACK.read(store)
         await self._learn(records)
-        results: list[StepResult] = list(await self._context.run_sync(for_each, records, self._withdraw))
-        if self._misses_files and await PUT_BACK.read(store) != before:
+        results: list[StepResult] = list(await self._context.run_sync(for_each, records, self._step))
+        if self._incomplete and await PUT_BACK.read(store) != before:
             logger.info("Looking again for missing files, since a sweep has put some back")
-            return [None if r.id in self._misses_files else x for r, x in zip(records, results, strict=True)]
+            return [None if r.id in self._incomplete else x for r, x in zip(records, results, strict=True)]
         return results
 
     async def _learn(self, records: Sequence[Record]) -> None:
@@ -75,12 +75,24 @@ class Withdrawal:
             self._hidden.setdefault(each.entry.name, []).append(each)
         self._claims = await self._read_claims(records)
         self._lost = {r.id: await self._lost_names(r) for r in records if _lacks_claims(r)}
-        for record in await self._context.run_sync(self._with_spares, records):
-            if not await self._has_look_alike(record):
-                self._owns_spares.add(record.id)
+        for record, ref in await self._context.run_sync(self._with_spares, records):
+            if not await self._is_wanted_by_another(record, ref):
+                self._own_spares.add((record.id, ref.filed_as))
 
-    def _with_spares(self, records: Sequence[Record]) -> list[Record]:
-        return [r for r in records if any(self._has_spare(ref) for ref in FileSet.of(r).refs)]
+    def _step(self, record: Record) -> Transition | None:
+        """An item that gave up its claims takes them again, and forgets the names that it has lost."""
+        if not _lacks_claims(record):
+            return self._withdraw(record)
+        lost, files = self._lost[record.id], FileSet.of(record)
+        if names := [name for name in _names(record) if not self._claims.holder(name) and name not in lost]:
+            # First, so that no later filing can take one from now on.
+            return Transition(record, notes=[self._claims.taken(name, record) for name in names])
+        gone = {name for name in lost if (record.id, name) not in self._own_spares}
+        refs = tuple(r._replace(filed_as=None) if r.filed_as in gone else r for r in files.refs)
+        return self._withdraw(record._replace(files=files._replace(refs=refs).encode()))
+
+    def _with_spares(self, records: Sequence[Record]) -> list[tuple[Record, FileRef]]:
+        return [(r, ref) for r in records for ref in FileSet.of(r).refs if self._has_spare(ref)]
 
     def _has_spare(self, ref: FileRef) -> bool:
         """Whether a sweep has put a file back under a spare name."""
@@ -90,14 +102,13 @@ class Withdrawal:
         name = transfer.spare_name(ref.filed_as, ref.fingerprint)
         return name in self._hidden or archive.stat(archive.path_of(name)) is not None
 
-    async def _has_look_alike(self, record: Record) -> bool:
-        """Whether another item has filed one of its files too, and still wants it. A spare may be its."""
-        own = {(ref.filed_as, ref.fingerprint) for ref in FileSet.of(record).refs if ref.filed_as}
+    async def _is_wanted_by_another(self, record: Record, ref: FileRef) -> bool:
+        """Whether an item that is keeping its files has filed a look-alike, which has the same spare name."""
         return any(
-            other.id != record.id
-            and other.file_state not in (FileState.EXPIRING, FileState.DELETING)
-            and own & {(ref.filed_as, ref.fingerprint) for ref in FileSet.of(other).refs}
+            (theirs.filed_as, theirs.fingerprint) == (ref.filed_as, ref.fingerprint)
             for other in await self._namesakes(record)
+            if other.id != record.id and other.file_state not in (FileState.EXPIRING, FileState.DELETING)
+            for theirs in FileSet.of(other).refs
         )
 
     async def _namesakes(self, record: Record) -> list[Record]:
@@ -122,12 +133,9 @@ class Withdrawal:
 
     def _withdraw(self, record: Record) -> Transition | None:
         archive, files = self._archive, FileSet.of(record)
-        if record.id in self._lost:
-            names = [n for n in _names(record) if not (self._claims.holder(n) or n in self._lost[record.id])]
-            if names:  # first, so that no later filing can take one from now on
-                return Transition(record, notes=[self._claims.taken(name, record) for name in names])
         recalls = record.file_state == FileState.RECALLING
         again = Transition(record._replace(finalize_at=self._now + _RECHECK))
+        # If the mount drops while a file is read, the file seems to have gone.
         found = [archive.confirm(partial(self._find, record, ref)) for ref in files.refs]
         for ref in (ref for ref, there in zip(files.refs, found, strict=True) if there is None):
             if self._is_in_hand(record, ref):
@@ -135,7 +143,7 @@ class Withdrawal:
                 logger.info("Waiting for %r, which another try has in hand", ref.filed_as)
                 return None if self._is_with_own_try(record, ref) else again
             if ref.filed_as:
-                self._misses_files.add(record.id)
+                self._incomplete.add(record.id)
             if recalls and ref.role == "input":
                 logger.info("%r is no longer in its archive", ref.name)
                 error = f"The file {ref.name!r} is no longer in {archive.name}, or was changed there."
@@ -193,9 +201,8 @@ class Withdrawal:
         # Only a deletion must prove that the name is still ours. A reason does so by holding its item's id.
         recalls = record.file_state == FileState.RECALLING
         needs_claim, holder = not recalls and ref.role != "reason", self._claims.holder(ref.filed_as)
-        is_lost = ref.filed_as in self._lost.get(record.id, ())
-        names = [ref.filed_as] if not is_lost and (holder == record.id or not (holder or needs_claim)) else []
-        if record.id in self._owns_spares or (recalls and not is_lost):
+        names = [ref.filed_as] if holder == record.id or not (holder or needs_claim) else []
+        if recalls or (record.id, ref.filed_as) in self._own_spares:
             names.append(transfer.spare_name(ref.filed_as, ref.fingerprint))
         return names
 
