@@ -9,7 +9,7 @@ import anyio
 import pytest
 from support.flows import drop, filed_in, nothing, states
 
-from jobflow import Engine, Fail, Job
+from jobflow import Client, Engine, Fail, Job
 from jobflow.files.systems import LocalFileSystem
 from jobflow.pollers import Folder, Immediately
 from jobflow.stores import SQLiteStore
@@ -237,3 +237,25 @@ async def test_an_item_that_has_lost_its_name_forgets_it(inbox, clock):
         await erase(engine, clock, [first])
         assert await states(engine) == []
     assert list(filed_in(inbox)) == ["done/a"]
+
+
+async def test_a_spare_name_that_cannot_be_looked_for_holds_up_only_its_own_item(inbox, tmp_path, clock):
+    class Disk(LocalFileSystem):
+        def stat(self, path):
+            if "failed/a.recovered-" in path:
+                raise PermissionError(13, "no")
+            return super().stat(path)
+
+    def engine(handler):
+        job = Job("read", handler, poller=Folder(str(inbox), filesystem=Disk(), **NOW))
+        return Engine([job], store=tmp_path / "db", clock=clock)
+
+    drop(inbox, "a")
+    drop(inbox, "b")
+    await engine(reject).drain()
+    async with Client(tmp_path / "db", clock=clock) as client:
+        for item in await client.items():
+            await client.retry(item)
+    async with engine(nothing):
+        await clock.advance("1m")
+    assert "done/b" in filed_in(inbox)

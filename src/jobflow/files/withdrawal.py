@@ -45,6 +45,7 @@ class Withdrawal:
         self._claims = Claims({}, {})
         self._lost: dict[str, set[str]] = {}  # by record id, the names that a later filing has had
         self._own_spares: set[tuple[str, str | None]] = set()  # a record's id, and a name that has a spare
+        self._errors: dict[str, Exception] = {}  # by record id, from the look for spares
         self._incomplete: set[str] = set()  # the ids of the records of which a file was not found
 
     async def expire(self, records: Sequence[Record]) -> list[StepResult]:
@@ -75,12 +76,19 @@ class Withdrawal:
             self._hidden.setdefault(each.entry.name, []).append(each)
         self._claims = await self._read_claims(records)
         self._lost = {r.id: await self._lost_names(r) for r in records if _lacks_claims(r)}
-        for record, ref in await self._context.run_sync(self._with_spares, records):
-            if not await self._is_wanted_by_another(record, ref):
-                self._own_spares.add((record.id, ref.filed_as))
+        spares = await self._context.run_sync(for_each, records, self._with_spares)
+        for record, refs in zip(records, spares, strict=True):
+            if isinstance(refs, Exception):
+                self._errors[record.id] = refs
+                continue
+            for ref in refs:
+                if not await self._is_wanted_by_another(record, ref):
+                    self._own_spares.add((record.id, ref.filed_as))
 
     def _step(self, record: Record) -> Transition | None:
         """An item that gave up its claims takes them again, and forgets the names that it has lost."""
+        if record.id in self._errors:
+            raise self._errors[record.id]
         if not _lacks_claims(record):
             return self._withdraw(record)
         lost, files = self._lost[record.id], FileSet.of(record)
@@ -91,8 +99,8 @@ class Withdrawal:
         refs = tuple(r._replace(filed_as=None) if r.filed_as in gone else r for r in files.refs)
         return self._withdraw(record._replace(files=files._replace(refs=refs).encode()))
 
-    def _with_spares(self, records: Sequence[Record]) -> list[tuple[Record, FileRef]]:
-        return [(r, ref) for r in records for ref in FileSet.of(r).refs if self._has_spare(ref)]
+    def _with_spares(self, record: Record) -> list[FileRef]:
+        return [ref for ref in FileSet.of(record).refs if self._has_spare(ref)]
 
     def _has_spare(self, ref: FileRef) -> bool:
         """Whether a sweep has put a file back under a spare name."""
@@ -103,11 +111,12 @@ class Withdrawal:
         return name in self._hidden or archive.stat(archive.path_of(name)) is not None
 
     async def _is_wanted_by_another(self, record: Record, ref: FileRef) -> bool:
-        """Whether an item that is keeping its files has filed a look-alike, which has the same spare name."""
+        """Whether another item has filed a look-alike, which has the same spare name, and may want it."""
+        deleting = (FileState.EXPIRING, FileState.DELETING)
         return any(
             (theirs.filed_as, theirs.fingerprint) == (ref.filed_as, ref.fingerprint)
             for other in await self._namesakes(record)
-            if other.id != record.id and other.file_state not in (FileState.EXPIRING, FileState.DELETING)
+            if other.id != record.id and not (record.file_state in deleting and other.file_state in deleting)
             for theirs in FileSet.of(other).refs
         )
 
