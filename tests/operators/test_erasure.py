@@ -12,12 +12,15 @@ from jobflow import (
     Engine,
     Fail,
     FolderUnavailableError,
+    Found,
     Hold,
     Job,
     NotFoundError,
     Part,
+    Poller,
     Split,
     StateError,
+    StoreUnavailableError,
 )
 from jobflow.files.systems import LocalFileSystem
 from jobflow.pollers import Folder, Immediately
@@ -264,3 +267,37 @@ async def test_a_file_is_still_known_on_a_mount_that_stamps_what_it_renames(inbo
         assert item.file.read_bytes() == b"scan"
         await engine.erase(item)
     assert filed_in(inbox) == {}
+
+
+@pytest.mark.parametrize("way", ["submit", "run_now", "poller"])
+@pytest.mark.parametrize("fate", ["refused", "added", "erased"])
+async def test_an_addition_that_got_no_answer_is_made_once_and_stays_erased(tmp_path, way, fate):
+    class Store(SQLiteStore):
+        has_failed = False
+
+        async def add(self, records, now, **options):
+            if self.has_failed:
+                return await super().add(records, now, **options)
+            self.has_failed = True
+            if fate != "refused":
+                await super().add(records, now)
+            if fate == "erased":
+                async with Client(tmp_path / "db") as operator:
+                    await operator.erase(records[0].id)
+            raise StoreUnavailableError("The answer was lost.")
+
+    class Rows(Poller):
+        async def poll(self, context):
+            return [Found("secret"), Found("other")]
+
+    job = Job("read", nothing, poller=Rows() if way == "poller" else None)
+    async with Engine([job], store=(store := Store(tmp_path / "db")), run=[]) as engine:
+        if way == "submit":
+            items = await engine.submit_many(job, ["secret", "other"])
+            assert [item.data for item in items] == ["secret", "other"]
+        elif way == "run_now":
+            await engine.run_now(job)
+        await engine.drain()
+        added = [None] if way == "run_now" else ["secret", "other"]
+        assert [item.data for item in await engine.items()] == added[fate == "erased" :]
+    assert store.has_failed

@@ -19,6 +19,7 @@ from jobflow.model.notes import FINAL_STATES, SYSTEM_PREFIX, JobEntry, JobState,
 from jobflow.model.repairs import Order
 from jobflow.protocols.store import Record, Where
 from jobflow.runtime.ids import new_ids
+from jobflow.state.addition import Addition
 from jobflow.state.scopes import LOCKS, PROFILES, Action, Holder
 from jobflow.values import checks
 from jobflow.values.errors import ConfigError, StateError, did_you_mean
@@ -40,12 +41,13 @@ def _active(session: Session, name: str) -> JobEntry:
 async def run_now(session: Session, name: str) -> Item | None:
     now = session.clock.time()
     record = rules.created(new_ids()(), name, now, slot=now)
+    addition = Addition(session.store)
 
     async def add() -> Item | None:
         entry = _active(session, name)
         if entry.manual:
             raise StateError(f"{name!r} is a manual step, so it has nothing to run. Use release.")
-        return None if entry.poller else session.item((await session.store.add([record], now))[0])
+        return None if entry.poller else session.item((await addition.add([record], now))[0])
 
     if (item := await session.do(add, name)) is None:
         await request_look(session, name)

@@ -24,6 +24,7 @@ from jobflow.protocols.clock import Clock
 from jobflow.protocols.store import Record, Revision, Store
 from jobflow.runtime.ids import new_ids
 from jobflow.runtime.threads import Threads
+from jobflow.state.addition import Addition
 from jobflow.state.scopes import ACTIONS, ERASED, EVENTS, JOBS, REPORTS, Action, Trace
 from jobflow.values.errors import ConfigError, JobflowError, NotFoundError, StoreUnavailableError
 from jobflow.values.times import format_instant
@@ -87,9 +88,10 @@ class Session:
 
     async def add(self, job: str, admitted: Callable[[], Sequence[Record]]) -> Sequence[Record]:
         """Add what a job admits by the latest catalog. That is one call while the catalog stays the same."""
+        addition = Addition(self.store)
 
         async def add(as_of: Revision | None = None) -> Sequence[Record]:
-            return await self.store.add(admitted(), self.clock.time(), as_of=as_of)
+            return await addition.add(admitted(), self.clock.time(), as_of=as_of)
 
         async def quickly_if_possible() -> Sequence[Record]:
             trusted = self._introduced and self.routes.refusal(job) is None

@@ -19,6 +19,7 @@ from jobflow.model.reports import PollReport
 from jobflow.protocols.store import Record, Where
 from jobflow.runtime.ids import new_ids
 from jobflow.runtime.threads import Share
+from jobflow.state.addition import Addition
 from jobflow.values.data import Tag, storable
 
 T = TypeVar("T")
@@ -147,20 +148,19 @@ class JobContext:
         received = await self._runtime.session.homes.receive(files) if files else None
         records = {record.id: record for record, _ in new}
         records |= {record.id: record for record in received.records} if received else {}
-        stored = await self._runtime.patiently(partial(self._add, list(records.values())))
+        add = partial(self._add, Addition(self.store), list(records.values()))
+        stored = await self._runtime.patiently(add)
         ids = dict(zip(records, stored, strict=True))
         if received:
             await received.keep_only(ids.values())
         return [ids.get(record.id) or known[str(record.key)] for record, _ in arrivals]
 
-    async def _add(self, records: Sequence[Record]) -> list[str]:
+    async def _add(self, addition: Addition, records: Sequence[Record]) -> list[str]:
         keyed = {r.key: r for r in reversed(records) if r.key is not None} if self.is_continuous else {}
         digests = {key: digest_of(json.loads(record.data)) for key, record in keyed.items()}
         old = await self._listed.unchanged(digests) if digests else {}
         new = [record for record in records if record.key not in old]
-        stored = (
-            await self.store.add(new, self.clock.time(), reuse_keys_before=self.slot.began) if new else ()
-        )
+        stored = await addition.add(new, self.clock.time(), reuse_keys_before=self.slot.began) if new else ()
         ids = {record.id: holder.id for record, holder in zip(new, stored, strict=True)}
         if added := {key: record.id for key, record in keyed.items() if ids.get(record.id) == record.id}:
             await self._listed.remember(added)
