@@ -288,16 +288,37 @@ async def test_an_addition_that_got_no_answer_is_made_once_and_stays_erased(tmp_
 
     class Rows(Poller):
         async def poll(self, context):
-            return [Found("secret"), Found("other")]
+            return [Found(text, key=text) for text in ("secret", "secret", "other")]
 
     job = Job("read", nothing, poller=Rows() if way == "poller" else None)
     async with Engine([job], store=(store := Store(tmp_path / "db")), run=[]) as engine:
         if way == "submit":
-            items = await engine.submit_many(job, ["secret", "other"])
-            assert [item.data for item in items] == ["secret", "other"]
+            items = await engine.submit_many(job, ["secret", "secret", "other"], key=str)
+            assert [item.data for item in items] == ["secret", "secret", "other"]
+            assert items[0].id == items[1].id
         elif way == "run_now":
             await engine.run_now(job)
         await engine.drain()
         added = [None] if way == "run_now" else ["secret", "other"]
         assert [item.data for item in await engine.items()] == added[fate == "erased" :]
     assert store.has_failed
+
+
+async def test_an_item_stays_erased_if_the_store_fails_just_after_a_poll_has_added_it(tmp_path):
+    erased = []
+
+    class Store(SQLiteStore):
+        async def write_notes(self, changes, now):
+            if not erased and any(change.note.scope.startswith("listed") for change in changes):
+                async with Client(tmp_path / "db") as operator:
+                    erased.append(await operator.erase(*await operator.items()))
+                raise StoreUnavailableError("It is locked.")
+            return await super().write_notes(changes, now)
+
+    class Rows(Poller):
+        async def poll(self, context):
+            return [Found("secret", key=1)]
+
+    engine = Engine([Job("read", nothing, poller=Rows())], store=Store(tmp_path / "db"), run=[])
+    await engine.drain()
+    assert (len(erased), await states(engine)) == (1, [])
