@@ -12,7 +12,7 @@ import anyio
 import fsspec
 import pytest
 from support.filesystems import Stopping
-from support.flows import drop, eventually, filed_in, files_in, nothing, queued, states
+from support.flows import drop, eventually, fails_once, filed_in, files_in, nothing, queued, states
 
 from jobflow import Client, Engine, Fail, Hold, Job, StateError
 from jobflow.files.systems import LocalFileSystem
@@ -455,11 +455,6 @@ async def test_a_copy_that_a_late_engine_makes_during_an_adoption_is_soon_droppe
         await clock.advance("2m")
         assert (len(paused), await states(engine), queued(inbox)) == (1, ["done"], {})
     assert set(files_in(inbox / "done")) == {"a.x", "a.y"}
-
-
-def fails_once(item):
-    if item.file.name == "a" and not item.history:
-        raise Fail("once")
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])

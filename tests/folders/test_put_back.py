@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
-from support.flows import drop, filed_in, nothing, states
+from support.flows import drop, fails_once, filed_in, nothing, states
 
 from jobflow import Client, Engine, Fail, Job
 from jobflow.files.systems import LocalFileSystem
@@ -20,16 +20,6 @@ NOW = {"ready": Immediately()}
 
 def reject():
     raise Fail("no")
-
-
-def fails_at_first():
-    answers = [Fail("no")]
-
-    def handler():
-        if answers:
-            raise answers.pop()
-
-    return handler
 
 
 class Replaces(LocalFileSystem):
@@ -97,7 +87,7 @@ async def erase(engine, clock, items):
 @pytest.mark.parametrize("erases", [False, True], ids=["retry", "erase"])
 async def test_a_file_that_is_put_back_twice_is_still_found(inbox, clock, disk, is_touched, erases):
     drop(inbox, "a")
-    job = Job("read", fails_at_first(), poller=Folder(str(inbox), filesystem=disk(), **NOW))
+    job = Job("read", fails_once, poller=Folder(str(inbox), filesystem=disk(), **NOW))
     async with Engine([job], store=(store := Overtaken(":memory:")), clock=clock) as engine:
         await engine.drain()
         if is_touched:

@@ -6,6 +6,7 @@ from pathlib import Path
 import anyio
 import pytest
 
+from jobflow import Fail
 from jobflow.testing import VirtualClock
 
 #: For a name that is not text. On Windows every name is.
@@ -47,6 +48,11 @@ def files_in(folder):
     """The content of every plain file below a folder, by relative path."""
     paths = (path for path in Path(folder).rglob("*") if path.is_file() and not path.is_symlink())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def fails_once(item):
+    if item.file.name == "a" and not item.history:
+        raise Fail("once")
 
 
 def filed_in(folder):
